@@ -1,0 +1,16 @@
+// Whether a loader can take a state.
+#pragma once
+
+#include <samestep/data/state.h>
+#include <samestep/order/order.h>
+
+namespace samestep {
+
+/// The fields that identify an order, at epoch 0 and position 0.
+State identity_of(const OrderInfo& info, uint64_t seed);
+
+/// Throws unless `state` is in range and belongs to the order that `own` identifies. The seeds
+/// must be equal only if the loader's was given explicitly.
+void check_state(const State& state, const State& own, bool explicit_seed);
+
+}  // namespace samestep

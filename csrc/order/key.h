@@ -1,0 +1,68 @@
+// Keys: randomness as a pure function of seed, epoch, position and purpose. Not for cryptography.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+
+namespace samestep {
+
+__extension__ using Uint128 = unsigned __int128;
+
+inline constexpr uint64_t kGolden = 0x9E3779B97F4A7C15;
+
+/// The finalizer of SplitMix64 (Steele, Lea and Flood, 2014): a bijection on 64 bits.
+constexpr uint64_t mix(uint64_t x) {
+  x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9;
+  x = (x ^ (x >> 27)) * 0x94D049BB133111EB;
+  return x ^ (x >> 31);
+}
+
+/// Folds one more value into a hash.
+constexpr uint64_t absorb(uint64_t hash, uint64_t value) {
+  return mix((hash ^ value) + kGolden);
+}
+
+/// Word `index` of the SplitMix64 sequence that starts from `key`.
+constexpr uint64_t word(uint64_t key, uint64_t index) {
+  return mix(key + ((index + 1) * kGolden));
+}
+
+/// The numbers are part of format version 1.
+enum class Purpose : uint8_t {
+  Sample = 1,
+  Batch = 2,
+  Step = 3,
+  Epoch = 4,
+  Shuffle = 5,
+  Draw = 6,
+  Source = 7,
+  Bucket = 8,
+};
+
+constexpr uint64_t make_key(Purpose purpose, uint64_t seed, int64_t epoch, int64_t position,
+                            int64_t slot = 0) {
+  uint64_t key = absorb(absorb(0, static_cast<uint64_t>(purpose)), seed);
+  for (const int64_t value : {epoch, position, slot}) {
+    key = absorb(key, static_cast<uint64_t>(value));
+  }
+  return key;
+}
+
+/// The key of sample `i` of the batch at `position`. Where positions count batches, `i` is a slot.
+constexpr uint64_t sample_key(uint64_t seed, int64_t epoch, int64_t position, int64_t i,
+                              bool batched) {
+  return make_key(Purpose::Sample, seed, epoch, batched ? position : position + i, batched ? i : 0);
+}
+
+/// An exactly uniform value below `range`, by Lemire's multiply-and-reject method (2019).
+constexpr uint64_t uniform_below(uint64_t key, uint64_t range) {
+  for (uint64_t attempt = 0;; ++attempt) {
+    const Uint128 product = Uint128{word(key, attempt)} * range;
+    const auto low = static_cast<uint64_t>(product);
+    if (low >= range || low >= (0 - range) % range) {
+      return static_cast<uint64_t>(product >> 64);
+    }
+  }
+}
+
+}  // namespace samestep

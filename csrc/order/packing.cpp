@@ -1,0 +1,138 @@
+// Best-fit decreasing, as in Ding et al., "Fewer Truncations Improve Language Modeling" (2024).
+// The departure: full rows cut from long documents are found by search, never stored.
+#include <samestep/order/order.h>
+#include <samestep/order/packing.h>
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+
+#include "order/error.h"
+
+namespace samestep {
+namespace {
+
+/// The last index whose running total is at most `value`.
+size_t locate(const std::vector<int64_t>& totals, int64_t value) {
+  return static_cast<size_t>(std::ranges::upper_bound(totals, value) - totals.begin()) - 1;
+}
+
+/// A stable counting sort of `items` by `group_of(place in items)`. Fills in each group's start.
+template <typename GroupOf>
+std::vector<int64_t> group_by(const std::vector<int64_t>& items, size_t groups, GroupOf group_of,
+                              std::vector<int64_t>& starts) {
+  starts.assign(groups + 1, 0);
+  for (size_t i = 0; i < items.size(); ++i) {
+    ++starts[group_of(i)];
+  }
+  std::inclusive_scan(starts.begin(), starts.end(), starts.begin());
+  std::vector<int64_t> sorted(items.size());
+  for (size_t i = items.size(); i-- > 0;) {
+    sorted[static_cast<size_t>(--starts[group_of(i)])] = items[i];
+  }
+  return sorted;
+}
+
+}  // namespace
+
+PackingPlan::PackingPlan(std::span<const int64_t> lengths, int64_t length,
+                         std::string_view strategy)
+    : length_(in_range("Packed", "length", length, 1, 1 << 24)), concat_(strategy == "concat") {
+  require(concat_ || strategy == "best_fit",
+          R"(Packed: there is no strategy "{}". Use "best_fit" or "concat".)", printable(strategy));
+  starts_.reserve(lengths.size() + 1);
+  for (size_t i = 0; i < lengths.size(); ++i) {
+    require(lengths[i] >= 0 && lengths[i] <= kMaxSize - tokens(),
+            "Packed: lengths must not be negative, nor sum to over 2^62; document {} has length "
+            "{}. Pass token counts.",
+            i, lengths[i]);
+    starts_.push_back(tokens() + lengths[i]);
+  }
+  require(tokens() > 0,
+          "Packed: there must be a token to pack; got {} documents and no token. Check the column "
+          "and the tokenizer.",
+          lengths.size());
+  if (!concat_) {
+    fit_remainders(lengths);
+  }
+}
+
+void PackingPlan::fit_remainders(std::span<const int64_t> lengths) {
+  std::vector<int64_t> documents;
+  full_rows_.reserve(lengths.size() + 1);
+  for (size_t i = 0; i < lengths.size(); ++i) {
+    full_rows_.push_back(full_rows_.back() + (lengths[i] / length_));
+    if (lengths[i] % length_ != 0) {
+      documents.push_back(static_cast<int64_t>(i));
+    }
+  }
+  std::vector<int64_t> by_gap;
+  documents = group_by(
+      documents, static_cast<size_t>(length_),
+      [&](size_t i) {
+        return static_cast<size_t>(length_ - (lengths[static_cast<size_t>(documents[i])] % length_));
+      },
+      by_gap);
+
+  std::map<int64_t, std::vector<size_t>> rows_by_room;
+  std::vector<size_t> row_of;
+  row_of.reserve(documents.size());
+  size_t rows = 0;
+  for (int64_t gap = 1; gap < length_; ++gap) {
+    const int64_t piece = length_ - gap;
+    while (std::ssize(row_of) < by_gap[static_cast<size_t>(gap) + 1]) {
+      int64_t room = length_;
+      if (const auto tightest = rows_by_room.lower_bound(piece); tightest == rows_by_room.end()) {
+        row_of.push_back(rows++);
+      } else {
+        room = tightest->first;
+        row_of.push_back(tightest->second.back());
+        tightest->second.pop_back();
+        if (tightest->second.empty()) {
+          rows_by_room.erase(tightest);
+        }
+      }
+      if (room > piece) {
+        rows_by_room[room - piece].push_back(row_of.back());
+      }
+    }
+  }
+  members_ = group_by(documents, rows, [&](size_t i) { return row_of[i]; }, row_starts_);
+}
+
+int64_t PackingPlan::rows() const {
+  return concat_ ? ((tokens() - 1) / length_) + 1 : full_rows_.back() + std::ssize(row_starts_) - 1;
+}
+
+std::vector<Segment> PackingPlan::row(int64_t index) const {
+  require<std::out_of_range>(index >= 0 && index < rows(),
+                             "Packed: a row must be from 0 to {}; got {}. Pass one in that range.",
+                             rows() - 1, index);
+  std::vector<Segment> segments;
+  if (concat_) {
+    const int64_t end = std::min(tokens(), (index + 1) * length_);
+    for (int64_t token = index * length_; token < end; token += segments.back().length) {
+      const size_t document = locate(starts_, token);
+      segments.push_back({.document = static_cast<int64_t>(document),
+                          .offset = token - starts_[document],
+                          .length = std::min(end, starts_[document + 1]) - token});
+    }
+  } else if (index < full_rows_.back()) {
+    const size_t document = locate(full_rows_, index);
+    segments.push_back({.document = static_cast<int64_t>(document),
+                        .offset = (index - full_rows_[document]) * length_,
+                        .length = length_});
+  } else {
+    const auto range = row_starts_.begin() + (index - full_rows_.back());
+    for (int64_t i = range[0]; i < range[1]; ++i) {
+      const int64_t document = members_[static_cast<size_t>(i)];
+      const auto start = starts_.begin() + document;
+      const int64_t whole = start[1] - start[0];
+      segments.push_back(
+          {.document = document, .offset = whole - (whole % length_), .length = whole % length_});
+    }
+  }
+  return segments;
+}
+
+}  // namespace samestep

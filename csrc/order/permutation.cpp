@@ -1,0 +1,105 @@
+// A generalized Feistel network over Z_a x Z_b with cycle walking (Black and Rogaway, "Ciphers with
+// Arbitrary Finite Domains", 2002). Here a is a power of two near sqrt(size), so splitting a
+// position needs no division, and both halves fit 32-bit vector lanes. Rounds add modulo a or b:
+// with XOR, only even permutations would come out.
+#include "order/permutation.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+
+#include "order/key.h"
+
+namespace samestep {
+namespace {
+
+constexpr int kBlock = 64;
+
+constexpr uint32_t scramble(uint32_t half, uint32_t key) {
+  const uint32_t x = (half ^ key) * 0x9E3779B1U;
+  return (x ^ (x >> 15)) * 0x85EBCA77U;
+}
+
+}  // namespace
+
+int Permutation::rounds_for(int64_t size) {
+  if (size <= (1 << 8)) {
+    return 48;
+  }
+  return size <= (1 << 16) ? 24 : 12;
+}
+
+Permutation::Permutation(int64_t size, uint64_t key, int rounds)
+    : size_(static_cast<uint64_t>(size)),
+      key_(key),
+      rounds_(rounds),
+      low_bits_(std::max(2, static_cast<int>(std::bit_width(size_ - 1) + 1) / 2)),
+      high_range_(std::max(4U, static_cast<uint32_t>(((size_ - 1) >> low_bits_) + 1))) {}
+
+template <int Lanes>
+void Permutation::encrypt(uint32_t* low, uint32_t* high) const {
+  const uint32_t mask = (uint32_t{1} << low_bits_) - 1;
+  const int shift = 32 - low_bits_;
+  const uint32_t range = high_range_;
+  for (int pair = 0; pair < rounds_ / 2; ++pair) {
+    const uint64_t keys = word(key_, static_cast<uint64_t>(pair));
+    const auto low_key = static_cast<uint32_t>(keys);
+    const auto high_key = static_cast<uint32_t>(keys >> 32);
+    for (int i = 0; i < Lanes; ++i) {
+      low[i] = (low[i] + (scramble(high[i], low_key) >> shift)) & mask;
+      const uint32_t sum =
+          high[i] + static_cast<uint32_t>((uint64_t{scramble(low[i], high_key)} * range) >> 32);
+      high[i] = std::min(sum, sum - range);
+    }
+  }
+}
+
+uint64_t Permutation::encrypt(uint64_t value) const {
+  auto low = static_cast<uint32_t>(value & ((uint64_t{1} << low_bits_) - 1));
+  auto high = static_cast<uint32_t>(value >> low_bits_);
+  encrypt<1>(&low, &high);
+  return (uint64_t{high} << low_bits_) | low;
+}
+
+int64_t Permutation::operator()(int64_t position) const {
+  uint64_t value = encrypt(static_cast<uint64_t>(position));
+  while (value >= size_) {
+    value = encrypt(value);
+  }
+  return static_cast<int64_t>(value);
+}
+
+void Permutation::fill(int64_t start, int64_t count, int64_t* out, Simd simd) const {
+  run_with(simd, [&] {
+    const int bits = low_bits_;
+    const auto size = static_cast<int64_t>(size_);
+    for (; count >= kBlock / 8; count -= kBlock, start += kBlock, out += kBlock) {
+      std::array<uint32_t, kBlock> low{};
+      std::array<uint32_t, kBlock> high{};
+      for (int i = 0; i < kBlock; ++i) {
+        low[i] = static_cast<uint32_t>((start + i) & ((int64_t{1} << bits) - 1));
+        high[i] = static_cast<uint32_t>((start + i) >> bits);
+      }
+      encrypt<kBlock>(low.data(), high.data());
+      const int64_t taken = std::min<int64_t>(count, kBlock);
+      int64_t largest = 0;
+      for (int64_t i = 0; i < taken; ++i) {
+        out[i] = (int64_t{high[i]} << bits) | low[i];
+        largest = std::max(largest, out[i]);
+      }
+      for (int64_t i = 0; largest >= size && i < taken; ++i) {
+        if (out[i] >= size) {
+          out[i] = (*this)(out[i]);
+        }
+      }
+      if (taken == count) {
+        return;
+      }
+    }
+    for (int64_t i = 0; i < count; ++i) {
+      out[i] = (*this)(start + i);
+    }
+  });
+}
+
+}  // namespace samestep

@@ -1,0 +1,122 @@
+#include "order/plan.h"
+
+#include <algorithm>
+
+#include "order/error.h"
+#include "order/memory.h"
+
+namespace samestep {
+namespace {
+
+constexpr int64_t kMaxSlots = int64_t{1} << 20;
+constexpr int64_t kMaxBatch = int64_t{1} << 40;
+
+void check_rules(std::string_view who, const ShardRules& rules) {
+  in_range(who, "batch_size", rules.batch_size, 1, kMaxBatch);
+  in_range(who, "num_processes", rules.ranks, 1, kMaxSlots);
+  in_range(who, "process_index", rules.rank, 0, rules.ranks - 1);
+}
+
+/// The multiples of `unit` on each side of `value`, as a remedy.
+std::string multiples_near(int64_t value, int64_t unit) {
+  const int64_t below = value / unit * unit;
+  return below == 0 ? text("{}", unit) : text("{} or {}", below, below + unit);
+}
+
+}  // namespace
+
+Layout batch_layout(std::string_view who, const ShardRules& rules) {
+  check_rules(who, rules);
+  if (rules.split_batches && rules.batch_size % rules.ranks != 0) {
+    fail("{}: split_batches needs a batch_size that num_processes divides; got {} and {}. Use {}.",
+         who, rules.batch_size, rules.ranks, multiples_near(rules.batch_size, rules.ranks));
+  }
+  const Tail undropped = rules.even_batches ? Tail::Pad : Tail::Keep;
+  return {.batch_size = rules.batch_size / (rules.split_batches ? rules.ranks : 1),
+          .slots = rules.ranks,
+          .ranks = rules.ranks,
+          .rank = rules.rank,
+          .tail = rules.drop_last ? Tail::Drop : undropped};
+}
+
+Layout step_layout(const ShardRules& rules, int64_t global_batch_size) {
+  check_rules("steps", rules);
+  require(!rules.split_batches,
+          "steps: split_batches would make the micro-batches depend on the number of ranks. "
+          "Prepare the loader without it.");
+  in_range("steps", "global_batch_size", global_batch_size, 1, rules.batch_size * kMaxSlots);
+  if (global_batch_size % rules.batch_size != 0) {
+    fail("steps: global_batch_size must be a multiple of batch_size; got {} and {}. Use {}.",
+         global_batch_size, rules.batch_size, multiples_near(global_batch_size, rules.batch_size));
+  }
+  return {.batch_size = rules.batch_size,
+          .slots = global_batch_size / rules.batch_size,
+          .ranks = rules.ranks,
+          .rank = rules.rank,
+          .tail = rules.drop_last ? Tail::Drop : Tail::Keep};
+}
+
+Run run_of(int64_t slots, int64_t ranks, int64_t rank) {
+  const auto edge = [&](int64_t r) { return ((r * slots) + ranks - 1) / ranks; };
+  return {.begin = edge(rank), .end = edge(rank + 1)};
+}
+
+Plan::Plan(const Layout& layout, int64_t size, int64_t start)
+    : layout_(layout),
+      size_(in_range("prepare", "size", size, 0, kMaxSize)),
+      start_(in_range("prepare", "position", start, 0, size)),
+      steps_((size - start + (layout.tail == Tail::Drop ? 0 : layout.step_size() - 1)) /
+             layout.step_size()) {}
+
+int64_t Plan::steps_of(int64_t rank) const {
+  const Run run = run_of(layout_.slots, layout_.ranks, rank);
+  if (steps_ == 0 || run.begin == run.end) {
+    return 0;
+  }
+  const bool in_last = layout_.tail == Tail::Pad ||
+                       position(steps_ - 1) + (run.begin * layout_.batch_size) < size_;
+  return in_last ? steps_ : steps_ - 1;
+}
+
+std::vector<Part> Plan::parts(int64_t step) const {
+  std::vector<Part> parts;
+  const Run run = run_of(layout_.slots, layout_.ranks, layout_.rank);
+  for (int64_t slot = run.begin; slot < run.end; ++slot) {
+    const int64_t first = position(step) + (slot * layout_.batch_size);
+    const int64_t real = std::clamp<int64_t>(size_ - first, 0, layout_.batch_size);
+    const int64_t count = layout_.tail == Tail::Pad ? layout_.batch_size : real;
+    if (count > 0) {
+      parts.push_back({.slot = slot, .position = first, .count = count, .real = real});
+    }
+  }
+  return parts;
+}
+
+void append_indices(EpochOrder& order, int64_t size, int64_t position, int64_t count,
+                    std::vector<int64_t>& out) {
+  require_memory("batch", count, sizeof(int64_t), "Ask for fewer indices at a time.");
+  while (count > 0) {
+    const int64_t first = position % size;
+    const int64_t taken = std::min(count, size - first);
+    const size_t held = out.size();
+    out.resize(held + static_cast<size_t>(order.width(first, taken)));
+    order.fill(first, taken, out.data() + held);
+    position += taken;
+    count -= taken;
+  }
+}
+
+int64_t replay_count(std::string_view who, const Layout& layout, int64_t size, int64_t position,
+                     int64_t count) {
+  const int64_t end = size + (layout.tail == Tail::Pad ? layout.step_size() - 1 : 0);
+  require<std::out_of_range>(
+      position >= 0 && position < end,
+      "{}: position must be from 0 to {}; got {}. Pass a position within the epoch.", who, end - 1,
+      position);
+  in_range(who, "count", count, 1, kMaxSize);
+  // Only a single batch runs on into padding; a longer request is for the order itself.
+  const bool one_batch = count <= layout.batch_size || position >= size;
+  return std::min(count, (one_batch ? end : size) - position);
+}
+
+}  // namespace samestep

@@ -1,0 +1,29 @@
+// An epoch whose positions can each be computed alone.
+#pragma once
+
+#include <samestep/order/order.h>
+
+#include <utility>
+
+namespace samestep {
+
+/// `index_at` maps a position to an index.
+template <typename Function>
+std::unique_ptr<EpochOrder> pointwise(Function index_at) {
+  class Pointwise final : public EpochOrder {
+   public:
+    explicit Pointwise(Function function) : function_(std::move(function)) {}
+
+    void fill(int64_t start, int64_t count, int64_t* out) override {
+      for (int64_t i = 0; i < count; ++i) {
+        out[i] = static_cast<int64_t>(function_(start + i));
+      }
+    }
+
+   private:
+    Function function_;
+  };
+  return std::make_unique<Pointwise>(std::move(index_at));
+}
+
+}  // namespace samestep

@@ -1,0 +1,125 @@
+// Samples are lined up in buckets of nearly equal length, longest first, and the line is cut into
+// batches once. An epoch shuffles each bucket and then the batches, so the cuts never move.
+#include <samestep/order/order.h>
+
+#include <algorithm>
+#include <bit>
+#include <map>
+
+#include "order/error.h"
+#include "order/hash.h"
+#include "order/key.h"
+#include "order/permutation.h"
+
+namespace samestep {
+namespace {
+
+/// Lengths that share their six leading bits share a bucket: they differ by under 1/32.
+int64_t bucket_of(int64_t length) {
+  const int spare = std::max(0, static_cast<int>(std::bit_width(static_cast<uint64_t>(length))) - 6);
+  return (length >> spare) << spare;
+}
+
+struct Line {
+  std::vector<int64_t> samples;
+  /// Where each bucket and each batch starts in `samples`, and then its size.
+  std::vector<int64_t> buckets;
+  std::vector<int64_t> cuts{0};
+};
+
+Line line_up(std::span<const int64_t> lengths, int64_t max_tokens) {
+  struct Bucket {
+    int64_t longest = 1;
+    std::vector<int64_t> samples;
+  };
+  std::map<int64_t, Bucket, std::greater<>> buckets;
+  for (size_t i = 0; i < lengths.size(); ++i) {
+    require(lengths[i] >= 0 && lengths[i] <= max_tokens,
+            "TokenBudgetBatchSampler: lengths must be from 0 to max_tokens ({}); sample {} has "
+            "length {}. Truncate or drop it, or raise max_tokens.",
+            max_tokens, i, lengths[i]);
+    Bucket& bucket = buckets[bucket_of(lengths[i])];
+    bucket.longest = std::max(bucket.longest, lengths[i]);
+    bucket.samples.push_back(static_cast<int64_t>(i));
+  }
+  Line line;
+  line.samples.reserve(lengths.size());
+  for (const auto& [floor, bucket] : buckets) {
+    line.buckets.push_back(std::ssize(line.samples));
+    line.samples.insert(line.samples.end(), bucket.samples.begin(), bucket.samples.end());
+    while (line.cuts.back() < std::ssize(line.samples)) {
+      line.cuts.push_back(
+          std::min(std::ssize(lengths), line.cuts.back() + (max_tokens / bucket.longest)));
+    }
+  }
+  line.buckets.push_back(std::ssize(lengths));
+  return line;
+}
+
+class Batches final : public EpochOrder {
+ public:
+  Batches(const Line& line, uint64_t seed, int64_t epoch)
+      : line_(line),
+        seed_(seed),
+        epoch_(epoch),
+        batches_(std::ssize(line.cuts) - 1, make_key(Purpose::Shuffle, seed, epoch, 0)) {}
+
+  int64_t width(int64_t start, int64_t count) override {
+    int64_t total = 0;
+    for (int64_t position = start; position < start + count; ++position) {
+      const auto cut = line_.cuts.begin() + batches_(position);
+      total += cut[1] - cut[0];
+    }
+    return total;
+  }
+
+  void fill(int64_t start, int64_t count, int64_t* out) override {
+    for (int64_t position = start; position < start + count; ++position) {
+      const auto cut = line_.cuts.begin() + batches_(position);
+      for (int64_t place = cut[0]; place < cut[1]; ++place) {
+        const auto bucket = std::ranges::upper_bound(line_.buckets, place) - 1;
+        const Permutation shuffle(
+            bucket[1] - bucket[0],
+            make_key(Purpose::Bucket, seed_, epoch_, bucket - line_.buckets.begin()));
+        *out++ = line_.samples[static_cast<size_t>(bucket[0] + shuffle(place - bucket[0]))];
+      }
+    }
+  }
+
+ private:
+  const Line& line_;
+  uint64_t seed_;
+  int64_t epoch_;
+  Permutation batches_;
+};
+
+class TokenBudgetOrder final : public Order {
+ public:
+  TokenBudgetOrder(OrderInfo info, Line line) : Order(std::move(info)), line_(std::move(line)) {}
+
+  std::unique_ptr<EpochOrder> open(uint64_t seed, int64_t epoch) const override {
+    return std::make_unique<Batches>(line_, seed, epoch);
+  }
+
+ private:
+  Line line_;
+};
+
+}  // namespace
+
+std::shared_ptr<const Order> token_budget_order(std::span<const int64_t> lengths,
+                                                int64_t max_tokens) {
+  in_range("TokenBudgetBatchSampler", "max_tokens", max_tokens, 1, kMaxSize);
+  require(!lengths.empty(),
+          "TokenBudgetBatchSampler: lengths must not be empty. Pass one for each sample.");
+  Line line = line_up(lengths, max_tokens);
+  OrderInfo info{.name = "token-budget",
+                 .size = std::ssize(line.cuts) - 1,
+                 .dataset_size = std::ssize(lengths),
+                 .digest = absorb(hash_bytes(lengths.data(), lengths.size_bytes()),
+                                  static_cast<uint64_t>(max_tokens)),
+                 .batched = true};
+  return std::make_shared<TokenBudgetOrder>(std::move(info), std::move(line));
+}
+
+}  // namespace samestep

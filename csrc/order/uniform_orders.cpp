@@ -1,0 +1,107 @@
+// The orders that treat all samples alike: sequential, "torch" and "stateless".
+#include <samestep/order/order.h>
+
+#include <algorithm>
+
+#include "order/error.h"
+#include "order/key.h"
+#include "order/memory.h"
+#include "order/permutation.h"
+#include "order/pointwise.h"
+#include "order/torch_order.h"
+
+namespace samestep {
+namespace {
+
+class SequentialOrder final : public Order {
+ public:
+  using Order::Order;
+
+  std::unique_ptr<EpochOrder> open(uint64_t /*seed*/, int64_t /*epoch*/) const override {
+    return pointwise([](int64_t position) { return position; });
+  }
+};
+
+class StatelessPermutations final : public EpochOrder {
+ public:
+  StatelessPermutations(int64_t size, uint64_t seed, int64_t epoch)
+      : size_(size), seed_(seed), epoch_(epoch) {}
+
+  void fill(int64_t start, int64_t count, int64_t* out) override {
+    while (count > 0) {
+      const int64_t first = start % size_;
+      const int64_t taken = std::min(count, size_ - first);
+      Permutation(size_, make_key(Purpose::Shuffle, seed_, epoch_, start / size_))
+          .fill(first, taken, out);
+      start += taken;
+      count -= taken;
+      out += taken;
+    }
+  }
+
+ private:
+  int64_t size_;
+  uint64_t seed_;
+  int64_t epoch_;
+};
+
+class RandomOrder final : public Order {
+ public:
+  RandomOrder(OrderInfo info, bool stateless, bool replacement)
+      : Order(std::move(info)), stateless_(stateless), replacement_(replacement) {}
+
+  std::unique_ptr<EpochOrder> open(uint64_t seed, int64_t epoch) const override {
+    const int64_t size = info().dataset_size;
+    if (!stateless_) {
+      const uint64_t sum = seed + static_cast<uint64_t>(epoch);
+      return replacement_ ? torch_draws(size, sum) : torch_permutations(size, sum);
+    }
+    if (!replacement_) {
+      return std::make_unique<StatelessPermutations>(size, seed, epoch);
+    }
+    return pointwise([=](int64_t position) {
+      return uniform_below(make_key(Purpose::Draw, seed, epoch, position),
+                           static_cast<uint64_t>(size));
+    });
+  }
+
+ private:
+  bool stateless_;
+  bool replacement_;
+};
+
+int64_t checked_size(std::string_view who, int64_t size) {
+  require(size != 0, "{}: the dataset must hold a sample; got size 0. Check its path and filters.",
+          who);
+  return in_range(who, "size", size, 1, kMaxSize);
+}
+
+}  // namespace
+
+std::shared_ptr<const Order> sequential_order(int64_t size) {
+  return std::make_shared<SequentialOrder>(
+      OrderInfo{.name = "sequential", .size = checked_size("prepare", size), .dataset_size = size});
+}
+
+std::shared_ptr<const Order> random_order(int64_t size, const RandomOrderOptions& options) {
+  constexpr std::string_view kWho = "SeedableRandomSampler";
+  checked_size(kWho, size);
+  const bool stateless = options.order == "stateless";
+  require(stateless || options.order == "torch",
+          R"({}: there is no order "{}". Use "torch" or "stateless".)", kWho,
+          printable(options.order));
+  if (!stateless && !options.replacement) {
+    require_memory(kWho, size, torch_index_bytes(size),
+                   R"(Use order="stateless", which needs no table.)");
+  }
+  OrderInfo info{
+      .name = options.order + (options.replacement ? "-replacement" : ""),
+      .size = in_range(kWho, "num_samples", options.num_samples.value_or(size), 1, kMaxSize),
+      .dataset_size = size};
+  if (info.size != size) {
+    info.digest = absorb(0, static_cast<uint64_t>(size));
+  }
+  return std::make_shared<RandomOrder>(std::move(info), stateless, options.replacement);
+}
+
+}  // namespace samestep

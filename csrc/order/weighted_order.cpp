@@ -1,0 +1,176 @@
+// With replacement: Walker's alias method (1977), built in integers so that no mass is lost.
+// Without: the smallest exponential keys win (Efraimidis and Spirakis, 2006), compared as logarithms.
+#include <samestep/order/order.h>
+
+#include <algorithm>
+#include <limits>
+#include <numbers>
+
+#include "order/memory.h"
+#include "order/pointwise.h"
+#include "order/weights.h"
+
+namespace samestep {
+namespace {
+
+constexpr std::string_view kWho = "WeightedSampler";
+/// The mass of one column of the alias table.
+constexpr uint64_t kColumn = uint64_t{1} << 32;
+
+class AliasOrder final : public Order {
+ public:
+  template <typename Real>
+  AliasOrder(OrderInfo info, std::span<const Real> weights, const Weights& summary)
+      : Order(std::move(info)), table_(weights.size()) {
+    const uint64_t whole = weights.size() * kColumn;
+    uint64_t dealt = 0;
+    double carry = 0;
+    for (size_t i = 0; i < weights.size(); ++i) {
+      if (weights[i] > 0) {
+        const double mass = (summary.share(weights[i]) * static_cast<double>(whole)) + carry;
+        table_[i] = static_cast<uint64_t>(mass);
+        carry = mass - static_cast<double>(table_[i]);
+        dealt += table_[i];
+      }
+    }
+    table_[summary.heaviest()] += whole - dealt;
+    pair_up();
+  }
+
+  std::unique_ptr<EpochOrder> open(uint64_t seed, int64_t epoch) const override {
+    return pointwise([=, this](int64_t position) {
+      const uint64_t key = make_key(Purpose::Draw, seed, epoch, position);
+      const uint64_t column = uniform_below(key, table_.size());
+      const uint64_t entry = table_[column];
+      return (key >> 32) < (entry >> 32) ? column : entry % kColumn;
+    });
+  }
+
+ private:
+  /// Turns masses into entries: the column's own mass in the high half, its alias in the low.
+  void pair_up() {
+    const size_t size = table_.size();
+    std::vector<bool> heavy(size);
+    for (size_t i = 0; i < size; ++i) {
+      heavy[i] = table_[i] >= kColumn;
+    }
+    const auto next_heavy = [&](size_t from) {
+      while (from < size && !heavy[from]) {
+        ++from;
+      }
+      return from;
+    };
+    size_t donor = next_heavy(0);
+    for (size_t i = 0; i < size; ++i) {
+      // A donor that falls below a column is topped up by the next one.
+      for (size_t needy = heavy[i] ? size : i; needy < size;) {
+        table_[donor] -= kColumn - table_[needy];
+        table_[needy] = (table_[needy] << 32) | donor;
+        needy = table_[donor] < kColumn ? std::exchange(donor, next_heavy(donor + 1)) : size;
+      }
+    }
+    for (; donor < size; donor = next_heavy(donor + 1)) {
+      table_[donor] = donor;
+    }
+  }
+
+  std::vector<uint64_t> table_;
+};
+
+/// The natural logarithm of a positive number from + - x / alone, so no maths library can move it.
+double exact_log(double x) {
+  int exponent = 0;
+  double mantissa = std::frexp(x, &exponent);
+  if (mantissa < std::numbers::sqrt2 / 2) {
+    mantissa *= 2;
+    --exponent;
+  }
+  const double z = (mantissa - 1) / (mantissa + 1);
+  double series = 0;
+  for (int k = 19; k >= 1; k -= 2) {
+    series = (series * (z * z)) + (1.0 / k);
+  }
+  return (2 * z * series) + (exponent * std::numbers::ln2);
+}
+
+class RaceOrder final : public Order {
+ public:
+  template <typename Real>
+  RaceOrder(OrderInfo info, std::span<const Real> weights) : Order(std::move(info)) {
+    logs_.reserve(weights.size());
+    for (const double weight : weights) {
+      logs_.push_back(weight > 0 ? exact_log(weight) : kNever);
+    }
+  }
+
+  std::unique_ptr<EpochOrder> open(uint64_t seed, int64_t epoch) const override {
+    const auto wanted = static_cast<size_t>(info().size);
+    const uint64_t key = make_key(Purpose::Draw, seed, epoch, 0);
+    std::vector<std::pair<double, int64_t>> best;
+    best.reserve(std::min(2 * wanted, logs_.size()));
+    double cutoff = std::numeric_limits<double>::infinity();
+    const auto keep_wanted = [&] {
+      std::ranges::nth_element(best, best.begin() + info().size - 1);
+      best.resize(wanted);
+      cutoff = best.back().first;
+    };
+    for (size_t i = 0; i < logs_.size(); ++i) {
+      if (logs_[i] == kNever) {
+        continue;
+      }
+      const double uniform = (static_cast<double>(word(key, i) >> 12) + 0.5) * 0x1p-52;
+      const double time = exact_log(-exact_log(uniform)) - logs_[i];
+      if (time < cutoff) {
+        best.emplace_back(time, i);
+      }
+      if (best.size() == 2 * wanted) {
+        keep_wanted();
+      }
+    }
+    keep_wanted();
+    std::ranges::sort(best);
+    return pointwise([best = std::move(best)](int64_t position) {
+      return best[static_cast<size_t>(position)].second;
+    });
+  }
+
+ private:
+  static constexpr double kNever = -std::numeric_limits<double>::infinity();
+  std::vector<double> logs_;
+};
+
+template <typename Real>
+std::shared_ptr<const Order> make(std::span<const Real> weights, int64_t num_samples,
+                                  bool replacement) {
+  const int64_t size = in_range(kWho, "the number of weights", std::ssize(weights), 0,
+                                std::numeric_limits<int32_t>::max());
+  in_range(kWho, "num_samples", num_samples, 1, kMaxSize);
+  require_memory(kWho, size, replacement ? 8 : 24, "Weigh whole sources with MixtureSampler.");
+  const Weights summary(kWho, weights);
+  OrderInfo info{.name = replacement ? "weighted-replacement" : "weighted",
+                 .size = num_samples,
+                 .dataset_size = size,
+                 .digest = summary.digest()};
+  if (replacement) {
+    return std::make_shared<AliasOrder>(std::move(info), weights, summary);
+  }
+  require(num_samples <= summary.positive(),
+          "{}: without replacement, num_samples cannot exceed the number of positive weights; got "
+          "{} and {}. Draw fewer, or with replacement.",
+          kWho, num_samples, summary.positive());
+  return std::make_shared<RaceOrder>(std::move(info), weights);
+}
+
+}  // namespace
+
+std::shared_ptr<const Order> weighted_order(std::span<const double> weights, int64_t num_samples,
+                                            bool replacement) {
+  return make(weights, num_samples, replacement);
+}
+
+std::shared_ptr<const Order> weighted_order(std::span<const float> weights, int64_t num_samples,
+                                            bool replacement) {
+  return make(weights, num_samples, replacement);
+}
+
+}  // namespace samestep
