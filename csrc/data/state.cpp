@@ -98,4 +98,12 @@ void check_state(const State& state, const State& own, bool explicit_seed) {
        "depend on seed and epoch alone.");
 }
 
+std::string changed_setting(std::string_view name, std::string_view saved, std::string_view now) {
+  return text(
+      "samestep: the checkpoint's {} is {}, and this run's is {}. No sample is repeated or "
+      "skipped, "
+      "but the weights may differ from those of a run that never stopped.",
+      name, printable(saved), now);
+}
+
 }  // namespace samestep

@@ -13,4 +13,7 @@ State identity_of(const OrderInfo& info, uint64_t seed);
 /// must be equal only if the loader's was given explicitly.
 void check_state(const State& state, const State& own, bool explicit_seed);
 
+/// The warning for a run that resumes with another setting than its checkpoint records.
+std::string changed_setting(std::string_view name, std::string_view saved, std::string_view now);
+
 }  // namespace samestep

@@ -1,9 +1,8 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/zeros.h>
-#include <ATen/record_function.h>
-#include <c10/core/GradMode.h>
 
 #include "determinism/digests.h"
+#include "determinism/unobserved.h"
 #include "order/error.h"
 #include "order/hash.h"
 #include "order/key.h"
@@ -11,18 +10,12 @@
 namespace samestep {
 namespace {
 
-bool is_dense(const at::Tensor& tensor) {
-  return tensor.defined() && tensor.layout() == at::kStrided && !tensor.is_nested() &&
-         !tensor.is_meta() && tensor.has_storage() &&
-         (tensor.numel() == 0 || tensor._is_zerotensor() || tensor.storage().data() != nullptr) &&
-         !tensor.unsafeGetTensorImpl()->is_python_dispatch();
-}
-
 void require_dense(const at::Tensor& tensor) {
   if (!is_dense(tensor)) {
-    fail("digest: the tensor must be dense and hold data; got {}. Pass to_dense(), to_local() or "
-         "its parts.",
-         tensor.defined() ? tensor.toString() : "an undefined tensor");
+    fail(
+        "digest: the tensor must be dense and hold data; got {}. Pass to_dense(), to_local() or "
+        "its parts.",
+        tensor.defined() ? tensor.toString() : "an undefined tensor");
   }
 }
 
@@ -38,12 +31,6 @@ uint64_t form_of(const at::Tensor& tensor) {
   }
   return hash;
 }
-
-/// Nothing here may be traced or differentiated.
-struct Unobserved {
-  at::RecordFunctionGuard no_callbacks{false};
-  c10::NoGradGuard no_grad;
-};
 
 /// mix() on int64, whose shifts keep the sign.
 at::Tensor mix(at::Tensor x) {
@@ -63,6 +50,13 @@ at::Tensor absorb(const at::Tensor& hash, uint64_t value) {
 }
 
 }  // namespace
+
+bool is_dense(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.layout() == at::kStrided && !tensor.is_nested() &&
+         !tensor.is_meta() && tensor.has_storage() &&
+         (tensor.numel() == 0 || tensor._is_zerotensor() || tensor.storage().data() != nullptr) &&
+         !tensor.unsafeGetTensorImpl()->is_python_dispatch();
+}
 
 std::string dtype_name(at::ScalarType dtype) {
   return std::string(c10::getDtypeNames(dtype).first);
@@ -105,7 +99,8 @@ at::Tensor digest_on_device(const at::Tensor& tensor) {
     const at::Tensor words = at::zeros({(size + 7) / 8}, options);
     words.view(at::kByte).narrow(0, 0, size).copy_(bytes.narrow(0, start, size));
     const int64_t first = (start / 8) + 1;
-    words.add_(at::arange(first, first + words.numel(), options).mul_(static_cast<int64_t>(kGolden)));
+    words.add_(
+        at::arange(first, first + words.numel(), options).mul_(static_cast<int64_t>(kGolden)));
     sum.add_(mix(words).sum());
   }
   return absorb(absorb(sum, static_cast<uint64_t>(bytes.numel())), form_of(tensor));

@@ -6,6 +6,9 @@
 
 namespace samestep {
 
+/// Whether the tensor is strided and holds its own data.
+bool is_dense(const at::Tensor& tensor);
+
 /// The digest as an int64 scalar on the tensor's device, from ATen's integer ops alone.
 at::Tensor digest_on_device(const at::Tensor& tensor);
 

@@ -25,13 +25,13 @@ inline std::vector<Finding> check_gpu_setup(const GpuSetup& setup) {
     const std::string state = setup.cublas_workspace
                                   ? "is " + *setup.cublas_workspace + ", not :4096:8 or :16:8"
                                   : "is missing";
-    findings.push_back({.op = "CUBLAS_WORKSPACE_CONFIG",
-                        .reason = state + (setup.cuda_started
-                                               ? ", and CUDA has started: it is too late to set it"
+    findings.push_back(
+        {.op = "CUBLAS_WORKSPACE_CONFIG",
+         .reason = state + (setup.cuda_started ? ", and CUDA has started: it is too late to set it"
                                                : "; the guard has replaced it"),
-                        .count = 1,
-                        .advice = "Export CUBLAS_WORKSPACE_CONFIG=:4096:8, or leave it unset and "
-                                  "make the guard before anything uses CUDA."});
+         .count = 1,
+         .advice = "Export CUBLAS_WORKSPACE_CONFIG=:4096:8, or leave it unset and "
+                   "make the guard before anything uses CUDA."});
   }
   if (setup.early_nccl_group) {
     findings.push_back({.op = "NCCL",

@@ -37,7 +37,8 @@ std::string_view bare(std::string_view op) {
 }
 
 bool allows(const GuardOptions& options, std::string_view op) {
-  return std::ranges::any_of(options.allow, [&](const auto& name) { return bare(name) == bare(op); });
+  return std::ranges::any_of(options.allow,
+                             [&](const auto& name) { return bare(name) == bare(op); });
 }
 
 /// The live guards, and the switches as they were before the first.
@@ -104,11 +105,13 @@ class Watcher final : public c10::WarningHandler {
   void process(const c10::Warning& warning) override {
     const std::string& message = warning.msg();
     const size_t kernel_end = message.find(" does not have a deterministic implementation");
-    const bool alert = kernel_end != std::string::npos ||
-                       message.find("defaults to a non-deterministic algorithm") != std::string::npos;
+    const bool alert =
+        kernel_end != std::string::npos ||
+        message.find("defaults to a non-deterministic algorithm") != std::string::npos;
     if (!alert || report(kernel_end == std::string::npos ? "" : message.substr(0, kernel_end))) {
-      const auto outer = std::ranges::find_if(running().rbegin(), running().rend(),
-                                              [](const Frame& f) { return f.displaced != nullptr; });
+      const auto outer =
+          std::ranges::find_if(running().rbegin(), running().rend(),
+                               [](const Frame& f) { return f.displaced != nullptr; });
       outer->displaced->process(warning);
     }
   }
@@ -120,7 +123,8 @@ class Watcher final : public c10::WarningHandler {
     const Alert* alert = find_alert(frame.op);
     const Finding finding{
         .op = frame.op,
-        .reason = text("{} has no deterministic implementation", kernel.empty() ? frame.op : kernel),
+        .reason =
+            text("{} has no deterministic implementation", kernel.empty() ? frame.op : kernel),
         .count = 1,
         .advice = std::string(alert != nullptr ? alert->advice : "Use another op or device.")};
     const std::scoped_lock lock(registry().mutex);
@@ -270,7 +274,8 @@ void note_nccl_group() {
 }
 
 DeterministicGuard::DeterministicGuard(GuardOptions options)
-    : state_(std::make_shared<GuardState>(GuardState{.options = std::move(options), .findings = {}})) {
+    : state_(
+          std::make_shared<GuardState>(GuardState{.options = std::move(options), .findings = {}})) {
   in_range("deterministic", "threads", state_->options.threads.value_or(1), 1, 4096);
   Registry& all = registry();
   const GpuSetup setup{.cublas_workspace = env("CUBLAS_WORKSPACE_CONFIG"),
@@ -318,8 +323,8 @@ std::ostream& operator<<(std::ostream& out, const DeterministicGuard& guard) {
   }
   out << text("{:{}}  count  reason and advice\n", "op", width);
   for (const Finding& finding : findings) {
-    out << text("{:{}}  {:5}  {}\n{:{}}  {}\n", finding.op, width, finding.count, finding.reason, "",
-                width + 7, finding.advice);
+    out << text("{:{}}  {:5}  {}\n{:{}}  {}\n", finding.op, width, finding.count, finding.reason,
+                "", width + 7, finding.advice);
   }
   return out;
 }

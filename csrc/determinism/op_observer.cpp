@@ -75,9 +75,11 @@ OpInfo classify(const at::RecordFunction& call) {
   });
   if (contains(op, {"c10d"})) {
     // Their results arrive later, so they are only marked.
-    info.role = contains(op, {"reduce", "alltoall", "all_to_all"}) ? Role::Collective : Role::Ignored;
-  } else if (view || contains(op, {"::empty", "::new_empty", "aten::resize_", "aten::set_",
-                                   "::_unsafe_view", "profiler::", "samestep::", "::record_stream"})) {
+    info.role =
+        contains(op, {"reduce", "alltoall", "all_to_all"}) ? Role::Collective : Role::Ignored;
+  } else if (view ||
+             contains(op, {"::empty", "::new_empty", "aten::resize_", "aten::set_",
+                           "::_unsafe_view", "profiler::", "samestep::", "::record_stream"})) {
     info.role = Role::Ignored;
   } else {
     info.role = Role::Recorded;

@@ -41,7 +41,10 @@ struct Recorder {
 
 Recorder& instance() {
   static Recorder* const recorder = [] {
-    pthread_atfork(nullptr, nullptr, [] { instance().active = instance().wants_ops = false; });
+    pthread_atfork(nullptr, nullptr, [] {
+      instance().active = instance().wants_ops = false;
+      instance().files.clear();
+    });
     return new Recorder();
   }();
   return *recorder;
@@ -65,7 +68,8 @@ Record digests(std::string kind, const std::vector<at::Tensor>& tensors) {
 
 Record generator_digests(Record others) {
   for (const at::Generator& generator : default_generators(started_gpu().value_or(at::kCPU))) {
-    others.add(generator.device().is_cpu() ? "torch" : "torch.cuda", hex(generator_digest(generator)));
+    others.add(generator.device().is_cpu() ? "torch" : "torch.cuda",
+               hex(generator_digest(generator)));
   }
   return others;
 }
@@ -157,7 +161,8 @@ void note_generators(const Record& others) {
   instance().generators = generator_digests(others);
 }
 
-void begin_update(const std::vector<at::Tensor>& weights, const std::vector<at::Tensor>& gradients) {
+void begin_update(const std::vector<at::Tensor>& weights,
+                  const std::vector<at::Tensor>& gradients) {
   if (!active()) {
     return;
   }

@@ -17,7 +17,8 @@ std::string gpu_model(c10::DeviceIndex index) {
   std::array<char, 256> name{};
   if (void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD)) {
     const auto get = reinterpret_cast<int (*)(int*, int)>(dlsym(driver, "cuDeviceGet"));
-    const auto get_name = reinterpret_cast<int (*)(char*, int, int)>(dlsym(driver, "cuDeviceGetName"));
+    const auto get_name =
+        reinterpret_cast<int (*)(char*, int, int)>(dlsym(driver, "cuDeviceGetName"));
     int device = 0;
     if (get != nullptr && get_name != nullptr && get(&device, index) == 0) {
       get_name(name.data(), name.size() - 1, device);
@@ -61,10 +62,10 @@ Record settings() {
     return at::precision2str(context.float32Precision(backend, op));
   };
   Record record = platform();
-  record.add("deterministic", context.deterministicAlgorithms() &&
-                                      context.deterministicAlgorithmsWarnOnly()
-                                  ? "warn"
-                                  : on_off(context.deterministicAlgorithms()));
+  record.add("deterministic",
+             context.deterministicAlgorithms() && context.deterministicAlgorithmsWarnOnly()
+                 ? "warn"
+                 : on_off(context.deterministicAlgorithms()));
   record.add("cudnn_deterministic", on_off(context.deterministicCuDNN()));
   record.add("cudnn_benchmark", on_off(context.benchmarkCuDNN()));
   record.add("cublas_workspace", env("CUBLAS_WORKSPACE_CONFIG").value_or("unset"));

@@ -59,8 +59,8 @@ std::optional<std::pair<Record, Record>> first_mismatch(const std::vector<Record
   return std::nullopt;
 }
 
-std::optional<Difference> compare_results(const std::vector<Record>& a, const std::vector<Record>& b,
-                                          bool results_only) {
+std::optional<Difference> compare_results(const std::vector<Record>& a,
+                                          const std::vector<Record>& b, bool results_only) {
   if (!results_only) {
     if (first_mismatch(a, b, "batch")) {
       return Difference{.cause = Cause::Batch, .what = "the batch differs"};
@@ -89,8 +89,9 @@ std::optional<Difference> compare_ops(const std::vector<Record>& a, const std::v
   const Lines left = of_kind(a, {"op", "collective", "gradients"});
   const Lines right = of_kind(b, {"op", "collective", "gradients"});
   const Difference reduction{.cause = Cause::Reduction,
-                             .what = "the gradient reduction differs: equal gradients went into "
-                                     "it, and different ones came out"};
+                             .what =
+                                 "the gradient reduction differs: equal gradients went into "
+                                 "it, and different ones came out"};
   std::optional<Difference> first;
   const auto note = [&](Difference difference) {
     if (results_differ && !first) {
@@ -103,7 +104,9 @@ std::optional<Difference> compare_ops(const std::vector<Record>& a, const std::v
     const Record& y = *right[i];
     const auto differ = [&](std::string_view field) { return x.get(field) != y.get(field); };
     if (differ("kind") || differ("name")) {
-      const auto name = [](const Record& line) { return line.has("name") ? line.get("name") : "none"; };
+      const auto name = [](const Record& line) {
+        return line.has("name") ? line.get("name") : "none";
+      };
       note({.cause = Cause::OpSequence,
             .what = text("the runs call different ops: {} and {}", name(x), name(y)),
             .op = x.has("name") ? x : y});

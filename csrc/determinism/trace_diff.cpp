@@ -26,15 +26,17 @@ Explanation explain(Cause cause) {
         "samestep::sample_generator()).",
         sets, "Sort file listings."}},
       {"op",
-       {"Run under samestep.deterministic(threads=1), so that torch picks a deterministic kernel or "
+       {"Run under samestep.deterministic(threads=1), so that torch picks a deterministic kernel "
+        "or "
         "names the op.",
         "In a custom op, look for atomics, races, uninitialized memory or a private generator.",
         "If it happens rarely and on one rank, suspect that machine's hardware."}},
       {"generator", {seed, "Seed every private generator.", "Look for draws that depend on time."}},
       {"op_inputs",
-       {"Look for values that enter from outside torch: NumPy, the clock, files, other threads.", sets,
-        "If it happens rarely and on one rank, suspect that machine's memory."}},
-      {"op_sequence", {"Look for control flow that depends on time, files or other threads.", sets}},
+       {"Look for values that enter from outside torch: NumPy, the clock, files, other threads.",
+        sets, "If it happens rarely and on one rank, suspect that machine's memory."}},
+      {"op_sequence",
+       {"Look for control flow that depends on time, files or other threads.", sets}},
       {"reduction",
        {"Use samestep.GradientReducer, whose sum has a fixed sequence.",
         "Make the guard before the process group, and check any communication hook."}},
@@ -42,7 +44,8 @@ Explanation explain(Cause cause) {
       {"gradients", {deeper}},
       {"weights", {"Compare the optimizers' states and learning rates.", deeper}},
       {"settings",
-       {"Use one torch build, device model and thread count: samestep.deterministic(threads=1) pins "
+       {"Use one torch build, device model and thread count: samestep.deterministic(threads=1) "
+        "pins "
         "the count and the switches."}},
       {"length", {"Look for a stopping rule that depends on time."}},
   }};
@@ -95,16 +98,21 @@ class Walk {
       }
     }
     if (settings_ || generator_) {
-      Verdict verdict = different(settings_ ? *settings_ : generator_.value_or(Located{}), compared);
+      Verdict verdict =
+          different(settings_ ? *settings_ : generator_.value_or(Located{}), compared);
       verdict.summary += text(" Batches and weights still agree in all {} steps.", compared);
       return verdict;
     }
-    const auto count = [](const auto& steps) { return std::ranges::count(steps, false, &TracedStep::epilogue); };
+    const auto count = [](const auto& steps) {
+      return std::ranges::count(steps, false, &TracedStep::epilogue);
+    };
     if (rerun && count(a) != count(b)) {
       const std::string what = text("one run has {} steps and the other {}", count(a), count(b));
-      return different(
-          {.difference = {.cause = Cause::Length, .what = what}, .step = compared, .rank = 0, .place = {}},
-          compared);
+      return different({.difference = {.cause = Cause::Length, .what = what},
+                        .step = compared,
+                        .rank = 0,
+                        .place = {}},
+                       compared);
     }
     require(compared > 0, "the traces have no step in common: one starts where the other ends");
     return {.outcome = Outcome::Equal,
@@ -205,7 +213,8 @@ Verdict compare(const TracedRun& a, const TracedRun& b, bool rerun) {
           rerun ? "as when the second resumes from the first one's checkpoint. Put {run} in the "
                   "command's output path, so that each run gets a fresh folder"
                 : "and have no step in common");
-  return b_in_a ? Walk(a, b, *b_in_a, false).run(false) : Walk(b, a, a_in_b.value_or(0), true).run(false);
+  return b_in_a ? Walk(a, b, *b_in_a, false).run(false)
+                : Walk(b, a, a_in_b.value_or(0), true).run(false);
 }
 
 }  // namespace

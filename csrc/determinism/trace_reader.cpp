@@ -32,7 +32,8 @@ std::optional<Record> next_line(std::istream& in, int64_t& number) {
   return std::nullopt;
 }
 
-void read_steps(const std::filesystem::path& path, int64_t& number, std::vector<TracedStep>& steps) {
+void read_steps(const std::filesystem::path& path, int64_t& number,
+                std::vector<TracedStep>& steps) {
   std::ifstream in(path, std::ios::binary);
   require(in.is_open(), "it cannot be opened");
   TracedStep step;
@@ -83,7 +84,8 @@ Files list_files(const std::filesystem::path& folder) {
   for (const auto& entry : std::filesystem::directory_iterator(folder, error)) {
     const std::string stem = entry.path().stem().string();
     const size_t dot = stem.find('.');
-    if (stem.starts_with("rank-") && dot != std::string::npos && entry.path().extension() == ".jsonl") {
+    if (stem.starts_with("rank-") && dot != std::string::npos &&
+        entry.path().extension() == ".jsonl") {
       const auto rank = parse_integer<int64_t>(std::string_view(stem).substr(5, dot - 5));
       const auto run = parse_integer<int64_t>(std::string_view(stem).substr(dot + 1));
       if (rank && run) {

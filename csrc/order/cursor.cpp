@@ -27,9 +27,10 @@ void Cursor::advance(const Place& place) {
 void Cursor::set_epoch(int64_t epoch) {
   in_range("set_epoch", "epoch", epoch, 0, kMaxSize);
   if (loaded_ && epoch < loaded_->epoch) {
-    fail("set_epoch: epoch {} comes before the loaded state's epoch {}, so its samples would "
-         "repeat. Start the epoch loop at loader.epoch.",
-         epoch, loaded_->epoch);
+    fail(
+        "set_epoch: epoch {} comes before the loaded state's epoch {}, so its samples would "
+        "repeat. Start the epoch loop at loader.epoch.",
+        epoch, loaded_->epoch);
   }
   place_ = loaded_ && epoch == loaded_->epoch ? *loaded_ : Place{.epoch = epoch};
   next_pass_empty_ = place_.ended;

@@ -15,12 +15,12 @@ std::string vtext(fmt::string_view format, fmt::format_args args);
 
 template <typename... Args>
 std::string text(fmt::format_string<const Args&...> format, const Args&... args) {
-  return vtext(format, fmt::make_format_args(args...));
+  return vtext(format.get(), fmt::make_format_args(args...));
 }
 
 template <typename Error = std::invalid_argument, typename... Args>
 [[noreturn]] void fail(fmt::format_string<const Args&...> format, const Args&... args) {
-  throw Error(vtext(format, fmt::make_format_args(args...)));
+  throw Error(vtext(format.get(), fmt::make_format_args(args...)));
 }
 
 template <typename Error = std::invalid_argument, typename... Args>

@@ -70,7 +70,8 @@ void PackingPlan::fit_remainders(std::span<const int64_t> lengths) {
   documents = group_by(
       documents, static_cast<size_t>(length_),
       [&](size_t i) {
-        return static_cast<size_t>(length_ - (lengths[static_cast<size_t>(documents[i])] % length_));
+        return static_cast<size_t>(length_ -
+                                   (lengths[static_cast<size_t>(documents[i])] % length_));
       },
       by_gap);
 

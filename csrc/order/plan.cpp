@@ -25,6 +25,16 @@ std::string multiples_near(int64_t value, int64_t unit) {
 
 }  // namespace
 
+ShardRules rules_for(std::string_view who, bool batched, ShardRules rules) {
+  require(
+      !batched || !rules.split_batches,
+      "{}: split_batches needs batches of one size; got a batch sampler whose sizes vary. Leave "
+      "split_batches off, so that whole batches are dealt.",
+      who);
+  rules.batch_size = batched ? 1 : rules.batch_size;
+  return rules;
+}
+
 Layout batch_layout(std::string_view who, const ShardRules& rules) {
   check_rules(who, rules);
   if (rules.split_batches && rules.batch_size % rules.ranks != 0) {
@@ -56,6 +66,11 @@ Layout step_layout(const ShardRules& rules, int64_t global_batch_size) {
           .tail = rules.drop_last ? Tail::Drop : Tail::Keep};
 }
 
+int64_t global_batch_of(const ShardRules& rules, int64_t micro_batches) {
+  check_rules("steps", rules);
+  return rules.batch_size * in_range("steps", "micro_batches", micro_batches, 1, kMaxSlots);
+}
+
 Run run_of(int64_t slots, int64_t ranks, int64_t rank) {
   const auto edge = [&](int64_t r) { return ((r * slots) + ranks - 1) / ranks; };
   return {.begin = edge(rank), .end = edge(rank + 1)};
@@ -73,8 +88,8 @@ int64_t Plan::steps_of(int64_t rank) const {
   if (steps_ == 0 || run.begin == run.end) {
     return 0;
   }
-  const bool in_last = layout_.tail == Tail::Pad ||
-                       position(steps_ - 1) + (run.begin * layout_.batch_size) < size_;
+  const bool in_last =
+      layout_.tail == Tail::Pad || position(steps_ - 1) + (run.begin * layout_.batch_size) < size_;
   return in_last ? steps_ : steps_ - 1;
 }
 

@@ -32,11 +32,17 @@ struct ShardRules {
   bool split_batches = false;
 };
 
+/// Where a position is a whole batch, each rank takes one a step, and only whole batches are dealt.
+ShardRules rules_for(std::string_view who, bool batched, ShardRules rules);
+
 /// The layout of plain iteration. `who` names the caller in errors.
 Layout batch_layout(std::string_view who, const ShardRules& rules);
 
 /// The layout of steps(), which pads nothing.
 Layout step_layout(const ShardRules& rules, int64_t global_batch_size);
+
+/// The global batch size of a step of so many micro-batches.
+int64_t global_batch_of(const ShardRules& rules, int64_t micro_batches);
 
 /// Slots [begin, end).
 struct Run {

@@ -85,7 +85,8 @@ class Parser {
       rest_.remove_prefix(2);
       point = 0x10000 + ((point & 0x3FF) << 10) + (code_unit() & 0x3FF);
     }
-    const int extra = (point >= 0x80 ? 1 : 0) + (point >= 0x800 ? 1 : 0) + (point >> 16 != 0 ? 1 : 0);
+    const int extra =
+        (point >= 0x80 ? 1 : 0) + (point >= 0x800 ? 1 : 0) + (point >> 16 != 0 ? 1 : 0);
     out += static_cast<char>(extra == 0 ? point : (0xFF80U >> extra) | (point >> (6 * extra)));
     for (int i = extra - 1; i >= 0; --i) {
       out += static_cast<char>(0x80 | ((point >> (6 * i)) & 0x3F));

@@ -16,7 +16,8 @@ namespace {
 
 /// Lengths that share their six leading bits share a bucket: they differ by under 1/32.
 int64_t bucket_of(int64_t length) {
-  const int spare = std::max(0, static_cast<int>(std::bit_width(static_cast<uint64_t>(length))) - 6);
+  const int spare =
+      std::max(0, static_cast<int>(std::bit_width(static_cast<uint64_t>(length))) - 6);
   return (length >> spare) << spare;
 }
 
@@ -78,9 +79,8 @@ class Batches final : public EpochOrder {
       const auto cut = line_.cuts.begin() + batches_(position);
       for (int64_t place = cut[0]; place < cut[1]; ++place) {
         const auto bucket = std::ranges::upper_bound(line_.buckets, place) - 1;
-        const Permutation shuffle(
-            bucket[1] - bucket[0],
-            make_key(Purpose::Bucket, seed_, epoch_, bucket - line_.buckets.begin()));
+        const Permutation shuffle(bucket[1] - bucket[0], make_key(Purpose::Bucket, seed_, epoch_,
+                                                                  bucket - line_.buckets.begin()));
         *out++ = line_.samples[static_cast<size_t>(bucket[0] + shuffle(place - bucket[0]))];
       }
     }

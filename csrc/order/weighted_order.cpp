@@ -1,5 +1,6 @@
 // With replacement: Walker's alias method (1977), built in integers so that no mass is lost.
-// Without: the smallest exponential keys win (Efraimidis and Spirakis, 2006), compared as logarithms.
+// Without: the smallest exponential keys win (Efraimidis and Spirakis, 2006), compared as
+// logarithms.
 #include <samestep/order/order.h>
 
 #include <algorithm>

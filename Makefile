@@ -1,0 +1,119 @@
+# Every target sets up what it needs. docs/contributing.md describes them and the variables.
+SHELL := bash
+.SHELLFLAGS := -eo pipefail -c
+
+DEVICE ?= cpu
+NCCL ?= AUTO
+JOBS ?= $(shell nproc)
+
+ifdef PYTHON
+  python := $(shell "$(PYTHON)" -c 'import sys; print(sys.executable)')
+  ifeq ($(python),)
+    $(error PYTHON=$(PYTHON) does not run. Pass a Python that has torch)
+  endif
+  BUILD ?= build/python-$(firstword $(shell cksum <<< "$(python)"))
+else
+  python := $(CURDIR)/.venv/bin/python
+  BUILD ?= build/default
+  build_packages := .venv/build.installed
+  dev_packages := .venv/dev.installed
+endif
+
+build_path := $(if $(filter /%,$(BUILD)),$(BUILD),$(CURDIR)/$(BUILD))
+export PATH := $(shell dirname "$(python)"):$(PATH)
+export PYTHONPATH := $(build_path)/site$(if $(PYTHONPATH),:$(PYTHONPATH))
+export SAMESTEP_BUILD := $(build_path)
+export SAMESTEP_TEST_DEVICE := $(DEVICE)
+export GLOO_SOCKET_IFNAME := lo
+# With relative paths, one compiler cache serves every clone.
+export CCACHE_BASEDIR := $(CURDIR)
+export CCACHE_NOHASHDIR := 1
+
+run := "$(python)"
+cpp_files = $(shell find benchmarks csrc examples include tests -name '*.cpp' -o -name '*.h')
+
+# $(call configure,FOLDER,FLAGS)
+define configure
+	@command -v $${CXX:-c++} > /dev/null || { echo "A C++20 compiler is missing. Install g++."; exit 1; }
+	@command -v cmake > /dev/null || { echo "CMake is missing. Install cmake."; exit 1; }
+	cmake -S . -B "$(1)" --log-level=NOTICE $$(command -v ninja > /dev/null && echo -G Ninja) \
+	  -DSAMESTEP_PYTHON="$(python)" -DSAMESTEP_NCCL=$(NCCL) -DSAMESTEP_EXAMPLES=ON \
+	  -DSAMESTEP_GTEST_SOURCE="$(GTEST_SOURCE)" -DCMAKE_CXX_COMPILER_LAUNCHER="$$(command -v ccache)" $(2)
+endef
+
+# $(call compile,TARGETS): builds them, and lays the Python package out in $(BUILD)/site.
+define compile
+	cmake --build "$(BUILD)" -j $(JOBS) --target samestep $(1)
+	@mkdir -p "$(BUILD)/site" && find "$(BUILD)/site" -type l -delete
+	@cp -rsf "$(CURDIR)/python/samestep" "$(BUILD)/site"
+	@cmake --install "$(BUILD)" --prefix "$(build_path)/site/samestep" > /dev/null
+	@$(if $(PYTHON),true,$(run) scripts/link_package.py "$(build_path)/site")
+endef
+
+.PHONY: demo build test test-gpu test-install lint format bench soak sanitize clean
+
+demo: $(build_packages) $(if $(DATA),,build/digits)
+	$(call configure,$(BUILD))
+	$(call compile,train)
+	$(run) scripts/demo.py "$(BUILD)/examples/cpp/train" --device $(DEVICE) \
+	  $(if $(DATA),--data "$(patsubst ~/%,$(HOME)/%,$(DATA))" --epochs 2 --batch-size 32 --global-batch 192 --save-every 17)
+
+build: $(dev_packages)
+	$(call configure,$(BUILD),-DSAMESTEP_TESTS=ON)
+	$(call compile,all)
+
+test: build
+	"$(BUILD)/tests/cpp/samestep_tests" --gtest_brief=1
+	$(run) -m pytest $$($(run) -c 'import xdist' 2> /dev/null && echo -n $(JOBS) --dist worksteal) \
+	  -m 'not install' $(PYTEST_FLAGS)
+
+test-gpu: $(dev_packages)
+	@$(run) -c 'import sys, torch; torch.cuda.is_available() or sys.exit(\
+	  f"make test-gpu needs a CUDA device, and torch {torch.__version__} finds none.")'
+	$(MAKE) build NCCL=ON
+	SAMESTEP_REQUIRE_GPU=1 "$(BUILD)/tests/cpp/samestep_tests" --gtest_filter='Gpu*'
+	SAMESTEP_REQUIRE_GPU=1 $(run) -m pytest -m gpu
+
+test-install: $(dev_packages)
+	$(run) -m pytest -m install $(PYTEST_FLAGS)
+
+lint: $(dev_packages)
+	clang-format --dry-run --Werror $(cpp_files)
+	$(run) -m ruff check
+	$(run) -m ruff format --check
+	PYTHONPATH= $(run) -m mypy
+	$(call configure,$(BUILD)-lint,-DSAMESTEP_TESTS=ON -DSAMESTEP_BENCHMARKS=ON)
+	$(run) scripts/tidy.py "$(BUILD)-lint"
+
+format: $(dev_packages)
+	clang-format -i $(cpp_files)
+	$(run) -m ruff format
+
+bench: $(dev_packages) build/digits
+	$(call configure,$(BUILD),-DSAMESTEP_BENCHMARKS=ON)
+	$(call compile,train samestep_benchmarks)
+	$(run) benchmarks/run.py $(ONLY)
+
+soak: build
+	SAMESTEP_SOAK_KILLS=50 $(run) -m pytest -s tests/python/test_soak.py
+
+sanitize: $(dev_packages)
+	$(call configure,$(BUILD)-asan,-DSAMESTEP_TESTS=ON -DSAMESTEP_SANITIZE="address;undefined" -DSAMESTEP_NCCL=OFF)
+	$(call configure,$(BUILD)-tsan,-DSAMESTEP_TESTS=ON -DSAMESTEP_SANITIZE=thread -DSAMESTEP_NCCL=OFF)
+	JOBS=$(JOBS) bash scripts/sanitize.sh "$(BUILD)"
+
+clean:
+	rm -rf build dist
+
+build/digits: scripts/export_digits.py | $(build_packages)
+	$(run) $< $@ && touch $@
+
+.venv/build.installed: requirements/build.txt
+	@python3 -c 'import sys; sys.version_info >= (3, 10) or sys.exit("Python 3.10 or later is missing. Install python3.")'
+	test -x .venv/bin/pip || python3 -m venv .venv || { echo "venv is missing. Install python3-venv."; exit 1; }
+	$(run) -m pip install --quiet --no-compile -r $<
+	@touch $@
+
+.venv/dev.installed: requirements/dev.txt .venv/build.installed
+	$(run) -m pip install --quiet --no-compile -r requirements/build.txt -r $<
+	@touch $@

@@ -1,0 +1,99 @@
+#include "data/fetch.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <samestep/data/sample_generator.h>
+
+#include "determinism/generators.h"
+#include "determinism/threads.h"
+#include "order/error.h"
+#include "order/key.h"
+
+namespace samestep {
+namespace {
+
+class KeyedRequest;
+thread_local KeyedRequest* current = nullptr;
+
+class KeyedRequest final : public detail::Request {
+ public:
+  explicit KeyedRequest(const Job& job) : job_(job), outer_(std::exchange(current, this)) {}
+  ~KeyedRequest() override { current = outer_; }
+  KeyedRequest(const KeyedRequest&) = delete;
+  KeyedRequest& operator=(const KeyedRequest&) = delete;
+
+  std::span<const int64_t> indices() const override { return job_.indices; }
+
+  void key_sample(size_t i) override {
+    sample_ = static_cast<int64_t>(i);
+    seeded_ = false;
+  }
+
+  void key_batch() override {
+    sample_ = -1;
+    seeded_ = false;
+  }
+
+  uint64_t key() const {
+    return sample_ < 0 ? make_key(Purpose::Batch, job_.seed, job_.epoch, job_.position)
+                       : sample_key(job_.seed, job_.epoch, job_.position, sample_, job_.batched);
+  }
+
+  /// Seeded on first use, so a dataset that draws nothing pays nothing.
+  at::Generator generator() {
+    if (!generator_.defined()) {
+      generator_ = at::detail::createCPUGenerator();
+    }
+    if (!std::exchange(seeded_, true)) {
+      key_generator(generator_, key());
+    }
+    return generator_;
+  }
+
+  DatasetError error(std::string_view what) const {
+    const int64_t position = job_.position + (job_.batched ? 0 : std::max<int64_t>(sample_, 0));
+    const std::string subject =
+        sample_ < 0 ? "the batch"
+                    : text("dataset index {}", job_.indices[static_cast<size_t>(sample_)]);
+    return {text("samestep: fetching {} at epoch {}, position {} failed: {}", subject, job_.epoch,
+                 position, what),
+            job_.epoch, position};
+  }
+
+ private:
+  const Job& job_;
+  KeyedRequest* outer_;
+  int64_t sample_ = -1;
+  bool seeded_ = false;
+  at::Generator generator_;
+};
+
+}  // namespace
+
+detail::AnyBatch fetch_keyed(detail::Source& source, const Job& job) {
+  const OneThread one_thread;
+  KeyedRequest request(job);
+  try {
+    return source.fetch(request);
+  } catch (const c10::Error& error) {
+    std::throw_with_nested(request.error(error.what_without_backtrace()));
+  } catch (const std::exception& error) {
+    std::throw_with_nested(request.error(error.what()));
+  } catch (...) {
+    std::throw_with_nested(request.error("an exception of unknown type"));
+  }
+}
+
+at::Generator sample_generator() {
+  return current != nullptr ? current->generator() : at::detail::getDefaultCPUGenerator();
+}
+
+uint64_t sample_seed() {
+  if (current == nullptr) {
+    fail<std::logic_error>(
+        "sample_seed: no prepared loader is fetching on this thread. Call it in a dataset's get(), "
+        "and load through samestep::prepare().");
+  }
+  return current->key();
+}
+
+}  // namespace samestep

@@ -1,0 +1,92 @@
+#include "data/workers.h"
+
+#include <c10/core/DeviceGuard.h>
+
+namespace samestep {
+
+Workers::Workers(std::unique_ptr<detail::Source> source, int64_t threads, at::Device device)
+    : source_(std::move(source)), device_(device) {
+  try {
+    for (int64_t i = 0; i < threads; ++i) {
+      threads_.emplace_back(&Workers::work, this, copies_.emplace_back(source_->clone()).get());
+    }
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+Workers::~Workers() {
+  stop();
+}
+
+void Workers::stop() {
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+  }
+  queued_.notify_all();
+  for (std::thread& thread : threads_) {
+    thread.join();
+  }
+}
+
+std::shared_ptr<Workers::Ticket> Workers::submit(Job job) {
+  auto ticket = std::make_shared<Ticket>(Ticket{.job = std::move(job)});
+  if (!threads_.empty()) {
+    const std::scoped_lock lock(mutex_);
+    queue_.push_back(ticket);
+    queued_.notify_one();
+  }
+  return ticket;
+}
+
+detail::AnyBatch Workers::wait(Ticket& ticket) {
+  if (threads_.empty()) {
+    return fetch(ticket.job);
+  }
+  std::unique_lock lock(mutex_);
+  finished_.wait(lock, [&] { return ticket.ready; });
+  if (ticket.error) {
+    std::rethrow_exception(std::exchange(ticket.error, nullptr));
+  }
+  return std::move(ticket.batch);
+}
+
+detail::AnyBatch Workers::fetch(const Job& job) {
+  const std::scoped_lock lock(source_mutex_);
+  return fetch_keyed(*source_, job);
+}
+
+void Workers::work(detail::Source* own) noexcept {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    queued_.wait(lock, [&] { return stopping_ || !queue_.empty(); });
+    if (stopping_) {
+      return;
+    }
+    const std::shared_ptr<Ticket> ticket = queue_.front().lock();
+    queue_.pop_front();
+    if (!ticket) {
+      continue;
+    }
+    lock.unlock();
+    try {
+      const c10::DeviceGuard on_device(device_);
+      ticket->batch = own != nullptr ? fetch_keyed(*own, ticket->job) : fetch(ticket->job);
+      source_->visit(ticket->batch, [&](at::Tensor& tensor) {
+        if (device_.is_cuda() && tensor.defined() && tensor.is_cpu() &&
+            tensor.layout() == at::kStrided) {
+          tensor = tensor.pin_memory();
+        }
+      });
+    } catch (...) {
+      ticket->error = std::current_exception();
+    }
+    lock.lock();
+    ticket->ready = true;
+    finished_.notify_all();
+  }
+}
+
+}  // namespace samestep

@@ -1,0 +1,18 @@
+#include "distributed/backends.h"
+#include "order/error.h"
+
+namespace samestep {
+
+void require_nccl() {
+  fail<std::runtime_error>(
+      "from_env: CUDA tensors on several ranks need the NCCL backend, and this samestep was built "
+      "without it. Install the CUDA toolkit and rebuild with -DSAMESTEP_NCCL=ON, or pass "
+      "{{.device = torch::kCPU}}.");
+}
+
+c10::intrusive_ptr<c10d::Backend> make_nccl(const Meeting& /*meeting*/, at::Device /*device*/) {
+  require_nccl();
+  return {};
+}
+
+}  // namespace samestep

@@ -1,0 +1,83 @@
+// torch.ops.samestep.indices and torch.ops.samestep.digest.
+#include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
+
+#include <samestep/order/order.h>
+#include "determinism/digests.h"
+#include "determinism/threads.h"
+#include "ops/translate.h"
+#include "order/error.h"
+#include "order/memory.h"
+
+namespace samestep::ops {
+namespace {
+
+at::Tensor fill_indices(const at::Tensor& /*anchor*/, c10::SymInt size, c10::SymInt seed,
+                        c10::SymInt epoch, c10::SymInt start, c10::SymInt count,
+                        std::string_view name) {
+  const int64_t n = in_range("indices", "size", std::move(size).expect_int(), 1, kMaxSize);
+  const int64_t e = in_range("indices", "epoch", std::move(epoch).expect_int(), 0, kMaxSize);
+  const int64_t first = in_range("indices", "start", std::move(start).expect_int(), 0, n);
+  const int64_t length = in_range("indices", "count", std::move(count).expect_int(), 0, n - first);
+  const auto bits = static_cast<uint64_t>(std::move(seed).expect_int());
+  const auto order = random_order(n, {.order = std::string(name)});
+  require_memory("indices", length, sizeof(int64_t), "Ask for fewer at a time.");
+  at::Tensor out = at::empty({length}, at::kLong);
+  auto* const data = out.data_ptr<int64_t>();
+  prefer_huge_pages(data, out.nbytes());
+  const int64_t grain = name == "stateless" ? int64_t{1} << 16 : kMaxSize;
+  for_stretches(out, grain, [&](int64_t begin, int64_t end) {
+    order->open(bits, e)->fill(first + begin, end - begin, data + begin);
+  });
+  return out;
+}
+
+// NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher passes SymInt by value.
+at::Tensor fake_indices(const at::Tensor& anchor, c10::SymInt /*size*/, c10::SymInt /*seed*/,
+                        c10::SymInt /*epoch*/, c10::SymInt /*start*/, c10::SymInt count,
+                        std::string_view /*order*/) {
+  return at::empty_symint({std::move(count)}, anchor.options());
+}
+
+/// An op without a tensor has no device to dispatch on, and so no fake kernel. This lends it one.
+at::Tensor indices(c10::SymInt size, c10::SymInt seed, c10::SymInt epoch, c10::SymInt start,
+                   c10::SymInt count, std::string_view order) {
+  static const auto op = c10::Dispatcher::singleton()
+                             .findSchemaOrThrow("samestep::_indices", "")
+                             .typed<decltype(fake_indices)>();
+  return op.call(at::empty({0}, at::dtype(at::kLong).device(at::kCPU)), std::move(size),
+                 std::move(seed), std::move(epoch), std::move(start), std::move(count), order);
+}
+// NOLINTEND(performance-unnecessary-value-param)
+
+at::Tensor digest_on_cpu(const at::Tensor& tensor) {
+  return at::full({}, static_cast<int64_t>(digest(tensor)), at::kLong);
+}
+
+at::Tensor fake_digest(const at::Tensor& tensor) {
+  return at::empty({}, at::dtype(at::kLong).device(tensor.device()));
+}
+
+}  // namespace
+
+TORCH_LIBRARY(samestep, library) {
+  const std::string arguments =
+      R"(SymInt size, SymInt seed, SymInt epoch, SymInt start, SymInt count, str order="torch") -> Tensor)";
+  const std::vector tags{at::Tag::pt2_compliant_tag};
+  library.def(("indices(" + arguments).c_str(), tags);
+  library.impl("indices", c10::DispatchKey::CompositeImplicitAutograd, indices);
+  library.def(("_indices(Tensor anchor, " + arguments).c_str(), tags);
+  library.impl("_indices", c10::DispatchKey::CPU, Translated<fill_indices>::call);
+  library.impl("_indices", c10::DispatchKey::Meta, fake_indices);
+
+  library.def("digest(Tensor tensor) -> Tensor", tags);
+  library.impl("digest", c10::DispatchKey::CPU, Translated<digest_on_cpu>::call);
+  library.impl("digest", c10::DispatchKey::CompositeExplicitAutograd,
+               Translated<digest_on_device>::call);
+  library.impl("digest", c10::DispatchKey::Meta, fake_digest);
+  library.impl("digest", c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
+  // The CUDA path, on any device, so that it can be compared with the CPU's.
+  define<digest_on_device>(library, "_digest_on_device");
+}
+
+}  // namespace samestep::ops

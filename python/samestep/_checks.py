@@ -1,0 +1,85 @@
+"""Turns what callers pass into what the C++ library takes."""
+
+import operator
+import os
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+
+MAX_SIZE = 2**62
+
+
+def _whole(who: str, name: str, value: Any) -> int:
+    try:
+        if not isinstance(value, bool):
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise TypeError(f"{who}: {name} must be an integer; got {value!r:.80}. Pass an int.")
+
+
+def integer(who: str, name: str, value: Any, low: int = 0, high: int = MAX_SIZE) -> int:
+    number = _whole(who, name, value)
+    if not low <= number <= high:
+        raise ValueError(
+            f"{who}: {name} must be from {low} to {'2^62' if high == MAX_SIZE else high}; "
+            f"got {number}. Pass a value in that range."
+        )
+    return number
+
+
+def seed_of(who: str, name: str, value: Any) -> int:
+    """Seeds count modulo 2^64."""
+    return _whole(who, name, value) % 2**64
+
+
+def signed(value: int) -> int:
+    """The same 64 bits, as the ops take them."""
+    return value - 2**64 if value >= 2**63 else value
+
+
+def flag(who: str, name: str, value: Any) -> bool:
+    if isinstance(value, (int, np.bool_, np.integer)) and value in (0, 1):
+        return bool(value)
+    raise TypeError(f"{who}: {name} must be True or False; got {value!r:.80}. Pass a bool.")
+
+
+def choice(who: str, name: str, value: Any, allowed: Collection[str | None]) -> None:
+    if not (value is None or isinstance(value, str)) or value not in allowed:
+        raise ValueError(
+            f"{who}: there is no {name} {value!r:.80}. Use {' or '.join(map(repr, allowed))}."
+        )
+
+
+def path_of(who: str, value: Any) -> bytes:
+    try:
+        path = os.fsencode(value)
+    except TypeError:
+        raise TypeError(
+            f"{who}: the path must be a str or a Path; got {value!r:.80}. Pass one."
+        ) from None
+    if not path or b"\0" in path:
+        raise ValueError(
+            f"{who}: a path must not be empty or hold NUL; got {value!r}. Pass another."
+        )
+    return path
+
+
+def numbers(who: str, name: str, values: Any, *, whole: bool) -> torch.Tensor:
+    """A flat CPU tensor: int64 if `whole`, else float32 as it is or float64."""
+    rule = f"{who}: {name} must be a flat sequence of {'integers' if whole else 'real numbers'}"
+    if isinstance(values, torch.Tensor):
+        values = values.detach().cpu()
+        values = values.float() if values.dtype == torch.bfloat16 else values
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        array = np.empty((0, 0))
+    if array.ndim != 1 or (array.size and array.dtype.kind not in ("iu" if whole else "biuf")):
+        raise TypeError(f"{rule}; got {values!r:.80}. Pass a list, an array or a tensor.")
+    if whole and array.size and array.dtype == np.uint64 and array.max() > MAX_SIZE:
+        raise ValueError(f"{rule} up to 2^62; got {array.max()}. Pass smaller ones.")
+    real = np.float32 if array.dtype == np.float32 else np.float64
+    return torch.from_numpy(np.require(array, np.int64 if whole else real, ["C", "W", "A"]))

@@ -1,0 +1,92 @@
+"""samestep env: what in this set-up threatens reproducibility."""
+
+import json
+import os
+import platform
+from typing import Any
+
+import torch
+
+import samestep
+from samestep._native import ops
+
+#: Variables that change results when they are set to anything but the values given.
+_VARIABLES = {
+    "OMP_DYNAMIC": (("false",), "lets the thread count follow the machine's load"),
+    "MKL_DYNAMIC": (("false",), "lets MKL choose its thread count"),
+    "ATEN_CPU_CAPABILITY": ((), "chooses other CPU kernels than machines without it use"),
+    "ONEDNN_MAX_CPU_ISA": ((), "chooses other CPU kernels than machines without it use"),
+    "NVIDIA_TF32_OVERRIDE": ((), "changes the precision of matrix products"),
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": (("0",), "changes the precision of matrix products"),
+    "TORCHINDUCTOR_MAX_AUTOTUNE": (("0",), "picks compiled kernels by timing them"),
+    "NCCL_NVLS_ENABLE": (("0",), "lets the switch sum gradients in no fixed sequence"),
+}
+
+
+def _threats(threads: int, gpus: list[str]) -> list[tuple[str, str, str]]:
+    found = []
+    if threads > 1:
+        found.append(
+            (
+                "threads",
+                f"torch uses {threads} here, and torchrun gives 1 to each of several ranks; CPU results change with the count",
+                "Pin it with samestep.deterministic(threads=1).",
+            )
+        )
+    if os.environ.get("PYTHONHASHSEED", "random") in ("random", ""):
+        found.append(
+            (
+                "PYTHONHASHSEED",
+                "is not fixed, so sets of strings iterate in another order in each run",
+                "Sort such sets, or export PYTHONHASHSEED=0.",
+            )
+        )
+    workspace = os.environ.get("CUBLAS_WORKSPACE_CONFIG") or None
+    if (gpus or workspace) and ops._gpu_findings(workspace, True, False):
+        found.append(
+            (
+                "CUBLAS_WORKSPACE_CONFIG",
+                f"is {workspace or 'not set'}, so cuBLAS may differ between runs",
+                "Export CUBLAS_WORKSPACE_CONFIG=:4096:8, or enter samestep.deterministic() before CUDA starts.",
+            )
+        )
+    if len(set(gpus)) > 1:
+        found.append(
+            (
+                "GPUs",
+                "are of several models, whose kernels differ",
+                "Use one model, with CUDA_VISIBLE_DEVICES.",
+            )
+        )
+    for name, (harmless, effect) in _VARIABLES.items():
+        if (value := os.environ.get(name, "")) and value.lower() not in harmless:
+            found.append(
+                (name, f"is {value!r}, which {effect}", "Unset it, or set it alike for every run.")
+            )
+    return found
+
+
+def describe() -> dict[str, Any]:
+    settings = json.loads(ops._settings())
+    gpus = [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]
+    threats = _threats(settings["threads"], gpus)
+    return {
+        "samestep": samestep.__version__,
+        "python": platform.python_version(),
+        **{name: settings[name] for name in ("torch", "cpu", "threads")},
+        "gpus": gpus,
+        "threats": [
+            dict(zip(("name", "reason", "advice"), threat, strict=True)) for threat in threats
+        ],
+    }
+
+
+def as_text(description: dict[str, Any]) -> str:
+    facts = {**description, "gpus": ", ".join(description["gpus"]) or "none"}
+    threats = facts.pop("threats")
+    lines = [f"{name:<10}{value}" for name, value in facts.items()]
+    lines.append("\nThreats to reproducibility:" if threats else "\nNo threat was found.")
+    lines += [
+        f"  - {threat['name']}: {threat['reason']}.\n    {threat['advice']}" for threat in threats
+    ]
+    return "\n".join(lines)

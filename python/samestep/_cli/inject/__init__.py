@@ -1,0 +1,1 @@
+"""`samestep check` puts this folder on PYTHONPATH, for its sitecustomize."""

@@ -1,0 +1,72 @@
+"""Reads the command line."""
+
+import argparse
+import json
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import samestep
+from samestep._cli import environment
+from samestep._cli.check import check
+from samestep._cli.verdict import Verdict, compare
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="samestep",
+        description="Finds where two training runs part.",
+        epilog="Exit status: 0 equal, 1 different, 2 no verdict.",
+    )
+    parser.add_argument("--version", action="version", version=f"samestep {samestep.__version__}")
+    commands = parser.add_subparsers(dest="name", required=True)
+    run = commands.add_parser("check", help="run a command twice, and name the first difference")
+    run.add_argument("--steps", type=int, metavar="N", help="stop each run after N optimizer steps")
+    run.add_argument(
+        "--keep", type=Path, metavar="FOLDER", help="keep the traces in this new folder"
+    )
+    run.add_argument(
+        "command",
+        nargs=argparse.REMAINDER,
+        metavar="-- COMMAND...",
+        help="{run} becomes a fresh folder for each run",
+    )
+    diff = commands.add_parser("diff", help="name the first difference of two saved traces")
+    diff.add_argument("a", type=Path, metavar="A")
+    diff.add_argument("b", type=Path, metavar="B")
+    env = commands.add_parser("env", help="list what in this set-up threatens reproducibility")
+    for command in (run, diff, env):
+        command.add_argument("--json", action="store_true", help="print one JSON object")
+    return parser
+
+
+def _check(parser: argparse.ArgumentParser, options: argparse.Namespace) -> Verdict:
+    command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    if not command:
+        parser.error("check needs a command. For example: samestep check -- python train.py")
+    if options.steps is not None and not 1 <= options.steps <= 2**62:
+        parser.error(
+            f"--steps must be from 1 to 2^62; got {options.steps}. Leave it out to run to the end."
+        )
+    if options.keep is None:
+        with tempfile.TemporaryDirectory(prefix="samestep-", ignore_cleanup_errors=True) as folder:
+            return check(command, options.steps, Path(folder))
+    try:
+        options.keep.mkdir(parents=True, exist_ok=True)
+        if any(options.keep.iterdir()):
+            parser.error(f"--keep needs a new or empty folder; got {options.keep}. Choose another.")
+    except OSError as error:
+        parser.error(f"--keep cannot use {options.keep}: {error.strerror}. Choose another folder.")
+    return check(command, options.steps, options.keep.absolute())
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    if options.name == "env":
+        description = environment.describe()
+        print(json.dumps(description) if options.json else environment.as_text(description))
+        return 0
+    verdict = compare(options.a, options.b) if options.name == "diff" else _check(parser, options)
+    print(verdict.as_json() if options.json else verdict.as_text())
+    return verdict.status

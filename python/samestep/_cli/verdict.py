@@ -1,0 +1,43 @@
+"""The outcome of comparing two traces, and how it is shown."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from samestep._native import ops
+
+EQUAL, DIFFERENT, NO_VERDICT = 0, 1, 2
+
+
+@dataclass
+class Verdict:
+    status: int
+    summary: str
+    cause: str = ""
+    step: int = -1
+    rank: int = -1
+    steps_compared: int = 0
+    op: str = ""
+    shapes: str = ""
+    phase: str = ""
+    source: str = ""
+    advice: list[str] = field(default_factory=list)
+
+    def as_json(self) -> str:
+        fields = {
+            name: None if value in ("", -1) else value for name, value in asdict(self).items()
+        }
+        return json.dumps({"verdict": ("equal", "different", "none")[self.status], **fields})
+
+    def as_text(self) -> str:
+        details = {"op": self.op, "pass": self.phase, "inputs": self.shapes, "line": self.source}
+        lines = [self.summary, *(f"  {name:<7}{value}" for name, value in details.items() if value)]
+        if self.advice:
+            lines += ["What to try:", *(f"  - {advice}" for advice in self.advice)]
+        return "\n".join(lines)
+
+
+def compare(a: Path, b: Path, rerun: bool = False) -> Verdict:
+    fields, advice = ops._compare_traces(os.fsencode(a), os.fsencode(b), rerun)
+    return Verdict(**json.loads(fields), advice=advice)

@@ -1,0 +1,119 @@
+"""Fetches and collates one batch of a map-style dataset, under its keys."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
+
+from samestep._checks import signed
+from samestep._data.packing import Packed
+from samestep._data.workers import with_position
+from samestep._native import ops
+from samestep._rng import current, key_fetch
+
+#: Seed, epoch, position and indices.
+Request = tuple[int, int, int, list[Any]]
+
+
+def _keeps(dataset: Any, kind: type, *methods: str) -> bool:
+    """Whether it is a `kind` that has overridden none of the methods."""
+    return isinstance(dataset, kind) and all(
+        getattr(type(dataset), name, None) is getattr(kind, name, None) for name in methods
+    )
+
+
+def _draws_nothing(dataset: Any) -> bool:
+    """Whether it is known that fetching uses no generator, so that keys cannot matter."""
+    if _keeps(dataset, Packed, "__getitem__", "__getitems__"):
+        return bool(dataset._from_arrow)
+    datasets = sys.modules.get("datasets")
+    kind = getattr(datasets, "Dataset", None)
+    return (
+        isinstance(kind, type)
+        and _keeps(dataset, kind, "__getitem__", "__getitems__", "_getitem")
+        and dataset.format["type"] != "custom"
+    )
+
+
+def _select(dataset: TensorDataset, indices: list[int]) -> list[torch.Tensor]:
+    rows = torch.from_numpy(np.array(indices))
+    return [tensor.index_select(0, rows.to(tensor.device)) for tensor in dataset.tensors]
+
+
+def _whole_batch(dataset: Any) -> Callable[[Any, list[Any]], Any] | None:
+    """A function that gives what the default collate would, without a sample at a time."""
+    if _keeps(dataset, TensorDataset, "__getitem__", "__getitems__"):
+        plain = all(type(t) is torch.Tensor and t.layout == torch.strided for t in dataset.tensors)
+        return _select if plain else None
+    return Packed._rows if isinstance(dataset, Packed) and _draws_nothing(dataset) else None
+
+
+class Fetcher:
+    def __init__(self, loader: DataLoader[Any], rng: str | None, batched: bool) -> None:
+        self.dataset: Any = loader.dataset
+        self._collate = loader.collate_fn
+        self._collates = loader.batch_sampler is not None
+        self._rng = rng
+        self._batched = batched
+        default = self._collates and self._collate is default_collate
+        self._whole = _whole_batch(self.dataset) if default else None
+        self.keys = rng is not None and self._whole is None
+        one_by_one = getattr(type(self.dataset), "__getitem__", Dataset.__getitem__)
+        if rng == "sample" and one_by_one is Dataset.__getitem__:
+            raise TypeError(
+                f"prepare: rng='sample' needs __getitem__, which {type(self.dataset).__name__} "
+                "lacks. Add it, or pass rng='batch' to use __getitems__."
+            )
+
+    def __call__(self, request: Request) -> Any:
+        seed, epoch, position, indices = request
+        if self._whole is not None:
+            try:
+                return self._whole(self.dataset, indices)
+            except (IndexError, RuntimeError, TypeError):
+                pass  # The slow way takes negative indices and any dtype, and names a bad index.
+        dataset = self.dataset
+        keys = (
+            ops._batch_keys(signed(seed), epoch, position, len(indices), self._batched)
+            if self.keys
+            else None
+        )
+        each = keys is not None and self._rng == "sample"
+        samples: Any = []
+        fetching = False
+        try:
+            if keys is not None and not (each and self._collates):
+                key_fetch(keys[0] if each else keys[-1])
+            if not self._collates:
+                samples = dataset[indices if self._batched else indices[0]]
+            elif getattr(dataset, "__getitems__", None) and (not each or _draws_nothing(dataset)):
+                samples = dataset.__getitems__(indices)
+            else:
+                fetching = True
+                self._fetch_each(indices, keys, samples)
+                fetching = False
+            if keys is not None and each:
+                key_fetch(keys[-1])
+            return self._collate(samples)
+        except Exception as error:
+            subject = f"dataset index {indices[len(samples)]!r}" if fetching else "the batch"
+            position += len(samples) if fetching and not self._batched else 0
+            raise with_position(error, f"fetching {subject} at epoch {epoch}, position {position}")  # noqa: B904
+
+    def _fetch_each(self, indices: list[Any], keys: list[int] | None, samples: list[Any]) -> None:
+        """Appends as it goes, so that after an error `samples` tells how far it got."""
+        dataset, append = self.dataset, samples.append
+        if keys is None:
+            for index in indices:
+                append(dataset[index])
+            return
+        for index, key in zip(indices, keys, strict=False):
+            if self._rng == "sample":
+                key_fetch(key)
+            else:
+                current.key = key
+            append(dataset[index])
+        current.key = keys[-1]

@@ -1,0 +1,49 @@
+"""What prepare() does to a model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from samestep._group import Ranks
+
+
+class _SameKeys(DistributedDataParallel):
+    """DDP whose state_dict() has the keys of the model inside it."""
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.state_dict(*args, **kwargs)
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        return self.module.load_state_dict(state_dict, strict, assign)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        # Reached as part of another module, such as torch.compile's wrapper.
+        own = {key: state_dict.pop(key) for key in list(state_dict) if key.startswith(prefix)}
+        state_dict.update({f"{prefix}module.{key[len(prefix) :]}": own[key] for key in own})
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def prepare_model(
+    model: nn.Module, ranks: Ranks, device: torch.device, ddp_kwargs: Mapping[str, Any]
+) -> nn.Module:
+    model = model.to(device)
+    if ranks.group is None or not any(p.requires_grad for p in model.parameters()):
+        return model
+    defaults: dict[str, Any] = {"process_group": ranks.group}
+    if device.type == "cuda":
+        defaults["device_ids"] = [device.index]
+    return _SameKeys(model, **{**defaults, **ddp_kwargs})
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside DDP; any other model as it is."""
+    while isinstance(model, DistributedDataParallel):
+        model = model.module
+    return model

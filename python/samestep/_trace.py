@@ -1,0 +1,192 @@
+"""Reports batches, optimizer steps and Python's generators to the C++ recorder."""
+
+import atexit
+import ctypes
+import functools
+import json
+import os
+import random
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from types import FrameType
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from samestep._checks import choice, path_of
+from samestep._group import own_rank
+from samestep._native import classes, library_path, ops
+from samestep._nested import digest, digest_text
+
+_LIBRARIES = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
+_sources: dict[tuple[str, int], Any] = {}
+
+
+def _locate() -> int | None:
+    """The address of "file:line" for the innermost frame outside torch and samestep."""
+    frame: FrameType | None = sys._getframe().f_back
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    if frame is None:
+        return None
+    place = frame.f_code.co_filename, frame.f_lineno
+    if place not in _sources:
+        text = f"{place[0]}:{place[1]}".encode(errors="replace")
+        _sources[place] = ctypes.create_string_buffer(text)
+    return ctypes.addressof(_sources[place])
+
+
+_locator = ctypes.CFUNCTYPE(ctypes.c_void_p)(_locate)
+
+
+def _generators() -> str:
+    numpy_state = np.random.get_state(legacy=False)
+    python_state = f"{hash(random.getstate()[1]):x}"  # Integers hash alike in every process.
+    return json.dumps({"numpy": digest_text(numpy_state), "random": python_state})
+
+
+def _weights(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [_local(p) for group in optimizer.param_groups for p in group["params"]]
+
+
+def _local(tensor: Any) -> Any:
+    """A sharded tensor counts by this rank's part."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+class _Hooks:
+    """Installed while any trace is open."""
+
+    def __init__(self) -> None:
+        self.traces = 0
+        self._installed = ExitStack()
+        #: How deep in step() calls the outermost optimizer is: wrappers and subclasses nest them.
+        self._depth = 0
+
+    def open(self, folder: bytes | None, level: str) -> Any:
+        core = classes._Trace()
+        core.open(folder, level == "op", *own_rank())
+        self.traces += 1
+        if self.traces == 1:
+            self._install()
+        return core
+
+    def close(self, core: Any) -> None:
+        self.traces -= 1
+        if self.traces == 0:
+            self._installed.close()
+        core.close()
+
+    def batch(self, batch: Any, place: list[int]) -> None:
+        self._depth = 0
+        ops._trace_batch(digest(batch), place)
+
+    def _install(self) -> None:
+        stock_next = _BaseDataLoaderIter.__next__
+
+        def traced_next(iterator: Any) -> Any:
+            batch = stock_next(iterator)
+            if not hasattr(iterator._dataset, "_samestep_server"):
+                self.batch(batch, [])
+            return batch
+
+        set_locator = ctypes.CDLL(library_path).samestep_set_locator
+        set_locator(_locator)
+        _BaseDataLoaderIter.__next__ = traced_next  # type: ignore[method-assign,assignment]
+        self._installed.callback(set_locator, None)
+        self._installed.callback(setattr, _BaseDataLoaderIter, "__next__", stock_next)
+        self._installed.enter_context(register_optimizer_step_pre_hook(self._before_step))
+        self._installed.enter_context(register_optimizer_step_post_hook(self._after_step))
+        self._depth = 0
+        ops._trace_generators(_generators())
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        self._depth += 1
+        if self._depth > 1:
+            return None
+
+        def begin() -> None:
+            parameters = (p for group in optimizer.param_groups for p in group["params"])
+            ops._begin_update(_weights(optimizer), [_local(p.grad) for p in parameters])
+
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            begin()
+            return None
+        begin_once = functools.cache(begin)
+
+        def closure_then_begin() -> Any:
+            loss = closure()
+            begin_once()
+            return loss
+
+        if len(args) > 1:
+            return (args[0], closure_then_begin, *args[2:]), kwargs
+        return args, {**kwargs, "closure": closure_then_begin}
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        self._depth = max(0, self._depth - 1)
+        if self._depth == 0:
+            ops._end_update(_weights(optimizer), _generators())
+
+
+hooks = _Hooks()
+
+
+class trace:
+    """Writes this rank's trace into `folder`: digests, names and settings, never sample contents.
+
+    A step ends at `optimizer.step()`. Level "step" records batches, gradients, weights and the
+    generators' states; "op" adds each outermost op's inputs and outputs.
+    """
+
+    def __init__(
+        self, folder: str | os.PathLike[str], level: Literal["step", "op"] = "step"
+    ) -> None:
+        choice("trace", "level", level, ("step", "op"))
+        self._folder, self._level = path_of("trace", folder), level
+        self._cores: list[Any] = []
+
+    def __enter__(self) -> "trace":
+        self._cores.append(hooks.open(self._folder, self._level))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        hooks.close(self._cores.pop())
+
+    def record(self, name: str, value: Any) -> None:
+        """Adds the digest of a tensor, a number or a nested value to this step."""
+        if not isinstance(name, str):
+            raise TypeError(f"record: name must be a str; got {name!r:.80}. Pass the name first.")
+        if not self._cores:
+            raise RuntimeError("record: the trace is not open. Call it inside the with block.")
+        ops._trace_value(name.encode(errors="replace"), digest(value))
+
+
+def trace_this_process() -> None:
+    """Starts the trace that `samestep check` asks for."""
+    cores = [hooks.open(None, "step")]
+    atexit.register(lambda: hooks.close(cores.pop()))
+    start_group: Callable[..., None] = dist.init_process_group
+    opened_as = [(os.getpid(), own_rank())]
+
+    # A process of torch.multiprocessing.spawn learns its rank only now.
+    @functools.wraps(start_group)
+    def start_group_and_follow(*args: Any, **kwargs: Any) -> None:
+        start_group(*args, **kwargs)
+        if opened_as[0] != (now := (os.getpid(), own_rank())):
+            opened_as[0] = now
+            hooks.close(cores.pop())
+            cores.append(hooks.open(None, "step"))
+
+    dist.init_process_group = dist.distributed_c10d.init_process_group = start_group_and_follow
