@@ -63,7 +63,8 @@ build: $(dev_packages)
 	$(call compile,all)
 
 test: build
-	"$(BUILD)/tests/cpp/samestep_tests" --gtest_brief=1
+	"$(BUILD)/tests/cpp/samestep_plain_tests" --gtest_brief=1
+	"$(BUILD)/tests/cpp/samestep_tests"
 	$(run) -m pytest $$($(run) -c 'import xdist' 2> /dev/null && echo -n $(JOBS) --dist worksteal) \
 	  -m 'not install' $(PYTEST_FLAGS)
 

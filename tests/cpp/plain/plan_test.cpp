@@ -1,0 +1,110 @@
+#include "order/plan.h"
+
+#include "support.h"
+
+namespace samestep {
+namespace {
+
+/// The rule in words: cut or extend what remains, then deal it out.
+std::vector<Indices> slow_batches(int64_t size, int64_t start, const ShardRules& rules) {
+  const int64_t each = rules.split_batches ? rules.batch_size / rules.ranks : rules.batch_size;
+  Indices rest = range(size);
+  rest.erase(rest.begin(), rest.begin() + start);
+  for (int64_t next = 0; std::ssize(rest) % (each * rules.ranks) != 0; ++next) {
+    if (rules.drop_last) {
+      rest.pop_back();
+    } else if (rules.even_batches) {
+      rest.push_back(next % size);
+    } else {
+      break;
+    }
+  }
+  std::vector<Indices> batches;
+  for (int64_t i = 0; i < std::ssize(rest); ++i) {
+    if ((i / each) % rules.ranks == rules.rank) {
+      batches.resize(batches.size() + (i % each == 0 ? 1 : 0));
+      batches.back().push_back(rest[i]);
+    }
+  }
+  return batches;
+}
+
+void compare_with_slow(int64_t size, int64_t start, const ShardRules& rules) {
+  const auto order = sequential_order(size);
+  const Plan plan(batch_layout("test", rules), size, start);
+  std::vector<Indices> batches;
+  for (int64_t step = 0; step < plan.steps(); ++step) {
+    for (const Part& part : plan.parts(step)) {
+      append_indices(*order->open(0, 0), size, part.position, part.count, batches.emplace_back());
+      ASSERT_EQ(part.real, std::clamp<int64_t>(size - part.position, 0, part.count));
+    }
+  }
+  ASSERT_EQ(batches, slow_batches(size, start, rules));
+  ASSERT_EQ(plan.steps_of(rules.rank), std::ssize(batches));
+}
+
+TEST(Plan, EqualsASlowModel) {
+  for (int64_t size = 1; size <= 26; ++size) {
+    for (int64_t batch = 1; batch <= 6; ++batch) {
+      for (int64_t ranks = 1; ranks <= 8; ++ranks) {
+        for (int flags = 0; flags < (batch % ranks == 0 ? 8 : 4); ++flags) {
+          for (int64_t case_number = 0; case_number < ranks * (size + 1); ++case_number) {
+            ASSERT_NO_FATAL_FAILURE(compare_with_slow(size, case_number / ranks,
+                                                      {.batch_size = batch,
+                                                       .ranks = ranks,
+                                                       .rank = case_number % ranks,
+                                                       .drop_last = (flags & 1) != 0,
+                                                       .even_batches = (flags & 2) != 0,
+                                                       .split_batches = (flags & 4) != 0}))
+                << size << ' ' << batch << ' ' << ranks << ' ' << flags << ' ' << case_number;
+          }
+        }
+      }
+    }
+  }
+}
+
+TEST(Plan, MicroBatchesDoNotDependOnTheRanks) {
+  for (int64_t slots = 1; slots <= 9; ++slots) {
+    for (int64_t ranks = 1; ranks <= 11; ++ranks) {
+      Indices positions;
+      for (int64_t step = 0; step * slots * 3 < 50; ++step) {
+        for (int64_t rank = 0; rank < ranks; ++rank) {
+          const Plan plan(step_layout({.batch_size = 3, .ranks = ranks, .rank = rank}, 3 * slots),
+                          50, 0);
+          for (const Part& part : plan.parts(step)) {
+            ASSERT_EQ(part.position, 3 * ((step * slots) + part.slot));
+            append_indices(*sequential_order(50)->open(0, 0), 50, part.position, part.count,
+                           positions);
+          }
+        }
+      }
+      ASSERT_EQ(positions, range(50));
+    }
+  }
+}
+
+TEST(Plan, HoldsAtTheLimits) {
+  const ShardRules rules{.batch_size = int64_t{1} << 40, .ranks = 1 << 20, .rank = (1 << 20) - 1};
+  const Plan plan(batch_layout("test", rules), kMaxSize, 1);
+  EXPECT_EQ(plan.steps(), 4);
+  EXPECT_EQ(plan.parts(3).at(0).real, rules.batch_size - 1);
+}
+
+TEST(Plan, RefusesBadRules) {
+  EXPECT_TRUE(throws(
+      [] {
+        batch_layout("BatchSamplerShard", {.batch_size = 10, .ranks = 4, .split_batches = true});
+      },
+      {"BatchSamplerShard: split_batches needs a batch_size that num_processes divides; got 10 and "
+       "4. Use 8 or 12."}));
+  EXPECT_TRUE(throws([] { batch_layout("f", {.batch_size = 0}); }, {"batch_size", "got 0"}));
+  EXPECT_TRUE(throws([] { batch_layout("f", {.ranks = 0}); }, {"num_processes", "got 0"}));
+  EXPECT_TRUE(
+      throws([] { batch_layout("f", {.ranks = 2, .rank = 2}); }, {"process_index", "got 2"}));
+  EXPECT_TRUE(throws([] { step_layout({.batch_size = 32}, 100); }, {"100 and 32", "96 or 128"}));
+  EXPECT_TRUE(throws([] { step_layout({.split_batches = true}, 1); }, {"split_batches"}));
+}
+
+}  // namespace
+}  // namespace samestep

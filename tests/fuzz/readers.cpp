@@ -1,0 +1,109 @@
+// A libFuzzer target for the readers that this project wrote. SAMESTEP_FUZZ names one. Each may
+// refuse its input with the errors that it documents, and must do nothing else.
+#include <samestep/data/state.h>
+#include <samestep/determinism/trace_diff.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <fstream>
+#include <sstream>
+
+#include "idx.h"
+#include "order/error.h"
+#include "order/hash.h"
+#include "order/record.h"
+#include "train/entry_file.h"
+
+namespace {
+
+using namespace samestep;
+
+std::filesystem::path scratch(const std::string& name, std::string_view contents) {
+  const auto path =
+      std::filesystem::temp_directory_path() / ("fuzz-" + std::to_string(getpid())) / name;
+  std::filesystem::create_directories(path.parent_path());
+  std::ofstream(path, std::ios::binary) << contents;
+  return path;
+}
+
+void state(std::string_view input) {
+  const State parsed = State::from_json(input);
+  if (State::from_json(parsed.to_json()) != parsed) {
+    std::abort();
+  }
+}
+
+void checkpoint(std::string_view input) {
+  std::string room;
+  read_entries(scratch("checkpoint", input), [&](const EntryHead& head) {
+    room.resize(head.bytes);
+    return room.data();
+  });
+}
+
+/// With true checksums, so that changed lines get past the reader and into the comparison.
+std::string resealed(std::string_view input) {
+  std::istringstream lines{std::string(input)};
+  std::string out;
+  Hasher checksum;
+  for (std::string line; std::getline(lines, line);) {
+    const Record record = Record::parse(line);
+    const std::string json = record.json();
+    if (!record.has("checksum")) {
+      checksum.update(json.data(), json.size());
+      out += json + '\n';
+      continue;
+    }
+    Record seal;
+    seal.add("kind", record.get("kind"))
+        .add("step", record.get("step"))
+        .add("ops", record.get("ops"));
+    out += seal.add("checksum", hex(checksum.value())).json() + '\n';
+    checksum = {};
+  }
+  return out;
+}
+
+void trace(std::string_view input) {
+  const auto compare = [](std::string_view contents) {
+    const auto folder = scratch("trace/rank-0.0.jsonl", contents).parent_path();
+    for (const Verdict& verdict : {compare_traces(folder, "tests/data/v1/trace"),
+                                   compare_traces("tests/data/v1/trace", folder, true)}) {
+      for (const std::string& shown :
+           {verdict.summary, verdict.op, verdict.shapes, verdict.phase, verdict.source}) {
+        if (printable(shown) != shown) {
+          std::abort();
+        }
+      }
+    }
+  };
+  compare(input);
+  compare(resealed(input));
+}
+
+}  // namespace
+
+// NOLINTNEXTLINE(readability-identifier-naming)
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  const char* const chosen = std::getenv("SAMESTEP_FUZZ");
+  const std::string_view reader = chosen == nullptr ? "state" : chosen;
+  const std::string_view input(reinterpret_cast<const char*>(data), size);
+  try {
+    if (reader == "state") {
+      state(input);
+    } else if (reader == "checkpoint") {
+      checkpoint(input);
+    } else if (reader == "trace") {
+      trace(input);
+    } else {
+      read_idx(scratch("idx", input), 1 + (size % 3));
+    }
+  } catch (const std::invalid_argument&) {
+    return 0;
+  } catch (const std::runtime_error&) {
+    if (reader != "idx") {
+      throw;
+    }
+  }
+  return 0;
+}
