@@ -1,6 +1,7 @@
 """Python values as JSON and named tensors, and back. Decoding builds only the types listed here."""
 
 import base64
+import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from pathlib import PurePath, Path
@@ -131,12 +132,12 @@ def decode(node: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
         )
     if tag == "numpy":
         data, dtype = decode(body, tensors).numpy(), np.dtype(str(node["dtype"]))
-        if dtype.kind not in "biufcSUMm":
-            raise ValueError(f"{dtype} is no plain dtype")
-        array = (
-            np.frombuffer(data, dtype) if data.size else np.zeros(1, dtype)[: node["shape"] is None]
-        )
-        return array[0] if node["shape"] is None else array.reshape(node["shape"])
+        if dtype.kind not in "biufcSUMm" or data.nbytes < dtype.itemsize * math.prod(
+            node["shape"] or ()
+        ):
+            raise ValueError(f"{data.nbytes} bytes are no such array of {dtype}")
+        array: Any = np.ndarray(node["shape"] or (), dtype, data if data.size else None)
+        return array[()] if node["shape"] is None else array
     if tag != "tensor":
         raise ValueError(f"there is no type {tag!r}")
     tensor = tensors[body]

@@ -31,3 +31,7 @@ endforeach()
 file(GLOB sources CONFIGURE_DEPENDS ../fuzz/*.cpp)
 add_library(fuzz_targets OBJECT ${sources})
 target_link_libraries(fuzz_targets PRIVATE samestep_internal idx)
+
+# test_install.py builds this one. Here it only gets a compile command, for clang-tidy.
+add_library(outside OBJECT EXCLUDE_FROM_ALL ../outside/main.cpp)
+target_link_libraries(outside PRIVATE samestep::samestep)

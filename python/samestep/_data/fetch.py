@@ -1,6 +1,5 @@
 """Fetches and collates one batch of a map-style dataset, under its keys."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from samestep._checks import signed
+from samestep._data.hugging_face import class_named
 from samestep._data.packing import Packed
 from samestep._data.workers import with_position
 from samestep._native import ops
@@ -29,8 +29,7 @@ def _draws_nothing(dataset: Any) -> bool:
     """Whether it is known that fetching uses no generator, so that keys cannot matter."""
     if _keeps(dataset, Packed, "__getitem__", "__getitems__"):
         return bool(dataset._from_arrow)
-    datasets = sys.modules.get("datasets")
-    kind = getattr(datasets, "Dataset", None)
+    kind = class_named("Dataset")
     return (
         isinstance(kind, type)
         and _keeps(dataset, kind, "__getitem__", "__getitems__", "_getitem")

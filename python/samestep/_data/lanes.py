@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader
 
 from samestep._data.feed import Feed, Pass
+from samestep._data.hugging_face import file_names
 from samestep._data.layout import Layout
 from samestep._data.reader import Mark, StreamServer
 from samestep._data.step import Batch, Delivery
@@ -123,15 +124,7 @@ class LaneFeed(Feed):
         }
 
     def sample(self, seed: int, epoch: int) -> str:
-        # Without reading a row: `datasets` tells which files it has, and in what sequence.
-        node = getattr(self._stream, "_ex_iterable", None)
-        while hasattr(node, "ex_iterable"):
-            node = node.ex_iterable  # type: ignore[union-attr]
-        lists = [value for value in getattr(node, "kwargs", {}).values() if isinstance(value, list)]
-        names = [
-            [item.rpartition("/")[2] for item in items if isinstance(item, str)] for items in lists
-        ]
-        return digest_text(names)
+        return digest_text(file_names(self._stream))  # So that no row is read twice.
 
     def is_even(self, run: Pass) -> bool:
         return True
@@ -194,6 +187,7 @@ class LaneFeed(Feed):
         if self._ranks.group is None:
             marks = [mark if lane in lanes else None for lane, mark in enumerate(marks)]
         more = {lane: (known[lane] or Mark()).next != "end" for lane in lanes}
+        found = False
         with closing(self._turns(run, lanes, [mark or Mark() for mark in known])) as turns:
             for number, position in enumerate(count_from(run.start, run.layout.slots)):
                 batches = []
@@ -213,6 +207,13 @@ class LaneFeed(Feed):
                     "Take the same batches on every rank.",
                 )
                 real, going = (any(rank[name] == "True" for rank in all_flags) for name in flags)
+                whole = self._ranks.group is not None or self._ranks.size == 1
+                if whole and not (real or going or found or run.start):
+                    raise ValueError(
+                        f"samestep: the lanes have no row, or with drop_last no batch, in epoch "
+                        f"{run.epoch}. Check the stream's files."
+                    )
+                found = found or real
                 if real or not going:
                     yield Delivery(
                         position,

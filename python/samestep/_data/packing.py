@@ -1,6 +1,5 @@
 """Packed: finds the documents' tokens. C++ plans the rows and fills them."""
 
-import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -10,6 +9,7 @@ import torch
 from torch.utils.data import Dataset, IterableDataset
 
 from samestep._checks import choice, integer, numbers
+from samestep._data.hugging_face import class_named
 from samestep._native import ops
 
 _COLUMNS = ("input_ids", "labels", "position_ids", "segment_ids")
@@ -149,7 +149,7 @@ class Packed(Dataset[dict[str, torch.Tensor]]):
             )
         self.dataset, self.strategy, self.column = dataset, strategy, column
         self.length = integer("Packed", "length", length, 1, 2**24)
-        kind = getattr(sys.modules.get("datasets"), "Dataset", None)
+        kind = class_named("Dataset")
         self._from_arrow = type(dataset) is kind and dataset.format["type"] != "custom"
         self._plan()
 

@@ -3,7 +3,6 @@
 import copy
 import json
 import os
-import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import worker
 
+from samestep._data.hugging_face import FileEnds, has_shuffle_buffer, is_stream
 from samestep._data.workers import with_position
 from samestep._nested import digest_text
 from samestep._rng import Purpose, key_fetch, make_key
@@ -36,20 +36,6 @@ def _no_worker_info() -> Iterator[None]:
         worker._worker_info = info
 
 
-def _is_from_datasets(stream: Any) -> bool:
-    kind = getattr(sys.modules.get("datasets"), "IterableDataset", None)
-    return isinstance(kind, type) and isinstance(stream, kind)
-
-
-def _has_shuffle_buffer(node: Any) -> bool:
-    """`datasets` leaves that buffer out of its state."""
-    inner = [getattr(node, name, None) for name in ("_ex_iterable", "ex_iterable")]
-    inner += getattr(node, "ex_iterables", [])
-    return "BufferShuffled" in type(node).__name__ or any(
-        _has_shuffle_buffer(item) for item in inner if item is not None
-    )
-
-
 class Reader:
     """One epoch of a stream. It moves forward only. A lane's number is part of its rows' keys."""
 
@@ -66,7 +52,8 @@ class Reader:
                 stream = copy.deepcopy(stream)
             except (TypeError, copy.Error):
                 self._restores = False
-        self._restores &= not (_is_from_datasets(stream) and _has_shuffle_buffer(stream))
+        self._restores &= not (is_stream(stream) and has_shuffle_buffer(stream))
+        self._file_ends = FileEnds(stream) if self._restores and is_stream(stream) else None
         #: Rows taken so far, and those read beyond them.
         self.position = 0
         self._ahead: deque[Any] = deque()
@@ -124,15 +111,18 @@ class Reader:
         return digest_text(self._ahead[0]) if self.has(1) else "end"
 
     def mark(self) -> Mark:
-        place = ""
-        if self._restores and not self._ahead and not self._ended and self.position > 0:
+        if not self._restores or self._ahead or self._ended or self.position == 0:
+            return Mark(self.position, self.next_digest())
+        try:
             state = self._stream.state_dict()
-            try:
-                place = json.dumps(state, separators=(",", ":"))
-                place = place if json.loads(place) == state else ""
-            except (TypeError, ValueError):
-                self._restores = False
-        return Mark(self.position, self.next_digest(), place)
+            self._restores = json.loads(place := json.dumps(state, separators=(",", ":"))) == state
+        except (TypeError, ValueError):
+            self._restores = False
+        # Only now, since reading the next row moves the stream.
+        following = self.next_digest()
+        if self._restores and self._file_ends is not None:
+            place = json.dumps(self._file_ends.moved_on(state), separators=(",", ":"))
+        return Mark(self.position, following, place if self._restores else "")
 
     def skip_to(self, position: int) -> None:
         while self.position < position and self.take(min(position - self.position, 64)):

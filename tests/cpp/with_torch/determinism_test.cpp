@@ -148,7 +148,7 @@ TEST(Trace, NamesTheCause) {
   });
   EXPECT_EQ(flipped.cause, "op_inputs") << flipped.summary;
   EXPECT_EQ(flipped.step, 2);
-  EXPECT_EQ(flipped.op, "aten::linear");
+  EXPECT_EQ(flipped.op, "aten::addmm");
 
   const Verdict skipped = verdict("skipped", [](int step, Trainer& trainer) {
     if (step == 3) {

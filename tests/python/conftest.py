@@ -1,0 +1,36 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+sys.path.append(str(ROOT / "scripts"))
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.environ.get("PYTHONPATH"), str(ROOT / "tests/python"), str(ROOT / "scripts")])
+)
+os.environ.update(GLOO_SOCKET_IFNAME="lo", HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_OFFLINE="1")
+if (
+    os.environ.get("SAMESTEP_TEST_DEVICE", "cpu") == "cpu"
+    and "SAMESTEP_REQUIRE_GPU" not in os.environ
+):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_configure(config):
+    config.addinivalue_line("filterwarnings", "ignore:This DataLoader will create")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            (pytest.fail if "SAMESTEP_REQUIRE_GPU" in os.environ else pytest.skip)(
+                "there is no CUDA device"
+            )
+
+
+@pytest.fixture(autouse=True)
+def _caches_of_its_own(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(tmp_path_factory.getbasetemp() / "hf"))

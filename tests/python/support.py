@@ -1,0 +1,177 @@
+"""What tests share: datasets, and ways to start real processes."""
+
+import importlib
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from ranks import free_port
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+import samestep
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("SAMESTEP_BUILD", ROOT / "build/default"))
+FROZEN = ROOT / "tests/data/v1"
+
+
+def need(name):
+    """An optional package. CI has them all, so there a missing one is a failure."""
+    return importlib.import_module(name) if os.environ.get("CI") else pytest.importorskip(name)
+
+
+def run(*command, status=0, timeout=600, cwd=None, **variables):
+    outcome = subprocess.run(
+        [str(word) for word in command],
+        env={**os.environ, **variables},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        cwd=cwd,
+    )
+    assert status is None or outcome.returncode == status, (
+        outcome.stdout[-3000:] + outcome.stderr[-6000:]
+    )
+    return outcome
+
+
+def torchrun(ranks, *flags):
+    address = [
+        "--master-addr",
+        "127.0.0.1",
+        "--master-port",
+        free_port(),
+        "--local-addr",
+        "127.0.0.1",
+    ]
+    return [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        ranks,
+        *address,
+        *flags,
+    ]
+
+
+def on_ranks(ranks, *checks, folder=""):
+    """Runs functions of a test module, one after another, on each of so many torchrun processes."""
+    names = [f"{check.__module__}.{check.__name__}" for check in checks]
+    outcome = run(*torchrun(ranks), __file__, *names, FOLDER=str(folder))
+    assert outcome.stdout.count("all passed") == ranks, outcome.stdout + outcome.stderr
+
+
+def rank():
+    return int(os.environ.get("RANK", 0))
+
+
+def world():
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def gathered(value):
+    values = [None] * world()
+    torch.distributed.all_gather_object(values, value)
+    return values
+
+
+def randperm(size, seed):
+    return torch.randperm(size, generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def flat(batches):
+    return [index for batch in batches for index in torch.as_tensor(batch).tolist()]
+
+
+def shuffled(dataset, batch_size=4, workers=0, drop_last=False, **options):
+    dataset = range(dataset) if isinstance(dataset, int) else dataset
+    loader = DataLoader(dataset, batch_size, shuffle=True, num_workers=workers, drop_last=drop_last)
+    return samestep.prepare(loader, **{"seed": 7, "device": "cpu", **options})
+
+
+def each_rank(make, ranks):
+    """A loader for each simulated rank."""
+    return [make(num_processes=ranks, process_index=index) for index in range(ranks)]
+
+
+def interleaved(loaders):
+    """All simulated ranks' batches of one pass, in the sequence of their positions."""
+    passes = [list(loader) for loader in loaders]
+    return [own[step] for step in range(len(passes[0])) for own in passes if step < len(own)]
+
+
+def noise():
+    private = np.random.default_rng(samestep.sample_seed())
+    draws = [torch.rand(()).item(), np.random.rand(), random.random(), private.random()]
+    return torch.tensor(draws, dtype=torch.float64)
+
+
+class Noisy(Dataset):
+    """Each sample is its index, and a draw from each kind of generator."""
+
+    def __init__(self, size):
+        self.size, self.reads = size, 0
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return index, noise()
+
+
+class Rows(IterableDataset):
+    """A stream of numbers in files of the given lengths, shuffled in each epoch if it has a seed."""
+
+    reads = 0
+
+    def __init__(self, *lengths, seed=None, files=None):
+        starts = np.cumsum([0, *lengths]).tolist()
+        self.files = files or [
+            range(start, start + n) for start, n in zip(starts, lengths, strict=False)
+        ]
+        self.num_shards, self.seed, self.epoch = len(self.files), seed, 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def shard(self, num_shards, index):
+        return Rows(seed=self.seed, files=self.files[index::num_shards])
+
+    def __iter__(self):
+        assert torch.utils.data.get_worker_info() is None
+        rows = [row for file in self.files for row in file]
+        if self.seed is not None:
+            random.Random(self.seed + self.epoch).shuffle(rows)
+        for row in rows:
+            Rows.reads += 1
+            yield row
+
+
+def make_model(seed=0):
+    nn = torch.nn
+    torch.manual_seed(seed)
+    return nn.Sequential(
+        nn.Linear(4, 9), nn.BatchNorm1d(9), nn.Tanh(), nn.Dropout(0.5), nn.Linear(9, 3)
+    )
+
+
+def loss_of(model, batch):
+    return torch.nn.functional.cross_entropy(model(batch[1].float()), batch[0] % 3)
+
+
+def digest_of(model):
+    return [torch.ops.samestep.digest(tensor).item() for tensor in model.state_dict().values()]
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        module, function = name.split(".")
+        getattr(importlib.import_module(module), function)()
+    print("all passed", flush=True)

@@ -1,0 +1,178 @@
+import gzip
+import importlib.util
+import os
+import re
+import sys
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+from demo import Result, report
+from support import BUILD, ROOT, need, run, torchrun
+
+import samestep
+
+EXAMPLES = ROOT / "examples/python"
+TRAINER = BUILD / "examples/cpp/train"
+DEVICE = os.environ.get("SAMESTEP_TEST_DEVICE", "cpu")
+
+
+def digest(*command):
+    (found,) = set(re.findall(r"digest (\w{16})", run(*command).stdout))
+    return found
+
+
+@pytest.fixture
+def digits(tmp_path):
+    need("sklearn")
+    importlib.import_module("export_digits").export(tmp_path / "digits")
+    return tmp_path / "digits"
+
+
+def test_the_demo(digits):
+    output = run(sys.executable, ROOT / "scripts/demo.py", TRAINER, "--data", digits).stdout
+    rows = re.findall(r"([\d.]+)%  (\w{16})", output)
+    assert [digest == rows[0][1] for _, digest in rows] == [True, True, True, False]
+    assert float(rows[0][0]) > 95
+
+
+def test_the_demo_fails_when_digests_differ():
+    assert report([Result("run", "1", 1.0, digest) for digest in "aaba"]) == 1
+
+
+def test_the_trainer_takes_gzip_no_warm_up_and_torchrun(digits, tmp_path):
+    flags = ["--data", digits, "--epochs", 1, "--warm-up", 0, "--device", DEVICE]
+    plain = run(TRAINER, *flags, "--out", tmp_path / "a").stdout
+    assert "nan" not in plain
+    for file in list(digits.iterdir()):
+        file.with_name(f"{file.name}.gz").write_bytes(gzip.compress(file.read_bytes()))
+        file.unlink()
+    ranks = 2 if DEVICE == "cpu" else 1
+    assert (
+        run(*torchrun(ranks, "--no-python"), TRAINER, *flags, "--out", tmp_path / "b").stdout
+        == plain
+    )
+    file.with_name(f"{file.name}.gz").write_bytes(
+        file.with_name(f"{file.name}.gz").read_bytes()[:-40]
+    )
+    assert "cut off" in run(TRAINER, *flags, status=1).stderr
+    assert "--timeout must be" in run(TRAINER, "--timeout", "x", status=1).stderr
+
+
+@pytest.mark.gpu
+def test_the_trainers_repeat_on_a_gpu(digits, tmp_path):
+    for command in (
+        [TRAINER, "--data", digits, "--device", "cuda", "--out"],
+        [sys.executable, EXAMPLES / "any_world_size.py"],
+    ):
+        runs = [
+            [*command, tmp_path / f"{len(command)}{name}", *([2] if len(command) == 2 else [])]
+            for name in "ab"
+        ]
+        assert digest(*runs[0]) == digest(*runs[1])
+
+
+@pytest.mark.gpu
+def test_digests_and_loading_on_a_gpu():
+    for dtype in (torch.bool, torch.int16, torch.bfloat16, torch.float32, torch.complex128):
+        tensor = torch.randn(5, 7).to(dtype).t()
+        assert (
+            torch.ops.samestep.digest(tensor.cuda()).item()
+            == torch.ops.samestep.digest(tensor).item()
+        )
+    plain = torch.utils.data.DataLoader(
+        torch.utils.data.TensorDataset(torch.ones(64, 8)), 8, True, pin_memory=True
+    )
+    loader = samestep.prepare(plain)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        assert all(batch[0].is_cuda for batch in loader)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_ddp_resumes(tmp_path):
+    script = [*torchrun(2), EXAMPLES / "ddp.py"]
+    assert "of 1000 correct" in run(*script, tmp_path / "resumed", 1).stdout
+    assert digest(*script, tmp_path / "resumed", 2) == digest(*script, tmp_path / "whole", 2)
+
+
+def test_any_world_size(tmp_path):
+    script = EXAMPLES / "any_world_size.py"
+    halfway = digest(*torchrun(3), script, tmp_path / "resumed", 1)
+    assert (
+        digest(sys.executable, script, tmp_path / "resumed", 2)
+        == digest(sys.executable, script, tmp_path / "whole", 2)
+        != halfway
+    )
+
+
+def test_beside_accelerate(tmp_path):
+    need("accelerate")
+    assert (
+        "101 samples, 101 distinct"
+        in run(*torchrun(2), EXAMPLES / "with_accelerate.py", tmp_path).stdout
+    )
+
+
+def test_lightning_resumes_in_mid_epoch(tmp_path):
+    need("lightning")
+    script = [*torchrun(2), EXAMPLES / "with_lightning.py"]
+    run(*script, tmp_path / "resumed", 13)
+    assert digest(*script, tmp_path / "resumed", 27) == digest(*script, tmp_path / "whole", 27)
+
+
+@pytest.fixture
+def gpt(tmp_path):
+    """The example's module and flags, with a small tokenizer of its own in place of GPT-2's."""
+    transformers, tokenizers = need("transformers"), need("tokenizers")
+    texts = [part for text in topics.values() for part in text.split("\n\n")][:300]
+    need("datasets").Dataset.from_dict({"text": texts}).to_parquet(str(tmp_path / "text.parquet"))
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(texts, 500, special_tokens=["<end>"], show_progress=False)
+    tokenizer.save(str(tmp_path / "bpe.json"))
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_file=str(tmp_path / "bpe.json"), eos_token="<end>"
+    )
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    return (
+        tokenizer,
+        texts,
+        ["--data", tmp_path / "text.parquet", "--tokenizer", tmp_path / "tokenizer"],
+    )
+
+
+def test_gpt_runs_resumed_differently_end_alike_and_replay(gpt, tmp_path):
+    _, texts, flags = gpt
+
+    def train(ranks, name, steps):
+        launcher = [sys.executable] if ranks == 1 else torchrun(ranks)
+        return digest(
+            *launcher, EXAMPLES / "gpt.py", *flags, "--out", tmp_path / name, "--steps", steps
+        )
+
+    assert train(1, "a", 2) != train(2, "b", 3)
+    assert train(2, "a", 5) == train(1, "b", 5)
+    output = run(
+        sys.executable, EXAMPLES / "gpt.py", *flags, "--out", tmp_path, "--replay", 3, 12
+    ).stdout
+    shown = re.findall(
+        r"--- position (\d+), document (\d+), from token \d+\n(.*?)\n(?=--- position|\Z)",
+        output,
+        re.DOTALL,
+    )
+    assert {int(position) for position, _, _ in shown} == set(range(12, 24))
+    assert all(
+        text.removesuffix("<end>").strip("\ufffd") in texts[int(document)]
+        for _, document, text in shown
+    )
+
+
+def test_gpts_attention_does_not_cross_documents(gpt):
+    spec = importlib.util.spec_from_file_location("gpt", EXAMPLES / "gpt.py")
+    spec.loader.exec_module(example := importlib.util.module_from_spec(spec))
+    model, documents = example.make_model(gpt[0], 16).eval(), [[5, 6, 7, 8, 9], [10, 11, 12, 13]]
+    row = {name: value[None] for name, value in samestep.Packed(documents, 16)[0].items()}
+    alone = torch.cat([model(torch.tensor([document])).logits for document in documents], 1)
+    torch.testing.assert_close(example.logits_of(model, row)[:, :9], alone)
+    assert not torch.allclose(model(row["input_ids"]).logits[:, :9], alone, atol=1e-4)

@@ -1,0 +1,109 @@
+"""Kills, dead ranks and Ctrl-C, against the C++ and the Python trainer."""
+
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from ranks import ranks
+from support import BUILD, run, torchrun
+
+import samestep
+
+TRAINERS = {
+    "cpp": [BUILD / "tests/cpp/soak_trainer"],
+    "python": [sys.executable, Path(__file__).parent / "programs/soak_trainer.py"],
+}
+languages = pytest.mark.parametrize("language", TRAINERS)
+
+
+def results(output):
+    return {line for line in output.splitlines() if line.startswith("result")}
+
+
+def undisturbed(language, folder, epochs):
+    (result,) = results(run(*TRAINERS[language], folder / "undisturbed", 0, epochs).stdout)
+    assert result.startswith("result 1 ")
+    return result
+
+
+def await_saves(process, count):
+    for _ in range(count):
+        assert process.stdout.readline() == "saving\n"
+
+
+@languages
+def test_kills_at_random_moments_change_nothing(language, tmp_path):
+    kills = int(os.environ.get("SAMESTEP_SOAK_KILLS", 6 if language == "cpp" else 3))
+    chance, epochs, in_saves = random.Random(8), 4 * kills, 0
+    for _ in range(kills):
+        with ranks(
+            [*TRAINERS[language], tmp_path, chance.randrange(4), epochs], chance.randint(1, 4)
+        ) as processes:
+            await_saves(processes[0], chance.randint(1, 4))
+            partial, deadline = tmp_path / "checkpoint.partial", time.monotonic() + 0.02
+            if chance.random() < 0.5:
+                time.sleep(chance.random() * 0.02)
+            else:
+                while not partial.exists() and time.monotonic() < deadline:
+                    pass
+        in_saves += partial.exists()
+    with ranks([*TRAINERS[language], tmp_path, 1, epochs], 3) as processes:
+        assert results(processes[0].stdout.read()) == {undisturbed(language, tmp_path, epochs)}
+    print(f"\n{language}: {kills} kills, {in_saves} of which left a half-written file")
+
+
+def group_is_gone(process):
+    """Zombies do not count: in a container nobody may be there to reap them."""
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        try:
+            state, _, group = stat.read_text().rpartition(") ")[2].split()[:3]
+        except OSError:
+            continue
+        if int(group) == process.pid and state != "Z":
+            return False
+    return True
+
+
+@languages
+@pytest.mark.parametrize("fault", ["dead rank", "ctrl-c"])
+def test_a_fault_ends_every_process_and_keeps_the_checkpoint(language, fault, tmp_path):
+    def as_in_a_terminal():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    command = [*TRAINERS[language], tmp_path, 1, 10_000]
+    with ranks(command, 2, stderr=subprocess.PIPE, preexec_fn=as_in_a_terminal) as processes:
+        await_saves(processes[0], 2)
+        if fault == "dead rank":
+            processes[1].kill()
+        else:
+            for process in processes:
+                os.killpg(process.pid, signal.SIGINT)
+        errors = [process.communicate(timeout=200)[1] for process in processes]
+        assert all(process.returncode != 0 for process in processes)
+        if fault == "dead rank":
+            assert "lost its peers" in errors[0] or "by peer" in errors[0]
+        elif language == "python":
+            assert "KeyboardInterrupt" in "".join(errors)
+        deadline = time.monotonic() + 60
+        while not all(map(group_is_gone, processes)):
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+    assert samestep.load_checkpoint(tmp_path / "checkpoint")["uses"].max() == 1
+
+
+def test_torchrun_restarts_python_unaided(tmp_path):
+    output = run(*torchrun(2, "--max-restarts", 1), TRAINERS["python"][1], tmp_path, 0, 3).stdout
+    assert results(output) == {undisturbed("python", tmp_path, 3)}
+
+
+def test_torchrun_restarts_cpp_unaided(tmp_path):
+    dies_once = f'if [ $RANK$TORCHELASTIC_RESTART_COUNT = 10 ]; then "$@" & until [ -e "{tmp_path}/checkpoint" ]; do sleep 0.01; done; kill -9 $!; exit 1; fi; exec "$@"'
+    command = [*torchrun(2, "--max-restarts", 1, "--no-python"), "sh", "-c", dies_once, "sh"]
+    assert results(run(*command, *TRAINERS["cpp"], tmp_path, 0, 40).stdout) == {
+        undisturbed("cpp", tmp_path, 40)
+    }
