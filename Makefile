@@ -112,9 +112,9 @@ build/digits: scripts/export_digits.py | $(build_packages)
 .venv/build.installed: requirements/build.txt
 	@python3 -c 'import sys; sys.version_info >= (3, 10) or sys.exit("Python 3.10 or later is missing. Install python3.")'
 	test -x .venv/bin/pip || python3 -m venv .venv || { echo "venv is missing. Install python3-venv."; exit 1; }
-	$(run) -m pip install --quiet --no-compile -r $<
+	$(run) -m pip install --quiet -r $<
 	@touch $@
 
 .venv/dev.installed: requirements/dev.txt .venv/build.installed
-	$(run) -m pip install --quiet --no-compile -r requirements/build.txt -r $<
+	$(run) -m pip install --quiet -r requirements/build.txt -r $<
 	@touch $@

@@ -207,7 +207,7 @@ def check_dispatch():
     ):
         size, Rows.reads = 2 * world(), 0
         loader = prepare(
-            DataLoader(Rows(23, seed=rank()), size), dispatch_batches=True, seed=1, **options
+            DataLoader(Rows(75, seed=rank()), size), dispatch_batches=True, seed=1, **options
         )
         next(iter(loader))
         state = loader.state_dict()
@@ -215,7 +215,7 @@ def check_dispatch():
         rest = flat(loader)
         assert rank() == 0 or Rows.reads == 0
         same = prepare(
-            DataLoader(Rows(23, seed=0), size),
+            DataLoader(Rows(75, seed=0), size),
             seed=1,
             **{name: value for name, value in options.items() if value is not cut},
         )

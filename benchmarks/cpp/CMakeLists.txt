@@ -1,0 +1,6 @@
+find_package(benchmark QUIET)
+if(NOT benchmark_FOUND)
+  message(FATAL_ERROR "Google Benchmark was not found. Install libbenchmark-dev.")
+endif()
+add_executable(samestep_benchmarks benchmarks.cpp)
+target_link_libraries(samestep_benchmarks PRIVATE samestep::samestep benchmark::benchmark)

@@ -1,0 +1,121 @@
+"""Prepared loaders beside stock ones, in Python and in C++."""
+
+import json
+import os
+import subprocess
+import time
+from functools import partial
+from typing import Any
+
+import torch
+from measure import RATIOS, ROOT, costs, drain, faster, fresh, medians, table
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+
+import samestep
+
+
+class _Samples(Dataset[Any]):
+    """Each takes so long, whatever the machine."""
+
+    def __init__(self, size: int, seconds: float) -> None:
+        self._size, self._seconds, self._value = size, seconds, torch.ones(8)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, index: int) -> Any:
+        if self._seconds:
+            end = time.perf_counter() + self._seconds
+            while time.perf_counter() < end:
+                pass
+        return self._value, index
+
+
+def _pair(
+    dataset: Any, batch_size: int, workers: int, rounds: int, **options: Any
+) -> tuple[float, str, float]:
+    stock = DataLoader(
+        dataset,
+        batch_size,
+        shuffle=True,
+        num_workers=workers,
+        persistent_workers=workers > 0,
+        multiprocessing_context="fork" if workers else None,
+    )
+    ours = samestep.prepare(stock, device="cpu", **options)
+    times = medians({"ours": partial(drain, ours), "stock": partial(drain, stock)}, rounds)
+    return times["ours"], "`DataLoader`", times["stock"]
+
+
+def _python() -> list[Any]:
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    torch.set_num_threads(1)
+    tensors = TensorDataset(torch.randn(100_000, 784))
+    ours, peer, stock = _pair(tensors, 256, 0, 7)
+    stateful = medians({"": partial(drain, StatefulDataLoader(tensors, 256, shuffle=True))}, 3)[""]
+    return [
+        faster("`TensorDataset`, 1e5 x 784, batch 256", ours, peer, stock, 5),
+        faster("the same", ours, "`StatefulDataLoader`", stateful),
+        costs(
+            '1 ms samples, `rng="sample"`, batch 32', *_pair(_Samples(640, 1e-3), 32, 0, 5), 1.05
+        ),
+        costs("the same on 2 workers", *_pair(_Samples(1280, 1e-3), 32, 2, 5), 1.05),
+        *(
+            costs(
+                f"free samples, `rng=None`, batch {size}, {workers} workers",
+                *_pair(_Samples(count, 0), size, workers, 15, rng=None),
+                1,
+            )
+            for count, size, workers in (
+                (5000, 1, 0),
+                (50_000, 32, 0),
+                (100_000, 1024, 0),
+                (10_000, 32, 2),
+            )
+        ),
+    ]
+
+
+def python() -> str:
+    return table(RATIOS, fresh(_python))
+
+
+def cpp() -> str:
+    program = (
+        ROOT
+        / os.environ.get("SAMESTEP_BUILD", "build/default")
+        / "benchmarks/cpp/samestep_benchmarks"
+    )
+    flags = ["format=json", "repetitions=7", "min_time=0.3", "enable_random_interleaving=true"]
+    report = json.loads(
+        subprocess.check_output([program, *(f"--benchmark_{flag}" for flag in flags)])
+    )
+    times = {
+        run["run_name"]: run["real_time"] / 1e9
+        for run in report["benchmarks"]
+        if run.get("aggregate_name") == "median"
+    }
+    peer = "`DistributedRandomSampler`"
+    return table(
+        RATIOS,
+        [
+            faster('epoch, N=1e7, "torch", W=1', times["torch_1"], peer, times["stock_1"], 1.5),
+            faster(
+                'epoch, N=1e7, "stateless", W=8', times["stateless_8"], peer, times["stock_8"], 15
+            ),
+            faster(
+                "`TensorDataset`, 1e5 x 784, batch 256",
+                times["our_loader"],
+                "`make_data_loader`",
+                times["stock_loader"],
+                2.5,
+            ),
+            costs(
+                "a step of the example CNN under the guard",
+                times["guarded_step"],
+                "no guard",
+                times["plain_step"],
+            ),
+        ],
+    )

@@ -1,0 +1,94 @@
+"""Timing, peak memory, and the tables that benchmarks return."""
+
+import multiprocessing
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+ROOT = Path(__file__).resolve().parent.parent
+RATIOS = ("work", "samestep", "peer", "its figure", "ratio", "target")
+
+T = TypeVar("T")
+
+
+def fresh(function: Callable[..., T], *arguments: Any) -> T:
+    """Calls it in a new process."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def seconds(function: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def medians(functions: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
+    """They take turns, so that a slow spell of the machine hits all alike. The first round warms up."""
+    times = [
+        {name: seconds(function) for name, function in functions.items()} for _ in range(rounds + 1)
+    ]
+    return {name: statistics.median(turn[name] for turn in times[1:]) for name in functions}
+
+
+def drain(items: Iterable[Any]) -> None:
+    for _ in items:
+        pass
+
+
+def _status(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def watch_memory() -> Callable[[], int]:
+    """Returns a function that gives the peak resident bytes from now, above the present ones."""
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _status("VmRSS")
+    return lambda: max(0, _status("VmHWM") - before)
+
+
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def duration(value: float) -> str:
+    unit, scale = next(
+        ((u, s) for u, s in (("s", 1), ("ms", 1e3), ("µs", 1e6)) if value * s >= 1), ("ns", 1e9)
+    )
+    return f"{figure(value * scale)} {unit}"
+
+
+def size(value: float) -> str:
+    return f"{figure(value / 1e6)} MB"
+
+
+def _target(text: str, met: bool) -> str:
+    return text if met else f"{text}, **missed**"
+
+
+def faster(
+    work: str, ours: float, peer: str, theirs: float, target: float | None = None
+) -> Sequence[str]:
+    goal = "" if target is None else _target(f"{target:g}x", theirs / ours >= target)
+    return work, duration(ours), peer, duration(theirs), f"{figure(theirs / ours)}x as fast", goal
+
+
+def costs(
+    work: str, ours: float, peer: str, theirs: float, target: float | None = None
+) -> Sequence[str]:
+    goal = "" if target is None else _target(f"{target:g}x", ours / theirs <= target)
+    return work, duration(ours), peer, duration(theirs), f"{ours / theirs:.3f}x the time", goal
+
+
+def smaller(work: str, ours: float, peer: str, theirs: float, most: float) -> Sequence[str]:
+    ratio = f"1/{figure(theirs / max(ours, 4096))}"
+    return work, size(ours), peer, size(theirs), ratio, _target(size(most), ours <= most)
+
+
+def table(heading: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    lines = [heading, ["---"] * len(heading), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)

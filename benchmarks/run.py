@@ -1,0 +1,50 @@
+"""Runs the benchmarks that are named, or all, and rewrites their parts of docs/performance.md."""
+
+import os
+import platform
+import re
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import language
+import loaders
+import orders
+import training
+from measure import ROOT
+
+PAGE = ROOT / "docs/performance.md"
+
+
+def machine() -> str:
+    cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [
+        platform.machine()
+    ]
+    packages = ", ".join(
+        f"{name} {version(name)}"
+        for name in ("torch", "accelerate", "torchdata", "grain", "datasets")
+    )
+    return f"{len(os.sched_getaffinity(0))} cores of an {cpu[0]}; Python {platform.python_version()}, {packages}."
+
+
+SECTIONS = {
+    "samplers": orders.samplers,
+    "other-orders": orders.other_orders,
+    "scaling": orders.scaling,
+    "loaders": loaders.python,
+    "cpp": loaders.cpp,
+    "reducer": training.reducer,
+    "determinism": training.determinism,
+    "packing": language.packing,
+    "machine": machine,
+}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(SECTIONS):
+        sys.exit(f"There is no benchmark {', '.join(unknown)}. Choose from: {' '.join(SECTIONS)}")
+    for name in [*sys.argv[1:], "machine"] if sys.argv[1:] else SECTIONS:
+        print(f"\n{name}\n{(text := SECTIONS[name]())}", flush=True)
+        before, rest = PAGE.read_text().split(f"<!-- {name} -->")
+        PAGE.write_text(
+            f"{before}<!-- {name} -->\n{text}\n<!-- end -->{rest.split('<!-- end -->', 1)[1]}"
+        )
