@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from measure import RATIOS, ROOT, duration, faster, fresh, seconds, size, table, watch_memory
 from torch.utils.data import DataLoader
 
 import samestep
+from measure import RATIOS, ROOT, duration, faster, fresh, seconds, size, table, watch_memory
 
 BATCHES, BATCH, LENGTH = 1000, 8, 2048
 
@@ -67,7 +67,7 @@ def _batches(kind: str, documents: Any, ranks: int) -> Iterator[Any]:
         packed = grain.experimental.FirstFitPackIterDataset(
             rows, length_struct={"input_ids": LENGTH}, num_packing_bins=128
         )
-        return iter(packed.batch(BATCH))
+        return (batch for batch in packed.batch(BATCH))
     if kind == "datasets":
         loader = DataLoader(
             documents.map(_joined, batched=True).with_format("torch"), BATCH, shuffle=True
@@ -129,7 +129,9 @@ def packing() -> str:
                 ("simulated ranks", *map(str, by_ranks)),
                 [("one rank's packing and loading", *map(duration, by_ranks.values()))],
             ),
-            f"The text has {tokens:,} tokens, which fill {fill:.2%} of the slots. Reading the file takes {duration(ours[0])} "
-            f"of each time, and tokenizing {duration(tokenizing)}. Planning 1e7 documents takes {duration(planning)} and {size(memory)}.",
+            f"The text has {tokens:,} tokens, which fill {fill:.2%} of the slots. Reading the file "
+            f"takes {duration(ours[0])} "
+            f"of each time, and tokenizing {duration(tokenizing)}. Planning 1e7 documents takes "
+            f"{duration(planning)} and {size(memory)}.",
         ]
     )

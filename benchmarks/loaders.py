@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from measure import RATIOS, ROOT, costs, drain, faster, fresh, medians, table
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import samestep
+from measure import RATIOS, ROOT, costs, drain, faster, fresh, medians, table
 
 
 class _Samples(Dataset[Any]):

@@ -28,7 +28,7 @@ def seconds(function: Callable[[], Any]) -> float:
 
 
 def medians(functions: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
-    """They take turns, so that a slow spell of the machine hits all alike. The first round warms up."""
+    """They take turns, so that a slow spell hits all alike. The first round warms up."""
     times = [
         {name: seconds(function) for name, function in functions.items()} for _ in range(rounds + 1)
     ]

@@ -7,6 +7,9 @@ from itertools import islice
 from typing import Any
 
 import torch
+from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler
+
+import samestep
 from measure import (
     RATIOS,
     ROOT,
@@ -21,9 +24,6 @@ from measure import (
     table,
     watch_memory,
 )
-from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler
-
-import samestep
 
 N, BATCH = 10**8, 256
 
@@ -65,7 +65,7 @@ def _grain_shuffle(count: int) -> float:
             for top in (10**7 - 1, 0)
         },
         3,
-    )  # type: ignore[misc]
+    )
     return (times[str(10**7 - 1)] - times["0"]) / count
 
 

@@ -24,7 +24,8 @@ def machine() -> str:
         f"{name} {version(name)}"
         for name in ("torch", "accelerate", "torchdata", "grain", "datasets")
     )
-    return f"{len(os.sched_getaffinity(0))} cores of an {cpu[0]}; Python {platform.python_version()}, {packages}."
+    cores = len(os.sched_getaffinity(0))
+    return f"{cores} cores of an {cpu[0]}; Python {platform.python_version()}, {packages}."
 
 
 SECTIONS = {

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from measure import RATIOS, costs, fresh, medians, seconds, size, table
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import samestep
+from measure import RATIOS, costs, fresh, medians, seconds, size, table
 
 
 def _mlp() -> nn.Module:
@@ -40,7 +40,7 @@ def _on_ranks(ranks: int, work: Callable[[], Any]) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.start_processes(
             _on_rank, (ranks, f"{folder}/store", work, results), ranks
-        )  # type: ignore[attr-defined]
+        )
     return results.get()
 
 
@@ -147,7 +147,7 @@ def _determinism(device: str) -> list[Any]:
             "switch": _torchs_switch,
             "guard": samestep.deterministic,
         }
-        traces = {level: partial(samestep.trace, folder, level) for level in ("step", "op")}  # type: ignore[arg-type]
+        traces = {level: partial(samestep.trace, folder, level) for level in ("step", "op")}
         times = _step_times(
             encoder, lambda: encoder(inputs).square().mean(), {**modes, **traces}, 25
         )

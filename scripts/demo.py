@@ -1,4 +1,4 @@
-"""Trains one model in four ways. Exits with 0 only if the three samestep runs end with equal weights."""
+"""Trains one model in four ways. Exits with 0 only if samestep's three end with equal weights."""
 
 import argparse
 import re

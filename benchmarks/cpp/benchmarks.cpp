@@ -20,8 +20,9 @@ void epochs(benchmark::State& state, Sampler sampler) {
 }
 
 void our_sampler(benchmark::State& state, const char* order, int64_t ranks) {
-  epochs(state, samestep::BatchSamplerShard(samestep::SeedableRandomSampler(kSize, 0, {.order = order}),
-                                            {.batch_size = kBatch, .num_processes = ranks}));
+  epochs(state,
+         samestep::BatchSamplerShard(samestep::SeedableRandomSampler(kSize, 0, {.order = order}),
+                                     {.batch_size = kBatch, .num_processes = ranks}));
 }
 
 void stock_sampler(benchmark::State& state, size_t ranks) {
@@ -42,7 +43,8 @@ void passes(benchmark::State& state, Loader& loader) {
 }
 
 void our_loader(benchmark::State& state) {
-  auto loader = samestep::prepare(tensors(), samestep::Group(), {.batch_size = kBatch, .shuffle = true});
+  auto loader =
+      samestep::prepare(tensors(), samestep::Group(), {.batch_size = kBatch, .shuffle = true});
   passes(state, loader);
 }
 
@@ -54,9 +56,12 @@ void stock_loader(benchmark::State& state) {
 /// A step of the example trainer's network on Fashion-MNIST's shapes.
 void train_step(benchmark::State& state, bool guarded) {
   namespace nn = torch::nn;
-  const auto conv = [](int64_t in, int64_t out) { return nn::Conv2d(nn::Conv2dOptions(in, out, 3).padding(1)); };
-  nn::Sequential model(conv(1, 16), nn::BatchNorm2d(16), nn::ReLU(), nn::MaxPool2d(2), conv(16, 32), nn::BatchNorm2d(32),
-                       nn::ReLU(), nn::MaxPool2d(2), nn::Flatten(), nn::Dropout(0.2), nn::Linear(32 * 49, 10));
+  const auto conv = [](int64_t in, int64_t out) {
+    return nn::Conv2d(nn::Conv2dOptions(in, out, 3).padding(1));
+  };
+  nn::Sequential model(conv(1, 16), nn::BatchNorm2d(16), nn::ReLU(), nn::MaxPool2d(2), conv(16, 32),
+                       nn::BatchNorm2d(32), nn::ReLU(), nn::MaxPool2d(2), nn::Flatten(),
+                       nn::Dropout(0.2), nn::Linear(32 * 49, 10));
   torch::optim::AdamW optimizer(model->parameters());
   const torch::Tensor images = torch::rand({32, 1, 28, 28});
   const auto guard = guarded ? std::make_unique<samestep::DeterministicGuard>() : nullptr;

@@ -190,7 +190,6 @@ TORCH_LIBRARY_FRAGMENT(samestep, library) {
   define<trace_generators>(library, "_trace_generators");
   define<begin_update>(library, "_begin_update");
   define<end_update>(library, "_end_update");
-  define<recorder::wants_ops>(library, "_wants_ops");
   define<compare>(library, "_compare_traces");
 }
 

@@ -77,7 +77,8 @@ def replay(loader: Any, tokenizer: Any, epoch: int, position: int, count: int | 
     for i, row in enumerate(loader.indices_at(epoch, position, count)):
         for number, segment in enumerate(loader.dataset.segments(row), 1):
             print(
-                f"--- position {position + i}, document {segment.document}, from token {segment.offset}"
+                f"--- position {position + i}, document {segment.document}, from token "
+                f"{segment.offset}"
             )
             print(tokenizer.decode(batch["input_ids"][i][batch["segment_ids"][i] == number]))
 

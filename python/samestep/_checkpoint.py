@@ -113,7 +113,8 @@ def _decoded(name: str, texts: dict[str, str], tensors: dict[str, torch.Tensor])
         return decode(node, tensors)
     except Exception as error:
         raise ValueError(
-            f"load_checkpoint: Python cannot read the checkpoint's {name!r}: {error!r}. An optimizer "
+            f"load_checkpoint: Python cannot read the checkpoint's {name!r}: {error!r}. An "
+            "optimizer "
             "saved in C++ loads in C++ only; otherwise load another copy."
         ) from None
 
@@ -157,12 +158,13 @@ def _check_optimizer(optimizer: torch.optim.Optimizer, state: Any) -> None:
                     and value.shape != parameter.shape
                 ):
                     raise ValueError(
-                        f"its {key} {index} has shape {tuple(value.shape)}, not {tuple(parameter.shape)}"
+                        f"its {key} {index} has shape {tuple(value.shape)}, not "
+                        f"{tuple(parameter.shape)}"
                     )
 
 
 def _plan(name: str, item: Any, state: Any, undo: ExitStack) -> Callable[[], Any] | None:
-    """Loads what can be undone. For the rest, checks the state and returns the step that loads it."""
+    """Loads what can be undone. The rest it checks, and returns the step that loads it."""
     if isinstance(item, PreparedLoader):
         item._check_state(state)
         return lambda: item._resume(state, state.get("global_batch", 0))
@@ -215,7 +217,8 @@ def load_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> dict[str
             for name, item in objects.items():
                 if not hasattr(item, "load_state_dict"):
                     raise TypeError(
-                        f"{who}: an object needs load_state_dict(); {name} is a {type(item).__name__}. "
+                        f"{who}: an object needs load_state_dict(); {name} is a "
+                        f"{type(item).__name__}. "
                         "Take plain values from the dict that is returned."
                     )
                 if name not in saved:

@@ -4,7 +4,7 @@ import base64
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
-from pathlib import PurePath, Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,8 @@ class Encoder:
         if isinstance(value, Mapping):
             return self._mapping(value, path)
         raise TypeError(
-            f"save_checkpoint: a checkpoint holds tensors and plain values; {path.partition('/')[2]} "
+            "save_checkpoint: a checkpoint holds tensors and plain values; "
+            f"{path.partition('/')[2]} "
             f"is a {type(value).__name__}. Pass numbers, strings, lists or dicts, or give the "
             "object state_dict() and load_state_dict()."
         )
@@ -72,7 +73,7 @@ class Encoder:
         self.tensors[path] = value.detach()
         # Strides decide which kernels an optimizer's state runs through.
         dense = not value.is_contiguous() and value.layout == torch.strided
-        order = sorted(range(value.dim()), key=lambda d: -value.stride(d)) if dense else None
+        order = sorted(range(value.dim()), key=lambda d: -value.stride()[d]) if dense else None
         return {"tensor": path} if order is None else {"tensor": path, "layout": order}
 
 

@@ -21,6 +21,14 @@ class Finding:
     advice: str
 
 
+#: NCCL groups that a guard has outlived: they were made under it, or it has reported them.
+_guarded_groups: set[int] = set()
+
+
+def _nccl_group() -> int | None:
+    return id(dist.group.WORLD) if dist.is_initialized() and "nccl" in dist.get_backend() else None
+
+
 def _op_name(op: Any) -> str:
     if isinstance(op, torch._ops.OpOverload):
         op = op.overloadpacket
@@ -35,9 +43,9 @@ def _op_name(op: Any) -> str:
 class deterministic(ContextDecorator):
     """Turns on torch's, cuDNN's and cuBLAS's determinism, and restores the switches afterwards.
 
-    In "error" mode a nondeterministic kernel raises; in "warn" mode it runs and is listed. `threads`
-    pins the intra-op thread count, `allow` exempts ops by name, and `audit` also lists the ops that
-    would be nondeterministic on CUDA. Enter it before CUDA starts and before the process group.
+    In "error" mode a nondeterministic kernel raises; in "warn" mode it runs and is listed.
+    `threads` pins the intra-op thread count, `allow` exempts ops by name, and `audit` also lists
+    the ops that would be nondeterministic on CUDA. Enter it before CUDA and any group start.
     """
 
     def __init__(
@@ -64,8 +72,7 @@ class deterministic(ContextDecorator):
         # Slow to import, so not before it is needed.
         from torch._inductor import config
 
-        groups_made_elsewhere = dist.is_initialized() and "nccl" in dist.get_backend()
-        if groups_made_elsewhere:
+        if _nccl_group() not in (None, *_guarded_groups):
             ops._note_nccl_group()
         core, stack = classes._Guard(), ExitStack()
         core.start(*self._options)
@@ -77,6 +84,8 @@ class deterministic(ContextDecorator):
     def __exit__(self, *exception: object) -> None:
         core, stack = self._open.pop()
         self._last_report = core.report()
+        if (group := _nccl_group()) is not None:
+            _guarded_groups.add(group)
         stack.close()
 
     def _report(self) -> tuple[list[str], str]:

@@ -32,7 +32,8 @@ def _check_model(model: nn.Module) -> None:
             "FullyShardedDataParallel",
         }:
             raise ValueError(
-                f"GradientReducer: it takes the place of DDP and FSDP; got a {type(module).__name__}. "
+                "GradientReducer: it takes the place of DDP and FSDP; got a "
+                f"{type(module).__name__}. "
                 "Pass the plain model, and do not give it to prepare()."
             )
     if any(nn.parameter.is_lazy(p) for p in model.parameters()):

@@ -251,7 +251,7 @@ def _order(name, seed, epoch, start, count, *rest):
 
 
 def play(make, words):
-    """Runs a history: tN takes N batches, s saves, lN loads into batch size N, eN sets the epoch."""
+    """A history: tN takes N batches, s saves, lN loads into batch size N, eN sets the epoch."""
     cursor, found = make(2), []
     saved = cursor.state
     for action, number in ((word_[0], int(word_[1:])) for word_ in words):

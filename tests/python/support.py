@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from ranks import free_port
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import samestep
+from ranks import free_port
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("SAMESTEP_BUILD", ROOT / "build/default"))
@@ -127,7 +127,7 @@ class Noisy(Dataset):
 
 
 class Rows(IterableDataset):
-    """A stream of numbers in files of the given lengths, shuffled in each epoch if it has a seed."""
+    """A stream of numbers in files of these lengths, shuffled in each epoch if it has a seed."""
 
     reads = 0
 

@@ -6,13 +6,13 @@ from itertools import islice
 
 import numpy as np
 import pytest
-import reference
 import torch
-from support import Noisy, each_rank, flat, interleaved, need, randperm, shuffled
-from test_formats import known
 from torch.utils.data import DataLoader
 
+import reference
 import samestep
+from support import Noisy, each_rank, flat, interleaved, need, randperm, shuffled
+from test_formats import known
 
 
 class Real:

@@ -10,6 +10,10 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils import data
+from torch.utils.data import DataLoader
+
+import samestep
 from support import (
     Noisy,
     Rows,
@@ -25,10 +29,6 @@ from support import (
     world,
 )
 from test_training import SEQUENCES, Odd, token_model_and_loss
-from torch.utils import data
-from torch.utils.data import DataLoader
-
-import samestep
 
 prepare = partial(samestep.prepare, device="cpu", timeout=200)
 ALONE = {"num_processes": 1, "process_index": 0}

@@ -7,10 +7,10 @@ from pydoc_data.topics import topics
 
 import pytest
 import torch
-from demo import Result, report
-from support import BUILD, ROOT, need, run, torchrun
 
 import samestep
+from demo import Result, report
+from support import BUILD, ROOT, need, run, torchrun
 
 EXAMPLES = ROOT / "examples/python"
 TRAINER = BUILD / "examples/cpp/train"

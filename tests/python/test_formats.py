@@ -5,12 +5,12 @@ import sys
 from itertools import islice
 
 import pytest
-import reference
 import torch
-from support import FROZEN, ROOT, Noisy, Rows, flat, randperm, run, shuffled
 from torch.utils.data import DataLoader, SubsetRandomSampler
 
+import reference
 import samestep
+from support import FROZEN, ROOT, Noisy, Rows, flat, randperm, run, shuffled
 
 LINES = [
     line for line in (FROZEN / "known_answers.txt").read_text().splitlines() if line[:1].isalpha()

@@ -6,9 +6,9 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from support import run
 
 import samestep
+from support import run
 
 ops = torch.ops.samestep
 pytestmark = pytest.mark.filterwarnings("ignore:.*deterministic")
@@ -210,7 +210,9 @@ def test_what_is_reported_of_the_gpu_setup(workspace, started, nccl, expected):
 
 
 def test_a_wrong_workspace_is_reported_and_replaced():
-    code = "import os, samestep\nwith samestep.deterministic() as guard: print(guard, os.environ['CUBLAS_WORKSPACE_CONFIG'], samestep._native.ops._settings())"
+    code = """import samestep
+with samestep.deterministic() as guard:
+    print(guard, samestep._native.ops._settings())"""
     output = run(sys.executable, "-c", code, CUBLAS_WORKSPACE_CONFIG=":1:1").stdout
     assert "is :1:1" in output
     assert '"cublas_workspace":":4096:8"' in output

@@ -7,10 +7,13 @@ import zipfile
 
 import pytest
 import torch
+
 from support import BUILD, ROOT, randperm, run
 
 CLEAN = {"PYTHONPATH": "", "CMAKE_ARGS": "-DSAMESTEP_NCCL=OFF"}
-USE = "import samestep, torch; print(samestep.cmake_prefix_path); print(list(samestep.SeedableRandomSampler(range(5), data_seed=1)))"
+USE = """import samestep
+print(samestep.cmake_prefix_path)
+print(list(samestep.SeedableRandomSampler(range(5), data_seed=1)))"""
 
 
 def outside_project(prefix, folder):

@@ -2,11 +2,11 @@ import sys
 
 import numpy as np
 import pytest
-import reference
 import torch
-from support import randperm, run
 
+import reference
 import samestep
+from support import randperm, run
 
 ops = torch.ops.samestep
 
@@ -77,7 +77,9 @@ def test_digest_sees_through_lazy_views():
 
 
 def test_the_library_alone_gives_the_ops():
-    code = "import sys, torch; torch.ops.load_library(sys.argv[1]); print(torch.ops.samestep.indices(5, 1, 0, 0, 5).tolist())"
+    code = """import sys, torch
+torch.ops.load_library(sys.argv[1])
+print(torch.ops.samestep.indices(5, 1, 0, 0, 5).tolist())"""
     assert run(sys.executable, "-c", code, samestep._native.library_path).stdout.strip() == str(
         randperm(5, 1)
     )

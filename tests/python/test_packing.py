@@ -7,10 +7,10 @@ from pydoc_data.topics import topics
 import numpy as np
 import pytest
 import torch
-from support import need, randperm, shuffled
 from torch.utils.data import DataLoader
 
 import samestep
+from support import need, randperm, shuffled
 
 DOCUMENTS = [
     list(range(100 * i, 100 * i + n)) for i, n in enumerate([3, 0, 19, 8, 5, 1, 7, 2, 4], 1)

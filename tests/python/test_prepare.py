@@ -11,11 +11,11 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from support import Noisy, Rows, each_rank, flat, interleaved, need, randperm, shuffled
 from torch.utils import data
 from torch.utils.data import DataLoader
 
 import samestep
+from support import Noisy, Rows, each_rank, flat, interleaved, need, randperm, shuffled
 
 
 def generator_states():
@@ -154,6 +154,13 @@ def test_weights_changed_between_epochs_count():
     assert (flat(loader), len(loader)) == ([0] * 4, 1)
     sampler.weights = torch.tensor([0.0, 1.0])
     assert flat(loader) == [1] * 4
+
+
+def test_a_dataset_that_grows_is_an_error():
+    loader = shuffled(samples := [1, 2])
+    samples.append(3)
+    with pytest.raises(ValueError, match=r"had 2 samples.*has 3"):
+        list(loader)
 
 
 def test_the_callers_seedable_sampler_steers_the_loader():

@@ -4,11 +4,11 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from support import each_rank, flat, interleaved, need, randperm
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 import samestep
 from samestep import BatchSamplerShard, SeedableRandomSampler
+from support import each_rank, flat, interleaved, need, randperm
 
 
 @pytest.mark.parametrize("replacement", [False, True])

@@ -9,10 +9,10 @@ import time
 from pathlib import Path
 
 import pytest
-from ranks import ranks
-from support import BUILD, run, torchrun
 
 import samestep
+from ranks import ranks
+from support import BUILD, run, torchrun
 
 TRAINERS = {
     "cpp": [BUILD / "tests/cpp/soak_trainer"],
@@ -102,7 +102,12 @@ def test_torchrun_restarts_python_unaided(tmp_path):
 
 
 def test_torchrun_restarts_cpp_unaided(tmp_path):
-    dies_once = f'if [ $RANK$TORCHELASTIC_RESTART_COUNT = 10 ]; then "$@" & until [ -e "{tmp_path}/checkpoint" ]; do sleep 0.01; done; kill -9 $!; exit 1; fi; exec "$@"'
+    dies_once = f"""
+        [ $RANK$TORCHELASTIC_RESTART_COUNT = 10 ] || exec "$@"
+        "$@" &
+        until [ -e "{tmp_path}/checkpoint" ]; do sleep 0.01; done
+        kill -9 $!
+        exit 1"""
     command = [*torchrun(2, "--max-restarts", 1, "--no-python"), "sh", "-c", dies_once, "sh"]
     assert results(run(*command, *TRAINERS["cpp"], tmp_path, 0, 40).stdout) == {
         undisturbed("cpp", tmp_path, 40)

@@ -8,10 +8,10 @@ from itertools import islice
 
 import pytest
 import torch
-from support import Rows, each_rank, flat, interleaved, need, noise
 from torch.utils.data import DataLoader, IterableDataset
 
 import samestep
+from support import Rows, each_rank, flat, interleaved, need, noise
 
 
 def prepared(stream, batch_size=3, workers=0, drop_last=False, **options):

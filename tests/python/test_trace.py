@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import BUILD, Noisy, loss_of, make_model, run, shuffled, torchrun
 
 import samestep
 from samestep._cli.main import main
+from support import BUILD, Noisy, loss_of, make_model, run, shuffled, torchrun
 
 PLANTED = Path(__file__).parent / "programs/planted.py"
 

@@ -11,14 +11,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import reference
 import torch
-from support import Noisy, digest_of, loss_of, make_model, shuffled
-from test_prepare import generator_states
 from torch import nn
 from torch.utils.data import DataLoader
 
+import reference
 import samestep
+from support import Noisy, digest_of, loss_of, make_model, shuffled
+from test_prepare import generator_states
 
 
 def one_step(samples, batch_size=1, **settings):

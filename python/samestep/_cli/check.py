@@ -106,14 +106,15 @@ def _narrow(runner: _Runner, verdict: Verdict, steps: int | None) -> Verdict:
             advice for advice in verdict.advice if not advice.startswith("Trace at op")
         ]
     elif (
-        verdict.cause in _MAY_BE_HASHING and os.environ.get("PYTHONHASHSEED", "random") == "random"
+        verdict.cause in _MAY_BE_HASHING
+        and os.environ.get("PYTHONHASHSEED", "") in ("", "random")
+        and runner.twice("with PYTHONHASHSEED=0", until, PYTHONHASHSEED="0").status == EQUAL
     ):
-        if runner.twice("with PYTHONHASHSEED=0", until, PYTHONHASHSEED="0").status == EQUAL:
-            verdict.advice = [
-                "Two more runs agreed under PYTHONHASHSEED=0, so look for iteration over a set of "
-                "strings, or for hash(). Use sorted().",
-                *(advice for advice in verdict.advice if "PYTHONHASHSEED" not in advice),
-            ]
+        verdict.advice = [
+            "Two more runs agreed under PYTHONHASHSEED=0, so look for iteration over a set of "
+            "strings, or for hash(). Use sorted().",
+            *(advice for advice in verdict.advice if "PYTHONHASHSEED" not in advice),
+        ]
     return verdict
 
 

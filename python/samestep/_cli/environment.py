@@ -29,7 +29,8 @@ def _threats(threads: int, gpus: list[str]) -> list[tuple[str, str, str]]:
         found.append(
             (
                 "threads",
-                f"torch uses {threads} here, and torchrun gives 1 to each of several ranks; CPU results change with the count",
+                f"torch uses {threads} here, and torchrun gives 1 to each of several ranks; CPU "
+                "results change with the count",
                 "Pin it with samestep.deterministic(threads=1).",
             )
         )
@@ -47,7 +48,8 @@ def _threats(threads: int, gpus: list[str]) -> list[tuple[str, str, str]]:
             (
                 "CUBLAS_WORKSPACE_CONFIG",
                 f"is {workspace or 'not set'}, so cuBLAS may differ between runs",
-                "Export CUBLAS_WORKSPACE_CONFIG=:4096:8, or enter samestep.deterministic() before CUDA starts.",
+                "Export CUBLAS_WORKSPACE_CONFIG=:4096:8, or enter samestep.deterministic() before "
+                "CUDA starts.",
             )
         )
     if len(set(gpus)) > 1:

@@ -49,11 +49,14 @@ class _Steering:
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["_sampler"], name)
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._sampler.__reduce_ex__(protocol)
+
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._sampler, name, value)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._sampler)
+        yield from self._sampler
 
     def __len__(self) -> int:
         return len(self._sampler)
@@ -102,12 +105,14 @@ def _check_loader(loader: DataLoader[Any], options: Options) -> None:
         not stream or options.dispatch_batches or options.split_batches
     ):
         raise ValueError(
-            f"prepare: lanes={options.lanes} is for an IterableDataset, without dispatch_batches or "
+            f"prepare: lanes={options.lanes} is for an IterableDataset, without dispatch_batches "
+            "or "
             f"split_batches; got a {type(loader.dataset).__name__}. Leave lanes out."
         )
     if type(loader).__iter__ is not DataLoader.__iter__:
         warnings.warn(
-            f"prepare: the prepared loader does not call {type(loader).__name__}.__iter__. Move what "
+            f"prepare: the prepared loader does not call {type(loader).__name__}.__iter__. Move "
+            "what "
             "it does to batches into collate_fn.",
             stacklevel=4,
         )
@@ -153,7 +158,7 @@ def _order_of(
 def _rules_of(loader: DataLoader[Any], options: Options, ranks: Ranks) -> tuple[Any, Rules]:
     """What yields one item for each position, and the rules for those."""
     batches: Any = loader.batch_sampler
-    size = 1 if batches is None else getattr(batches, "batch_size", None)
+    size: Any = 1 if batches is None else getattr(batches, "batch_size", None)
     if batches is None:
         sampler: Any = loader.sampler
         batched = is_native(sampler) and sampler._order.batched
@@ -187,7 +192,8 @@ def _agreed_seed(
     )
     if seed is None and ranks.group is None and ranks.size > 1:
         raise ValueError(
-            f"prepare: with num_processes={ranks.size} ranks cannot ask each other for a seed. Pass "
+            f"prepare: with num_processes={ranks.size} ranks cannot ask each other for a seed. "
+            "Pass "
             "seed=, the same on all."
         )
     if seed is None:

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 from samestep._checks import signed
 from samestep._data.hugging_face import class_named
 from samestep._data.packing import Packed
-from samestep._data.workers import with_position
+from samestep._data.workers import raise_at
 from samestep._native import ops
 from samestep._rng import current, key_fetch
 
@@ -100,7 +100,7 @@ class Fetcher:
         except Exception as error:
             subject = f"dataset index {indices[len(samples)]!r}" if fetching else "the batch"
             position += len(samples) if fetching and not self._batched else 0
-            raise with_position(error, f"fetching {subject} at epoch {epoch}, position {position}")  # noqa: B904
+            raise_at(error, f"fetching {subject} at epoch {epoch}, position {position}")
 
     def _fetch_each(self, indices: list[Any], keys: list[int] | None, samples: list[Any]) -> None:
         """Appends as it goes, so that after an error `samples` tells how far it got."""

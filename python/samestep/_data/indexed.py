@@ -1,6 +1,6 @@
 """The feed of a map-style dataset."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sized
 from contextlib import closing
 from itertools import tee
 from typing import Any
@@ -28,6 +28,13 @@ class IndexedFeed(Feed):
         self._collates = loader.batch_sampler is not None
         self._fetcher = Fetcher(loader, rng, order.batched)
         self._workers = Workers(loader, self._fetcher)
+        self._dataset_size = self._size_of_dataset()
+
+    def _size_of_dataset(self) -> int | None:
+        """Only where the order was made from it: a sampler of the caller's runs in each epoch."""
+        dataset = self._fetcher.dataset
+        fixed = isinstance(self._order, NativeOrder) and isinstance(dataset, Sized)
+        return len(dataset) if fixed else None
 
     def _exact_size(self, seed: int, epoch: int) -> int:
         order = self._order
@@ -57,6 +64,11 @@ class IndexedFeed(Feed):
             self._order.set_epoch(epoch)
 
     def deliver(self, run: Pass) -> Generator[Delivery, None, None]:
+        if self._size_of_dataset() != self._dataset_size:
+            raise ValueError(
+                f"samestep: the dataset must keep its size; it had {self._dataset_size} samples "
+                f"when it was prepared, and has {self._size_of_dataset()}. Prepare a new loader."
+            )
         seed, epoch, end = run.seed, run.epoch, run.start
         size = self._exact_size(seed, epoch)
         plan, ahead = tee(
@@ -93,7 +105,8 @@ class IndexedFeed(Feed):
     def batch_at(self, run: Pass, count: int | None) -> Any:
         if (self._order.batched or not self._collates) and count not in (None, 1):
             raise ValueError(
-                f"batch_at: a position of this loader is a whole batch; got count {count}. Leave count out."
+                f"batch_at: a position of this loader is a whole batch; got count {count}. Leave "
+                "count out."
             )
         request = run.seed, run.epoch, run.start, self._indices("batch_at", run, count)
         with serving_here(self._fetcher):

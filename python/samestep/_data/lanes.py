@@ -240,7 +240,8 @@ class LaneFeed(Feed):
     def batch_at(self, run: Pass, count: int | None) -> Any:
         if count not in (None, 1):
             raise ValueError(
-                f"batch_at: a position of lanes is a whole batch; got count {count}. Leave count out."
+                f"batch_at: a position of lanes is a whole batch; got count {count}. Leave count "
+                "out."
             )
         alone = run.layout._replace(ranks=1, rank=0, slots=run.layout.slots if run.steps else 1)
         lanes = [

@@ -23,7 +23,7 @@ from samestep._trace import hooks
 
 
 class PreparedLoader(DataLoader[Any]):
-    """What prepare() makes of a DataLoader: this rank's batches, from a cursor that all ranks share.
+    """What prepare() makes of a DataLoader: this rank's batches, from a cursor equal on all.
 
     The cursor counts what was handed out, never what was fetched ahead. A pass runs from it to the
     end of the epoch, so `break` repeats nothing. Only plain iteration over a SequentialSampler, as

@@ -28,7 +28,8 @@ class Segment(NamedTuple):
 
 def _no_column(column: str, names: Any) -> ValueError:
     return ValueError(
-        f"Packed: there is no column {column!r}, only {list(names)}. Pass column=. Text? {_TOKENIZE}"
+        f"Packed: there is no column {column!r}, only {list(names)}. Pass column=. Text? "
+        f"{_TOKENIZE}"
     )
 
 

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from torch.utils.data._utils import worker
 
 from samestep._data.hugging_face import FileEnds, has_shuffle_buffer, is_stream
-from samestep._data.workers import with_position
+from samestep._data.workers import raise_at
 from samestep._nested import digest_text
 from samestep._rng import Purpose, key_fetch, make_key
 
@@ -92,9 +92,9 @@ class Reader:
                 except Exception as error:
                     # A generator that raised has ended, and would pass for a shorter stream.
                     self._failed = True
-                    raise with_position(
+                    raise_at(
                         error, f"reading the stream at epoch {self.epoch}, position {position}"
-                    )  # noqa: B904
+                    )
         return len(self._ahead) >= count
 
     def take(self, count: int) -> list[Any]:
@@ -145,7 +145,8 @@ class Reader:
         ):
             raise ValueError(
                 f"samestep: the stream must yield the same rows as before; after {mark.rows} rows "
-                f"of epoch {self.epoch} it {'has ended' if self.position < mark.rows else 'gives another'}. "
+                f"of epoch {self.epoch} it "
+                f"{'has ended' if self.position < mark.rows else 'gives another'}. "
                 "Use the same files, and seed its shuffle."
             )
 
@@ -190,4 +191,4 @@ class StreamServer:
         try:
             return self._collate(rows if self._collates else rows[0])
         except Exception as error:
-            raise with_position(error, f"collating the batch at epoch {epoch}, position {position}")  # noqa: B904
+            raise_at(error, f"collating the batch at epoch {epoch}, position {position}")

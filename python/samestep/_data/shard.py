@@ -56,7 +56,8 @@ class BatchSamplerShard(BatchSampler):
     ) -> None:
         if not isinstance(batch_sampler, Iterable):
             raise TypeError(
-                f"{_WHO}: batch_sampler must yield batches; got {batch_sampler!r}. Pass a BatchSampler."
+                f"{_WHO}: batch_sampler must yield batches; got {batch_sampler!r}. Pass a "
+                "BatchSampler."
             )
         self.batch_sampler: Any = batch_sampler
         self.num_processes = integer(_WHO, "num_processes", num_processes, 1, 2**20)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
@@ -23,15 +23,15 @@ def serving_here(server: Server) -> AbstractContextManager[None]:
     return as_in_a_worker() if server.keys else nullcontext()
 
 
-def with_position(error: Exception, where: str) -> Exception:
-    """The dataset's own error, which now tells where it happened."""
+def raise_at(error: Exception, where: str) -> NoReturn:
+    """Raises the dataset's own error, which now tells where it happened."""
     if isinstance(error, StopIteration):  # It would end the caller's loop in silence.
-        return RuntimeError(f"the dataset raised StopIteration ({where})")
+        raise RuntimeError(f"the dataset raised StopIteration ({where})") from error
     if len(error.args) == 1 and isinstance(error.args[0], str) and not isinstance(error, KeyError):
         error.args = (f"{error.args[0]} ({where})",)
     elif hasattr(error, "add_note"):
         error.add_note(where)
-    return error
+    raise error
 
 
 class _Served(Dataset[Any]):

@@ -26,15 +26,15 @@ np.random.seed(os.getpid() if fault == "numpy" else 0)
 
 
 @torch.library.custom_op("planted::racy", mutates_args=())
-def racy(x: torch.Tensor, misbehaves: bool) -> torch.Tensor:
+def racy(x: torch.Tensor, phase: str) -> torch.Tensor:
     out = x.clone()
-    if misbehaves:
+    if second and (fault == phase or (fault, phase, step, rank) == ("bit", "op", 3, 1)):
         out.view(-1).view(torch.int32)[0] ^= 1 << 12
     return out
 
 
 def racy_backward(context, gradient):
-    return racy(gradient, fault == "backward" and second), None
+    return racy(gradient, "backward"), None
 
 
 racy.register_autograd(racy_backward)
@@ -85,8 +85,7 @@ for epoch in range(2):  # noqa: B007
     ):
         if fault == "numpy":
             x = x * float(np.random.rand())
-        flips = second and (fault == "op" or (fault == "bit" and (step, rank) == (3, 1)))
-        loss = nn.functional.cross_entropy(racy(model(x), flips), y)  # The planted line.
+        loss = nn.functional.cross_entropy(racy(model(x), "op"), y)  # The planted line.
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

@@ -1,4 +1,4 @@
-"""soak_trainer.py FOLDER WORKERS EPOCHS: saves after every step, and counts the uses of each sample."""
+"""soak_trainer.py FOLDER WORKERS EPOCHS: saves after every step, and counts each sample's uses."""
 
 import os
 import signal
@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 
 import torch
-from support import Noisy, digest_of, loss_of, make_model, rank, shuffled
 
 import samestep
+from support import Noisy, digest_of, loss_of, make_model, rank, shuffled
 
 
 def counted(batch):

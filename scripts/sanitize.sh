@@ -1,0 +1,41 @@
+#!/usr/bin/env bash
+# sanitize.sh BUILD: the C++ tests under ASan, UBSan and TSan, and then the fuzzers.
+set -euo pipefail
+build=$1
+fuzz=$build-fuzz
+
+cmake --build "$build-asan" -j "$JOBS" --target samestep_plain_tests samestep_tests
+# CUDA's libraries, which torch loads, need the shadow gap. Large or statistical tests add no path.
+export ASAN_OPTIONS=protect_shadow_gap=0 UBSAN_OPTIONS=print_stacktrace=1
+"$build-asan/tests/cpp/samestep_plain_tests" --gtest_brief=1 --gtest_filter='-ShuffleQuality.*'
+# torch and its libraries keep memory until exit, so leaks are checked only above, without them.
+ASAN_OPTIONS=$ASAN_OPTIONS:detect_leaks=0 \
+  "$build-asan/tests/cpp/samestep_tests" --gtest_brief=1 --gtest_filter='-SamplerAtScale.*'
+
+cmake --build "$build-tsan" -j "$JOBS" --target samestep_tests
+# LibTorch is not instrumented, so TSan cannot see its atomics. setarch keeps the address space in
+# the layout that older TSan runtimes expect.
+TSAN_OPTIONS="halt_on_error=1 ignore_noninstrumented_modules=1 suppressions=tests/cpp/tsan.supp" \
+  OMP_NUM_THREADS=1 setarch -R \
+  "$build-tsan/tests/cpp/samestep_tests" --gtest_brief=1 --gtest_filter='Loader.*:Guard.*:Trace.*'
+
+if ! echo 'extern "C" int LLVMFuzzerTestOneInput() { return 0; }' |
+  clang++ -x c++ -fsanitize=fuzzer,address - -o /dev/null 2> /dev/null; then
+  echo "Fuzzing needs libFuzzer. Install clang and libclang-rt-dev."
+  exit 1
+fi
+fmt=$(sed -n 's/^SAMESTEP_FMT_INCLUDE:PATH=//p' "$build-asan/CMakeCache.txt")
+mkdir -p "$fuzz"/{state,checkpoint,trace,idx,tmp}
+clang++ -std=c++20 -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
+  -DFMT_HEADER_ONLY -DWITH_ZLIB -Iinclude -Icsrc -Iexamples/cpp -isystem "$fmt" \
+  tests/fuzz/readers.cpp examples/cpp/idx.cpp csrc/order/{error,hash,record}.cpp csrc/data/state.cpp \
+  csrc/determinism/{step_diff,trace_diff,trace_reader}.cpp csrc/train/entry_file.cpp -lz -o "$fuzz/readers"
+cp tests/data/v1/state-*.json "$fuzz/state"
+cp tests/data/v1/*.samestep "$fuzz/checkpoint"
+cp tests/data/v1/trace-parted/*.jsonl "$fuzz/trace"
+printf '\0\0\10\2\0\0\0\2\0\0\0\2abcd' | tee "$fuzz/idx/plain" | gzip > "$fuzz/idx/packed"
+for reader in state checkpoint trace idx; do
+  echo "Fuzzing the $reader reader"
+  SAMESTEP_FUZZ=$reader TMPDIR=$fuzz/tmp "$fuzz/readers" "$fuzz/$reader" -artifact_prefix="$fuzz/" \
+    -max_total_time="${FUZZ_SECONDS:-30}" -malloc_limit_mb=64 -timeout=10 2>&1 | tail -n 20 | grep -v '^[#"]'
+done

@@ -1,0 +1,29 @@
+// Runs the C++ blocks of the README and the docs, which CMake copies into doc_blocks.inc.
+#include "with_torch/fixtures.h"
+
+#undef assert
+#define assert(condition) EXPECT_TRUE(condition)  // NOLINT(readability-identifier-naming)
+
+namespace {
+
+class Docs : public testing::Test {
+ protected:
+  void SetUp() override { std::filesystem::current_path(folder_ / "."); }
+  void TearDown() override { std::filesystem::current_path(root_); }
+
+  static torch::Tensor criterion(const torch::Tensor& output, const torch::Tensor& target) {
+    return torch::cross_entropy_loss(output, target % 3);
+  }
+
+  Noise dataset{1000};
+  torch::nn::Sequential model = make_model();
+  torch::optim::SGD optimizer{model->parameters(), 0.1};
+
+ private:
+  Folder folder_;
+  std::filesystem::path root_ = std::filesystem::current_path();
+};
+
+#include "doc_blocks.inc"
+
+}  // namespace

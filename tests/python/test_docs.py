@@ -1,0 +1,44 @@
+"""Runs each page's Python blocks. docs_test.cpp runs the C++ ones."""
+
+import re
+
+import pytest
+import torch
+from support import ROOT, need
+
+import samestep
+
+PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+BLOCKS = {
+    name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S) for name, page in PAGES.items()
+}
+
+
+@pytest.mark.parametrize("name", [name for name in PAGES if BLOCKS[name]])
+def test_the_code_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if "import datasets" in "".join(BLOCKS[name]):
+        need("datasets")
+    names = {
+        "dataset": torch.utils.data.TensorDataset(torch.randn(1000, 6), torch.arange(1000) % 3),
+        "Net": lambda: torch.nn.Linear(6, 3),
+        "criterion": torch.nn.CrossEntropyLoss(),
+    }
+    for block in BLOCKS[name]:
+        exec(compile(block, name, "exec"), names)
+    assert names["samestep"] is samestep
+
+
+def test_links_lead_somewhere():
+    for page in PAGES.values():
+        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+            assert (target := page.parent / path if path else page).exists(), (page, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+                assert anchor in [
+                    re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings
+                ]
+
+
+def test_the_reference_names_everything_public():
+    assert [name for name in samestep.__all__ if name not in PAGES["python.md"].read_text()] == []
