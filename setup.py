@@ -82,7 +82,9 @@ class CMake(build_ext):  # type: ignore[misc]
             ["--build", str(build), "--parallel", jobs],
             ["--install", str(build), "--prefix", str(prefix)],
         ):
-            subprocess.run([cmake, *arguments], env=unisolated(), check=True)
+            # With paths relative to the source, ccache serves pip's temporary copies too.
+            variables = {**unisolated(), "CCACHE_BASEDIR": str(ROOT), "CCACHE_NOHASHDIR": "1"}
+            subprocess.run([cmake, *arguments], env=variables, check=True)
 
 
 built_for = torch_version()

@@ -29,9 +29,8 @@ def seconds(function: Callable[[], Any]) -> float:
 
 def medians(functions: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
     """They take turns, so that a slow spell hits all alike. The first round warms up."""
-    times = [
-        {name: seconds(function) for name, function in functions.items()} for _ in range(rounds + 1)
-    ]
+    turns = [list(functions)[:: (-1) ** turn] for turn in range(rounds + 1)]
+    times = [{name: seconds(functions[name]) for name in turn} for turn in turns]
     return {name: statistics.median(turn[name] for turn in times[1:]) for name in functions}
 
 

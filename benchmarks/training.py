@@ -1,6 +1,7 @@
 """What the reducer, the guard and traces add to a training step."""
 
 import os
+import random
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator
@@ -126,9 +127,9 @@ def _step_times(
             torch.cuda.synchronize()
 
     times: dict[str, list[float]] = {name: [] for name in modes}
-    for _ in range(rounds):
-        for name, mode in modes.items():
-            with mode():
+    for turn in range(rounds):
+        for name in random.Random(turn).sample(list(modes), len(modes)):
+            with modes[name]():
                 times[name] += [seconds(step) for _ in range(4)][1:]
     return {name: statistics.median(values) for name, values in times.items()}
 

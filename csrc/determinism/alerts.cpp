@@ -81,7 +81,7 @@ std::vector<Alert> table() {
       {"aten::_ctc_loss_backward", "CTCLoss", kOnCpu, 215},
       {"aten::_embedding_bag_dense_backward", "EmbeddingBag", "Use mode 'sum' or 'mean'.", kAlways,
        bags_by_max},
-      {"aten::put_", "put put_", "Use index_put_ on a flat view."},
+      {"aten::put_", "put_", "Use index_put_ on a flat view."},
       {"aten::histc", "histc", "Use bucketize and bincount.", kAlways, inexact},
       {"aten::bincount", "bincount", "Add the weights with index_add_.", kAlways, has_weights},
       {"aten::median", "median", "Take the middle of a stable sort.", 215, along_a_dimension},

@@ -2,6 +2,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <samestep/determinism/trace_diff.h>
 
+#include <cstring>
 #include <sstream>
 
 #include "determinism/alerts.h"
@@ -22,8 +23,17 @@ namespace {
 using Strings = std::vector<std::string>;
 using Tensors = std::vector<at::Tensor>;
 
-void key_cpu_generator(int64_t key) {
-  key_generator(at::detail::getDefaultCPUGenerator(), static_cast<uint64_t>(key));
+/// Fills NumPy's twister with the 312 words after torch's and, if asked, keys torch's too.
+void key_twisters(int64_t key, const at::Tensor& numpy_state, bool torch_too) {
+  TORCH_CHECK(numpy_state.is_cpu() && numpy_state.is_contiguous() &&
+              numpy_state.nbytes() == 312 * 8);
+  for (uint64_t i = 0; i < 312; ++i) {
+    const uint64_t pair = word(static_cast<uint64_t>(key), 312 + i);
+    std::memcpy(static_cast<char*>(numpy_state.data_ptr()) + (8 * i), &pair, sizeof pair);
+  }
+  if (torch_too) {
+    key_generator(at::detail::getDefaultCPUGenerator(), static_cast<uint64_t>(key));
+  }
 }
 
 void key_generators(const std::string& device, int64_t key) {
@@ -175,7 +185,7 @@ TORCH_LIBRARY_FRAGMENT(samestep, library) {
       .def(torch::init<>())
       .def("open", Translated<&TraceHandle::open>::call)
       .def("close", &TraceHandle::close);
-  define<key_cpu_generator>(library, "_key_cpu_generator");
+  define<key_twisters>(library, "_key_twisters");
   define<key_generators>(library, "_key_generators");
   define<own_threads>(library, "_set_own_threads");
   define<digest_all>(library, "_digest_all");

@@ -1,6 +1,8 @@
 // Orders, shard arithmetic, the cursor and states, for the Python package.
 #include <ATen/ops/empty.h>
 
+#include <samestep/data/select_rows.h>
+
 #include <mutex>
 
 #include "data/packed_rows.h"
@@ -113,6 +115,15 @@ Integers batch_keys(int64_t seed, int64_t epoch, int64_t position, int64_t count
   }
   keys.push_back(key(static_cast<int64_t>(Purpose::Batch), seed, epoch, position, 0));
   return keys;
+}
+
+std::vector<at::Tensor> select_all(const std::vector<at::Tensor>& tables, const Integers& rows) {
+  std::vector<at::Tensor> selected;
+  selected.reserve(tables.size());
+  for (const at::Tensor& table : tables) {
+    selected.push_back(detail::select_rows(table, rows));
+  }
+  return selected;
 }
 
 struct OrderHandle : torch::CustomClassHolder {
@@ -266,6 +277,7 @@ TORCH_LIBRARY_FRAGMENT(samestep, library) {
   define<plan_steps>(library, "_plan_steps");
   define<count_replay>(library, "_count_replay");
   define<lanes_at>(library, "_lanes_at");
+  define<select_all>(library, "_select_rows");
   define<key>(library, "_key");
   define<batch_keys>(library, "_batch_keys");
   define<checked_state>(library, "_checked_state");

@@ -202,6 +202,21 @@ void Reduction::skip_to(int64_t slot) {
   }
 }
 
+// Freeing all gradients at once makes glibc give their pages back, and the next micro-batch would
+// fault each one in again. It gives back only what lies above the last block in use.
+void Reduction::pin_heap() {
+  constexpr size_t kAlwaysMapped = size_t{32} << 20;
+  heap_pin_.reset();
+  for (const at::Tensor& parameter : parameters_) {
+    const at::Tensor& gradient = parameter.grad();
+    if (is_dense(gradient) && gradient.is_cpu() && gradient.storage().nbytes() < kAlwaysMapped &&
+        (!heap_pin_.defined() ||
+         std::less()(heap_pin_.const_data_ptr(), gradient.const_data_ptr()))) {
+      heap_pin_ = gradient;
+    }
+  }
+}
+
 void Reduction::enter() {
   const Unobserved unobserved;
   if (entered_ > 0) {
@@ -232,6 +247,7 @@ void Reduction::leave(const at::Tensor& loss, double weight) {
       bucket.sum.add(slot, pieces, weight);
     }
     ++next_slot_;
+    pin_heap();
     weights_.emplace_back(slot, weight);
     losses_.push_back(loss.detach().reshape({}).to(device_, at::kDouble, false, /*copy=*/true));
   }

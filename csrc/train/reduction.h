@@ -42,6 +42,7 @@ class Reduction {
   };
 
   void make_buckets(int64_t ranks);
+  void pin_heap();
   void skip_to(int64_t slot);
   std::vector<Record> exchange_headers(const Peers& peers, const std::string& failure) const;
   void set_gradients(const Peers& peers, const std::vector<bool>& filled, double total_weight);
@@ -58,6 +59,7 @@ class Reduction {
   std::vector<at::Tensor> initial_buffers_;
   std::vector<at::Tensor> kept_buffers_;
   std::optional<KeyedGenerators> generators_;
+  at::Tensor heap_pin_;
   size_t entered_ = 0;
   int64_t next_slot_ = 0;
   /// For each parameter: '0' if no micro-batch reached it, else '1' if sparse only, else '2'.

@@ -1,10 +1,13 @@
 """Puts the global generators of torch, NumPy and `random` under a key."""
 
+import ctypes
 import random
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +15,7 @@ import torch
 from samestep._checks import seed_of, signed
 from samestep._native import ops
 
-_key_cpu_generator = ops._key_cpu_generator
+_key_twisters = ops._key_twisters.default
 
 
 class Purpose(IntEnum):
@@ -35,18 +38,37 @@ def make_key(purpose: Purpose, seed: int, epoch: int, position: int, slot: int =
     return key
 
 
-def key_numpy_and_random(key: int) -> None:
-    key %= 2**64
-    random.seed(key)
-    # Both are the same twister, seeded the same way; the third word parts their sequences.
-    np.random.seed((key & 0xFFFFFFFF, key >> 32, 1))
+@lru_cache(maxsize=1)
+def _twister_of(generator: Any) -> torch.Tensor | None:
+    """The 624 words of NumPy's twister, in place: its own seeding takes ten times as long."""
+    if type(generator) is not np.random.MT19937:
+        return None
+    words = np.ctypeslib.as_array(
+        (ctypes.c_int32 * 624).from_address(generator.ctypes.state_address)
+    )
+    if not np.array_equal(words.view(np.uint32), generator.state["state"]["key"]):
+        raise RuntimeError(
+            f"samestep cannot seed NumPy {np.__version__}. Upgrade samestep, or use NumPy 2."
+        )
+    return torch.from_numpy(words)
+
+
+def key_numpy_and_random(key: int, torch_too: bool = False) -> None:
+    random.seed(key % 2**64)
+    words = _twister_of(np.random.get_bit_generator())
+    # For the twister, this only resets its position and its spare normal draw.
+    np.random.seed(key % 2**64 if words is None else 0)
+    _key_twisters(
+        key,
+        torch.empty(624, dtype=torch.int32, device="cpu") if words is None else words,
+        torch_too,
+    )
 
 
 def key_fetch(key: int) -> None:
     """Keys the CPU's generators, and sample_seed()."""
     current.key = key
-    _key_cpu_generator(key)
-    key_numpy_and_random(key)
+    key_numpy_and_random(key, torch_too=True)
 
 
 def key_caller(device: torch.device, key: int) -> None:
@@ -56,12 +78,15 @@ def key_caller(device: torch.device, key: int) -> None:
 
 @contextmanager
 def numpy_and_random_kept() -> Iterator[None]:
-    states = np.random.get_state(legacy=False), random.getstate()
+    numpy_state: Any = np.random.get_state(legacy=False)
+    if numpy_state["bit_generator"] == "MT19937":  # A list is restored far faster than an array.
+        numpy_state["state"]["key"] = numpy_state["state"]["key"].tolist()
+    python_state = random.getstate()
     try:
         yield
     finally:
-        np.random.set_state(states[0])
-        random.setstate(states[1])
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
 
 
 @contextmanager

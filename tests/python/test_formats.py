@@ -1,9 +1,11 @@
 """Format version 1: known answers, and stored files that every later version must continue from."""
 
 import json
+import random
 import sys
 from itertools import islice
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, SubsetRandomSampler
@@ -84,17 +86,14 @@ def test_the_reducer_gives_the_known_answers():
 
 
 def test_keys_seed_the_generators_as_documented():
-    import random
-
-    import numpy as np
-
     key = reference.key(reference.SAMPLE, 7, 2, 5)
-    twister = np.random.MT19937()
-    words = np.array([reference.word(key, i) for i in range(312)], np.uint64).view(np.uint32)
-    twister.state = {"bit_generator": "MT19937", "state": {"key": words, "pos": 624}}
+    words = np.array([reference.word(key, i) for i in range(624)], np.uint64).view(np.uint32)
+    torchs, numpys = np.random.MT19937(), np.random.MT19937()
+    for twister, own in ((torchs, words[:624]), (numpys, words[624:])):
+        twister.state = {"bit_generator": "MT19937", "state": {"key": own, "pos": 624}}
     assert shuffled(Noisy(9)).batch_at(2, 5)[1][0].tolist() == [
-        twister.random_raw() % 2**24 / 2**24,
-        np.random.RandomState([key % 2**32, key >> 32, 1]).rand(),
+        torchs.random_raw() % 2**24 / 2**24,
+        np.random.RandomState(numpys).rand(),
         random.Random(key).random(),
         np.random.default_rng(key).random(),
     ]

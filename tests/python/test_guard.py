@@ -182,7 +182,7 @@ def test_the_audit_heeds_arguments():
 
 def test_the_table_matches_torchs_own_documentation():
     text = torch.use_deterministic_algorithms.__doc__
-    listed = re.split(r"\n\s*In addition", text.split("will throw a")[1])[0]
+    listed = re.split(r"\n\s*In addition", text.split("operations will throw a")[1])[0]
     entries = [" ".join(entry.split()) for entry in re.split(r"\n\s*\* ", listed)[1:]]
     documented = set()
     for entry in entries:

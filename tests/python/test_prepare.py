@@ -89,6 +89,23 @@ def test_the_seed_comes_from_the_first_place_that_has_one():
         assert order() == randperm(9, model_seed)
 
 
+class Normal(Noisy):
+    def __getitem__(self, index):
+        return np.random.randn(), random.gauss(0, 1), torch.randn(())
+
+
+@pytest.mark.parametrize("kind", [np.random.MT19937, np.random.PCG64])
+def test_no_spare_normal_draw_leaks_between_samples(kind):
+    before = np.random.get_bit_generator()
+    np.random.set_bit_generator(kind(0))
+    try:
+        loader = shuffled(Normal(4))
+        for pair, alone in zip(loader.batch_at(0, 0, 2), loader.batch_at(0, 1, 1), strict=True):
+            assert pair[0] != pair[1] == alone[0]
+    finally:
+        np.random.set_bit_generator(before)
+
+
 def test_set_seed_takes_any_integer():
     for seed in (0, -1, 2**64 + 5, np.int8(3)):
         samestep.set_seed(seed)

@@ -1,10 +1,9 @@
 // Fetches from a torch::data dataset sample by sample, each under its key. Nothing here is API.
 #pragma once
 
-#include <ATen/ops/index_select.h>
 #include <ATen/ops/stack.h>
-#include <ATen/ops/tensor.h>
 #include <samestep/data/loader_base.h>
+#include <samestep/data/select_rows.h>
 #include <torch/data/datasets/base.h>
 #include <torch/data/datasets/map.h>
 #include <torch/data/datasets/tensor.h>
@@ -96,8 +95,7 @@ auto fetch(Dataset& dataset, Request& request) {
     return fetch(own(dataset.dataset()), request);
   } else if constexpr (std::is_same_v<Dataset, TensorDataset>) {
     const at::IntArrayRef indices(request.indices().data(), request.indices().size());
-    return torch::data::TensorExample(
-        at::index_select(dataset.tensor, 0, at::tensor(indices).to(dataset.tensor.device())));
+    return torch::data::TensorExample(select_rows(dataset.tensor, indices));
   } else if constexpr (gives_samples<Dataset>()) {
     return collate(samples_or_batch(dataset, request));
   } else {

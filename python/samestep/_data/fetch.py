@@ -1,9 +1,9 @@
 """Fetches and collates one batch of a map-style dataset, under its keys."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from operator import length_hint
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
@@ -38,8 +38,8 @@ def _draws_nothing(dataset: Any) -> bool:
 
 
 def _select(dataset: TensorDataset, indices: list[int]) -> list[torch.Tensor]:
-    rows = torch.from_numpy(np.array(indices))
-    return [tensor.index_select(0, rows.to(tensor.device)) for tensor in dataset.tensors]
+    batch: list[torch.Tensor] = ops._select_rows(dataset.tensors, indices)
+    return batch
 
 
 def _whole_batch(dataset: Any) -> Callable[[Any, list[Any]], Any] | None:
@@ -81,8 +81,8 @@ class Fetcher:
             else None
         )
         each = keys is not None and self._rng == "sample"
-        samples: Any = []
-        fetching = False
+        #: While samples are fetched one by one, those still to come.
+        rest: Iterator[Any] | None = None
         try:
             if keys is not None and not (each and self._collates):
                 key_fetch(keys[0] if each else keys[-1])
@@ -91,28 +91,31 @@ class Fetcher:
             elif getattr(dataset, "__getitems__", None) and (not each or _draws_nothing(dataset)):
                 samples = dataset.__getitems__(indices)
             else:
-                fetching = True
-                self._fetch_each(indices, keys, samples)
-                fetching = False
+                samples = self._fetch_each(rest := iter(indices), keys)
+                rest = None
             if keys is not None and each:
                 key_fetch(keys[-1])
             return self._collate(samples)
         except Exception as error:
-            subject = f"dataset index {indices[len(samples)]!r}" if fetching else "the batch"
-            position += len(samples) if fetching and not self._batched else 0
-            raise_at(error, f"fetching {subject} at epoch {epoch}, position {position}")
+            if rest is None:
+                raise_at(error, f"fetching the batch at epoch {epoch}, position {position}")
+            slot = len(indices) - length_hint(rest) - 1
+            position += 0 if self._batched else slot
+            raise_at(
+                error,
+                f"fetching dataset index {indices[slot]!r} at epoch {epoch}, position {position}",
+            )
 
-    def _fetch_each(self, indices: list[Any], keys: list[int] | None, samples: list[Any]) -> None:
-        """Appends as it goes, so that after an error `samples` tells how far it got."""
-        dataset, append = self.dataset, samples.append
+    def _fetch_each(self, indices: Iterator[Any], keys: list[int] | None) -> list[Any]:
+        dataset = self.dataset
         if keys is None:
-            for index in indices:
-                append(dataset[index])
-            return
+            return [dataset[index] for index in indices]
+        samples = []
         for index, key in zip(indices, keys, strict=False):
             if self._rng == "sample":
                 key_fetch(key)
             else:
                 current.key = key
-            append(dataset[index])
+            samples.append(dataset[index])
         current.key = keys[-1]
+        return samples
