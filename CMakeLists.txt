@@ -11,6 +11,7 @@ set(SAMESTEP_GTEST_SOURCE "" CACHE PATH "GoogleTest's source, where it is not in
 option(SAMESTEP_EXAMPLES "Build the example trainer" OFF)
 option(SAMESTEP_TESTS "Build the tests and the example trainer" OFF)
 option(SAMESTEP_BENCHMARKS "Build the benchmarks" OFF)
+option(SAMESTEP_UNITY "Compile each folder as one file, since torch's headers take the time" ON)
 option(SAMESTEP_WERROR "Treat warnings as errors" $ENV{SAMESTEP_WERROR})
 
 if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
@@ -90,6 +91,13 @@ list(FILTER _sources EXCLUDE REGEX "nccl\\.cpp$")
 add_library(samestep_objects OBJECT ${_sources} ${samestep_nccl_source})
 target_link_libraries(samestep_objects PUBLIC samestep_internal samestep::torch)
 target_compile_definitions(samestep_objects PRIVATE AT_PER_OPERATOR_HEADERS)
+set_target_properties(samestep_objects PROPERTIES UNITY_BUILD ${SAMESTEP_UNITY} UNITY_BUILD_MODE GROUP
+                                                  UNITY_BUILD_RELOCATABLE ON)
+foreach(_source IN LISTS _sources)
+  get_filename_component(_folder "${_source}" DIRECTORY)
+  get_filename_component(_folder "${_folder}" NAME)
+  set_source_files_properties("${_source}" PROPERTIES UNITY_GROUP ${_folder})
+endforeach()
 set_source_files_properties(csrc/determinism/settings.cpp PROPERTIES
                             COMPILE_DEFINITIONS SAMESTEP_TORCH_VERSION="${samestep_torch_version}")
 set_source_files_properties(csrc/distributed/gloo.cpp PROPERTIES COMPILE_DEFINITIONS USE_C10D_GLOO

@@ -83,7 +83,7 @@ lint: $(dev_packages)
 	$(run) -m ruff check
 	$(run) -m ruff format --check
 	PYTHONPATH= $(run) -m mypy
-	$(call configure,$(BUILD)-lint,-DSAMESTEP_TESTS=ON -DSAMESTEP_BENCHMARKS=ON)
+	$(call configure,$(BUILD)-lint,-DSAMESTEP_TESTS=ON -DSAMESTEP_BENCHMARKS=ON -DSAMESTEP_UNITY=OFF)
 	$(run) scripts/tidy.py "$(BUILD)-lint"
 
 format: $(dev_packages)

@@ -139,8 +139,8 @@ WeightedSampler::WeightedSampler(const at::Tensor& weights, int64_t num_samples,
                                  std::optional<uint64_t> seed)
     : OrderSampler(weighted_order_of(weights, num_samples, replacement), seed) {}
 
-BatchSamplerShard::BatchSamplerShard(const OrderSampler& sampler, const ShardOptions& options)
-    : sampler_(sampler), options_(options) {
+BatchSamplerShard::BatchSamplerShard(OrderSampler sampler, const ShardOptions& options)
+    : sampler_(std::move(sampler)), options_(options) {
   layout_of(options_, sampler_.order()->info());
   sampler_.reading_.begun = false;
 }

@@ -33,7 +33,7 @@ uint64_t form_of(const at::Tensor& tensor) {
 }
 
 /// mix() on int64, whose shifts keep the sign.
-at::Tensor mix(at::Tensor x) {
+at::Tensor mix_each(at::Tensor x) {
   const auto xorshift = [&](int bits) {
     x.bitwise_xor_(x.bitwise_right_shift(bits).bitwise_and_((int64_t{1} << (64 - bits)) - 1));
   };
@@ -45,8 +45,9 @@ at::Tensor mix(at::Tensor x) {
   return x;
 }
 
-at::Tensor absorb(const at::Tensor& hash, uint64_t value) {
-  return mix(hash.bitwise_xor(static_cast<int64_t>(value)).add_(static_cast<int64_t>(kGolden)));
+at::Tensor absorb_each(const at::Tensor& hash, uint64_t value) {
+  return mix_each(
+      hash.bitwise_xor(static_cast<int64_t>(value)).add_(static_cast<int64_t>(kGolden)));
 }
 
 }  // namespace
@@ -101,9 +102,9 @@ at::Tensor digest_on_device(const at::Tensor& tensor) {
     const int64_t first = (start / 8) + 1;
     words.add_(
         at::arange(first, first + words.numel(), options).mul_(static_cast<int64_t>(kGolden)));
-    sum.add_(mix(words).sum());
+    sum.add_(mix_each(words).sum());
   }
-  return absorb(absorb(sum, static_cast<uint64_t>(bytes.numel())), form_of(tensor));
+  return absorb_each(absorb_each(sum, static_cast<uint64_t>(bytes.numel())), form_of(tensor));
 }
 
 uint64_t digest(const at::TensorBase& tensor) {

@@ -58,7 +58,8 @@ thread_local int backward_depth = 0;
 thread_local int64_t backward_node = -1;
 
 bool contains(std::string_view name, std::initializer_list<std::string_view> parts) {
-  return std::ranges::any_of(parts, [&](auto part) { return name.find(part) != name.npos; });
+  return std::ranges::any_of(parts,
+                             [&](auto part) { return name.find(part) != std::string_view::npos; });
 }
 
 OpInfo classify(const at::RecordFunction& call) {

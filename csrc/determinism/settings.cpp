@@ -28,7 +28,7 @@ std::string gpu_model(c10::DeviceIndex index) {
   return name[0] == '\0' ? "unknown" : name.data();
 }
 
-std::string on_off(bool value) {
+const char* on_off(bool value) {
   return value ? "on" : "off";
 }
 

@@ -1,8 +1,6 @@
 // Orders, shard arithmetic, the cursor and states, for the Python package.
 #include <ATen/ops/empty.h>
 
-#include <samestep/data/select_rows.h>
-
 #include <mutex>
 
 #include "data/packed_rows.h"
@@ -117,15 +115,6 @@ Integers batch_keys(int64_t seed, int64_t epoch, int64_t position, int64_t count
   return keys;
 }
 
-std::vector<at::Tensor> select_all(const std::vector<at::Tensor>& tables, const Integers& rows) {
-  std::vector<at::Tensor> selected;
-  selected.reserve(tables.size());
-  for (const at::Tensor& table : tables) {
-    selected.push_back(detail::select_rows(table, rows));
-  }
-  return selected;
-}
-
 struct OrderHandle : torch::CustomClassHolder {
   explicit OrderHandle(std::shared_ptr<const Order> made) : order(std::move(made)) {}
 
@@ -191,8 +180,8 @@ struct CursorHandle : torch::CustomClassHolder {
   using Fields = std::tuple<int64_t, int64_t, bool>;
   static Fields fields_of(const Place& place) { return {place.epoch, place.position, place.ended}; }
 
-  Fields place() { return fields_of(cursor.place()); }
-  Fields next() { return fields_of(cursor.next()); }
+  Fields place() const { return fields_of(cursor.place()); }
+  Fields next() const { return fields_of(cursor.next()); }
   bool begin_pass(bool rewind) { return cursor.begin_pass(rewind).has_value(); }
   void set_epoch(int64_t epoch) { cursor.set_epoch(epoch); }
   void move(int64_t epoch, int64_t position, bool ended, bool loaded) {
@@ -216,10 +205,10 @@ std::string checked_state(const std::string& json, const std::optional<std::stri
 struct PackingHandle : torch::CustomClassHolder {
   explicit PackingHandle(PackingPlan made) : plan(std::move(made)) {}
 
-  std::tuple<int64_t, int64_t> rows_and_tokens() { return {plan.rows(), plan.tokens()}; }
+  std::tuple<int64_t, int64_t> rows_and_tokens() const { return {plan.rows(), plan.tokens()}; }
 
   /// Rows of document, offset and length.
-  at::Tensor segments(const Integers& rows) {
+  at::Tensor segments(const Integers& rows) const {
     Integers out;
     for (const int64_t row : rows) {
       for (const Segment& segment : plan.row(row)) {
@@ -231,7 +220,7 @@ struct PackingHandle : torch::CustomClassHolder {
 
   /// The document of the i-th segment starts at `starts[i]` in `tokens[which[i]]`.
   std::vector<at::Tensor> fill(const Integers& rows, const std::vector<at::Tensor>& tokens,
-                               const at::Tensor& which, const at::Tensor& starts) {
+                               const at::Tensor& which, const at::Tensor& starts) const {
     size_t i = 0;
     return pack_rows(plan, rows, [&](const Segment& segment, int64_t* out) {
       const auto chunk = static_cast<size_t>(span_of<int64_t>(which)[i]);
@@ -277,7 +266,6 @@ TORCH_LIBRARY_FRAGMENT(samestep, library) {
   define<plan_steps>(library, "_plan_steps");
   define<count_replay>(library, "_count_replay");
   define<lanes_at>(library, "_lanes_at");
-  define<select_all>(library, "_select_rows");
   define<key>(library, "_key");
   define<batch_keys>(library, "_batch_keys");
   define<checked_state>(library, "_checked_state");

@@ -12,14 +12,15 @@
 namespace samestep::ops {
 namespace {
 
+// NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher passes SymInt by value.
 at::Tensor fill_indices(const at::Tensor& /*anchor*/, c10::SymInt size, c10::SymInt seed,
                         c10::SymInt epoch, c10::SymInt start, c10::SymInt count,
                         std::string_view name) {
-  const int64_t n = in_range("indices", "size", std::move(size).expect_int(), 1, kMaxSize);
-  const int64_t e = in_range("indices", "epoch", std::move(epoch).expect_int(), 0, kMaxSize);
-  const int64_t first = in_range("indices", "start", std::move(start).expect_int(), 0, n);
-  const int64_t length = in_range("indices", "count", std::move(count).expect_int(), 0, n - first);
-  const auto bits = static_cast<uint64_t>(std::move(seed).expect_int());
+  const int64_t n = in_range("indices", "size", size.expect_int(), 1, kMaxSize);
+  const int64_t e = in_range("indices", "epoch", epoch.expect_int(), 0, kMaxSize);
+  const int64_t first = in_range("indices", "start", start.expect_int(), 0, n);
+  const int64_t length = in_range("indices", "count", count.expect_int(), 0, n - first);
+  const auto bits = static_cast<uint64_t>(seed.expect_int());
   const auto order = random_order(n, {.order = std::string(name)});
   require_memory("indices", length, sizeof(int64_t), "Ask for fewer at a time.");
   at::Tensor out = at::empty({length}, at::kLong);
@@ -32,7 +33,6 @@ at::Tensor fill_indices(const at::Tensor& /*anchor*/, c10::SymInt size, c10::Sym
   return out;
 }
 
-// NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher passes SymInt by value.
 at::Tensor fake_indices(const at::Tensor& anchor, c10::SymInt /*size*/, c10::SymInt /*seed*/,
                         c10::SymInt /*epoch*/, c10::SymInt /*start*/, c10::SymInt count,
                         std::string_view /*order*/) {

@@ -65,7 +65,7 @@ struct ReductionHandle : torch::CustomClassHolder {
     const Peers peers = reason ? Peers::named(group) : Peers();
     reduction.abandon(reason ? &peers : nullptr, reason.value_or(""));
   }
-  int64_t bytes_sent() { return reduction.bytes_sent(); }
+  int64_t bytes_sent() const { return reduction.bytes_sent(); }
 
   std::string group;
   Reduction reduction;

@@ -37,6 +37,13 @@ struct Translated<Method> {
   }
 };
 
+template <typename Result, typename Class, typename... Args, Result (Class::*Method)(Args...) const>
+struct Translated<Method> {
+  static Result call(const c10::intrusive_ptr<Class>& self, Args... args) {
+    return translate([&] { return std::invoke(Method, *self, std::forward<Args>(args)...); });
+  }
+};
+
 /// Defines an op that does not depend on its arguments' devices.
 template <auto Function>
 void define(torch::Library& library, const char* name) {

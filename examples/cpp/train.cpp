@@ -57,10 +57,10 @@ nn::Sequential make_model(const Images& images) {
   const auto conv = [](int64_t in, int64_t out) {
     return nn::Conv2d(nn::Conv2dOptions(in, out, 3).padding(1));
   };
-  return nn::Sequential(conv(1, 16), nn::BatchNorm2d(16), nn::ReLU(), nn::MaxPool2d(2),
-                        conv(16, 32), nn::BatchNorm2d(32), nn::ReLU(), nn::MaxPool2d(2),
-                        nn::Flatten(), nn::Dropout(0.2),
-                        nn::Linear(32 * images.pooled_pixels(), images.classes()));
+  nn::Sequential model(conv(1, 16), nn::BatchNorm2d(16), nn::ReLU(), nn::MaxPool2d(2), conv(16, 32),
+                       nn::BatchNorm2d(32), nn::ReLU(), nn::MaxPool2d(2), nn::Flatten(),
+                       nn::Dropout(0.2), nn::Linear(32 * images.pooled_pixels(), images.classes()));
+  return model;
 }
 
 double accuracy(nn::Sequential& model, samestep::Loader<Example>& loader) {
@@ -143,7 +143,8 @@ void train(const Flags& flags) {
                                      ? reducer.backward(step, loss_of)
                                      : plain_all_reduce(*model, group, step, loss_of);
       optimizer.step();
-      if (++done % flags.number("--save-every", 1) == 0 || done == total) {
+      ++done;
+      if (done % flags.number("--save-every", 1) == 0 || done == total) {
         samestep::save_checkpoint(checkpoint, *model, optimizer, loader, {{"steps", done}});
         log << "step " << done << '/' << total << " epoch " << step.epoch << " position "
             << step.position << " loss " << loss.item<double>() << '\n';

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from samestep._checks import choice, flag, integer
+from samestep._custom_ops import custom_ops_observed
 from samestep._native import classes, ops
 
 
@@ -78,6 +79,8 @@ class deterministic(ContextDecorator):
         core.start(*self._options)
         stack.callback(core.stop)
         stack.enter_context(config.patch(deterministic=True))
+        if self._options[2]:  # `allow` may name one.
+            stack.enter_context(custom_ops_observed())
         self._open.append((core, stack))
         return self
 

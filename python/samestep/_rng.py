@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy import ctypeslib
+from numpy.random import MT19937
 
 from samestep._checks import seed_of, signed
 from samestep._native import ops
@@ -41,11 +43,9 @@ def make_key(purpose: Purpose, seed: int, epoch: int, position: int, slot: int =
 @lru_cache(maxsize=1)
 def _twister_of(generator: Any) -> torch.Tensor | None:
     """The 624 words of NumPy's twister, in place: its own seeding takes ten times as long."""
-    if type(generator) is not np.random.MT19937:
+    if type(generator) is not MT19937:
         return None
-    words = np.ctypeslib.as_array(
-        (ctypes.c_int32 * 624).from_address(generator.ctypes.state_address)
-    )
+    words = ctypeslib.as_array((ctypes.c_int32 * 624).from_address(generator.ctypes.state_address))
     if not np.array_equal(words.view(np.uint32), generator.state["state"]["key"]):
         raise RuntimeError(
             f"samestep cannot seed NumPy {np.__version__}. Upgrade samestep, or use NumPy 2."

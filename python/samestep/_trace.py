@@ -24,6 +24,7 @@ from torch.optim.optimizer import (
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from samestep._checks import choice, path_of
+from samestep._custom_ops import custom_ops_observed
 from samestep._group import own_rank
 from samestep._native import classes, library_path, ops
 from samestep._nested import digest, digest_text
@@ -107,6 +108,7 @@ class _Hooks:
         self._installed.callback(setattr, _BaseDataLoaderIter, "__next__", stock_next)
         self._installed.enter_context(register_optimizer_step_pre_hook(self._before_step))
         self._installed.enter_context(register_optimizer_step_post_hook(self._after_step))
+        self._installed.enter_context(custom_ops_observed())
         self._depth = 0
         ops._trace_generators(_generators())
 

@@ -21,6 +21,9 @@ target_link_libraries(samestep_plain_tests PRIVATE samestep_plain idx ${gtest} T
 # The rest sees only the public headers. Optimizing it would triple its build time.
 file(GLOB sources CONFIGURE_DEPENDS with_torch/*.cpp)
 add_executable(samestep_tests ${sources})
+set_source_files_properties(with_torch/main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_target_properties(samestep_tests PROPERTIES UNITY_BUILD ${SAMESTEP_UNITY} UNITY_BUILD_BATCH_SIZE 3
+                                                UNITY_BUILD_RELOCATABLE ON)
 add_executable(soak_trainer soak_trainer.cpp)
 foreach(target IN ITEMS samestep_tests soak_trainer)
   target_include_directories(${target} PRIVATE .)

@@ -4,9 +4,9 @@ import re
 
 import pytest
 import torch
-from support import ROOT, need
 
 import samestep
+from support import ROOT, need
 
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 BLOCKS = {
@@ -32,7 +32,8 @@ def test_the_code_runs(name, tmp_path, monkeypatch):
 def test_links_lead_somewhere():
     for page in PAGES.values():
         for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
-            assert (target := page.parent / path if path else page).exists(), (page, path)
+            target = page.parent / path if path else page
+            assert target.exists(), (page, path)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
                 assert anchor in [

@@ -74,6 +74,18 @@ def test_allow_exempts_the_named_op_alone(allow):
         assert not torch.is_deterministic_algorithms_warn_only_enabled()
 
 
+def test_allow_covers_what_a_custom_op_calls():
+    @torch.library.custom_op("planted::puts", mutates_args=())
+    def puts(x: torch.Tensor) -> torch.Tensor:
+        put()
+        return x.clone()
+
+    with samestep.deterministic(allow="planted::puts"):
+        assert puts(torch.ones(())) == 1
+        with pytest.raises(RuntimeError, match="put_"):
+            put()
+
+
 def test_bad_options_change_nothing():
     for options, words in [
         ({"mode": "loud"}, "'loud'"),

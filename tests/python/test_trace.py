@@ -49,6 +49,7 @@ def check(command, fault, model="cnn", ranks=1, flags=()):
             "op",
             {"cause": "op", "op": "planted::racy", "phase": "forward", "shapes": "float32[8,444]"},
         ),
+        ("jitter", {"cause": "op", "op": "planted::jitter"}),
         ("backward", {"cause": "op", "op": "planted::racy", "phase": "backward"}),
     ],
 )

@@ -22,7 +22,7 @@ struct ShardOptions {
 /// shares the sampler's seed, epoch and start position, as its copies do.
 class SAMESTEP_API BatchSamplerShard : public torch::data::samplers::Sampler<> {
  public:
-  BatchSamplerShard(const OrderSampler& sampler, const ShardOptions& options);
+  BatchSamplerShard(OrderSampler sampler, const ShardOptions& options);
 
   void reset(std::optional<size_t> new_size = std::nullopt) override { sampler_.reset(new_size); }
   /// Throws if `batch_size` is not the shard's own.

@@ -1,9 +1,10 @@
 // Fetches from a torch::data dataset sample by sample, each under its key. Nothing here is API.
 #pragma once
 
+#include <ATen/ops/index_select.h>
 #include <ATen/ops/stack.h>
+#include <ATen/ops/tensor.h>
 #include <samestep/data/loader_base.h>
-#include <samestep/data/select_rows.h>
 #include <torch/data/datasets/base.h>
 #include <torch/data/datasets/map.h>
 #include <torch/data/datasets/tensor.h>
@@ -73,7 +74,7 @@ auto samples_or_batch(Dataset& dataset, Request& request) {
 }
 
 template <typename Batch>
-auto collate(Batch batch) {
+auto collate(Batch batch) {  // NOLINT(performance-unnecessary-value-param): most branches move it.
   using torch::data::Example, torch::data::TensorExample;
   if constexpr (std::is_same_v<Batch, std::vector<Example<>>> ||
                 std::is_same_v<Batch, std::vector<TensorExample>>) {
@@ -95,7 +96,8 @@ auto fetch(Dataset& dataset, Request& request) {
     return fetch(own(dataset.dataset()), request);
   } else if constexpr (std::is_same_v<Dataset, TensorDataset>) {
     const at::IntArrayRef indices(request.indices().data(), request.indices().size());
-    return torch::data::TensorExample(select_rows(dataset.tensor, indices));
+    return torch::data::TensorExample(
+        at::index_select(dataset.tensor, 0, at::tensor(indices).to(dataset.tensor.device())));
   } else if constexpr (gives_samples<Dataset>()) {
     return collate(samples_or_batch(dataset, request));
   } else {
@@ -136,7 +138,7 @@ void visit_tensors(Value& value, const TensorVisitor& visitor) {
         visit_tensors(item, visitor);
       }
     }
-  } else if constexpr (requires { std::tuple_size<Value>::value; }) {
+  } else if constexpr (requires { sizeof(std::tuple_size<Value>); }) {
     std::apply([&](auto&... items) { (visit_tensors(items, visitor), ...); }, value);
   }
 }

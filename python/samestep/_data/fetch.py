@@ -1,5 +1,6 @@
 """Fetches and collates one batch of a map-style dataset, under its keys."""
 
+from array import array
 from collections.abc import Callable, Iterator
 from operator import length_hint
 from typing import Any
@@ -38,8 +39,8 @@ def _draws_nothing(dataset: Any) -> bool:
 
 
 def _select(dataset: TensorDataset, indices: list[int]) -> list[torch.Tensor]:
-    batch: list[torch.Tensor] = ops._select_rows(dataset.tensors, indices)
-    return batch
+    rows = torch.frombuffer(array("q", indices), dtype=torch.int64)
+    return [t.index_select(0, rows if t.is_cpu else rows.to(t.device)) for t in dataset.tensors]
 
 
 def _whole_batch(dataset: Any) -> Callable[[Any, list[Any]], Any] | None:
@@ -72,7 +73,7 @@ class Fetcher:
         if self._whole is not None:
             try:
                 return self._whole(self.dataset, indices)
-            except (IndexError, RuntimeError, TypeError):
+            except (IndexError, OverflowError, RuntimeError, TypeError, ValueError):
                 pass  # The slow way takes negative indices and any dtype, and names a bad index.
         dataset = self.dataset
         keys = (

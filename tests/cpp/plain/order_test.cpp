@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <limits>
+#include <numbers>
 #include <random>
 #include <set>
 
@@ -191,7 +192,7 @@ TEST(Mixture, EveryPrefixIsInProportion) {
     Reals weights(1 + (random() % 12));
     for (size_t i = 0; i < weights.size(); ++i) {
       // Fibonacci's ratio gives the deepest tree, and so the largest error.
-      weights[i] = trial % 2 == 0 ? std::pow(1.618, i) * (1 + (trial * 1e-3))
+      weights[i] = trial % 2 == 0 ? std::pow(std::numbers::phi, i) * (1 + (trial * 1e-3))
                                   : 1.0 + static_cast<double>(random() % 1000);
     }
     const double total = std::accumulate(weights.begin(), weights.end(), 0.0);

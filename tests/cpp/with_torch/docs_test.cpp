@@ -1,6 +1,7 @@
 // Runs the C++ blocks of the README and the docs, which CMake copies into doc_blocks.inc.
 #include "with_torch/fixtures.h"
 
+#pragma push_macro("assert")
 #undef assert
 #define assert(condition) EXPECT_TRUE(condition)  // NOLINT(readability-identifier-naming)
 
@@ -25,5 +26,6 @@ class Docs : public testing::Test {
 };
 
 #include "doc_blocks.inc"
+#pragma pop_macro("assert")
 
 }  // namespace

@@ -40,6 +40,11 @@ def racy_backward(context, gradient):
 racy.register_autograd(racy_backward)
 
 
+@torch.library.custom_op("planted::jitter", mutates_args=())
+def jitter(x: torch.Tensor) -> torch.Tensor:
+    return x + (fault == "jitter" and second)
+
+
 class Samples(torch.utils.data.Dataset):
     def __init__(self):
         names = [f"sample-{i}" for i in range(32)]
@@ -85,7 +90,7 @@ for epoch in range(2):  # noqa: B007
     ):
         if fault == "numpy":
             x = x * float(np.random.rand())
-        loss = nn.functional.cross_entropy(racy(model(x), "op"), y)  # The planted line.
+        loss = nn.functional.cross_entropy(racy(model(jitter(x)), "op"), y)  # The planted line.
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
