@@ -23,7 +23,6 @@ build_path := $(if $(filter /%,$(BUILD)),$(BUILD),$(CURDIR)/$(BUILD))
 export PATH := $(shell dirname "$(python)"):$(PATH)
 export PYTHONPATH := $(build_path)/site$(if $(PYTHONPATH),:$(PYTHONPATH))
 export SAMESTEP_BUILD := $(build_path)
-export SAMESTEP_TEST_DEVICE := $(DEVICE)
 export GLOO_SOCKET_IFNAME := lo
 # With relative paths, one compiler cache serves every clone.
 export CCACHE_BASEDIR := $(CURDIR)
@@ -64,14 +63,15 @@ build: $(dev_packages)
 
 test: build
 	"$(BUILD)/tests/cpp/samestep_plain_tests" --gtest_brief=1
-	"$(BUILD)/tests/cpp/samestep_tests"
+	CUDA_VISIBLE_DEVICES= "$(BUILD)/tests/cpp/samestep_tests"
 	$(run) -m pytest $$($(run) -c 'import xdist' 2> /dev/null && echo -n $(JOBS) --dist worksteal) \
 	  -m 'not install' $(PYTEST_FLAGS)
+	$(if $(filter cuda,$(DEVICE)),$(MAKE) test-gpu)
 
 test-gpu: $(dev_packages)
 	@$(run) -c 'import sys, torch; torch.cuda.is_available() or sys.exit(\
 	  f"make test-gpu needs a CUDA device, and torch {torch.__version__} finds none.")'
-	$(MAKE) build NCCL=ON
+	$(MAKE) build
 	SAMESTEP_REQUIRE_GPU=1 "$(BUILD)/tests/cpp/samestep_tests" --gtest_filter='Gpu*'
 	SAMESTEP_REQUIRE_GPU=1 $(run) -m pytest -m gpu
 

@@ -8,7 +8,14 @@ import sys
 import zlib
 from pathlib import Path
 
-from setuptools import Distribution, setup
+import setuptools
+
+if int(setuptools.__version__.split(".")[0]) < 77:
+    sys.exit(
+        f"samestep needs setuptools 77; got {setuptools.__version__}. "
+        'Run pip install "setuptools>=77" cmake ninja, and then this command again.'
+    )
+
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
@@ -39,7 +46,7 @@ def torch_version() -> str | None:
     return found.stdout.split(";")[0] if found.returncode == 0 else None
 
 
-class Binary(Distribution):  # type: ignore[misc]
+class Binary(setuptools.Distribution):  # type: ignore[misc]
     def has_ext_modules(self) -> bool:
         return True
 
@@ -88,7 +95,7 @@ class CMake(build_ext):  # type: ignore[misc]
 
 
 built_for = torch_version()
-setup(
+setuptools.setup(
     distclass=Binary,
     cmdclass={"build_ext": CMake, "bdist_wheel": AnyPython},
     install_requires=[f"torch=={built_for.split('+')[0]}" if built_for else "torch>=2.11", "numpy"],

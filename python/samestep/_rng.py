@@ -55,14 +55,14 @@ def _twister_of(generator: Any) -> torch.Tensor | None:
 
 def key_numpy_and_random(key: int, torch_too: bool = False) -> None:
     random.seed(key % 2**64)
-    words = _twister_of(np.random.get_bit_generator())
-    # For the twister, this only resets its position and its spare normal draw.
-    np.random.seed(key % 2**64 if words is None else 0)
-    _key_twisters(
-        key,
-        torch.empty(624, dtype=torch.int32, device="cpu") if words is None else words,
-        torch_too,
-    )
+    generator = np.random.get_bit_generator()
+    if (words := _twister_of(generator)) is not None:
+        np.random.seed(0)  # Only to reset its position and its spare normal draw.
+    else:
+        np.random.seed(key % 2**64)
+        np.random.set_bit_generator(generator)  # This drops the spare draw.
+        words = torch.empty(624, dtype=torch.int32, device="cpu")
+    _key_twisters(key, words, torch_too)
 
 
 def key_fetch(key: int) -> None:

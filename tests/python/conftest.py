@@ -10,10 +10,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [os.environ.get("PYTHONPATH"), str(ROOT / "tests/python"), str(ROOT / "scripts")])
 )
 os.environ.update(GLOO_SOCKET_IFNAME="lo", HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_OFFLINE="1")
-if (
-    os.environ.get("SAMESTEP_TEST_DEVICE", "cpu") == "cpu"
-    and "SAMESTEP_REQUIRE_GPU" not in os.environ
-):
+if "SAMESTEP_REQUIRE_GPU" not in os.environ:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 from torch.utils import data
 from torch.utils.data import DataLoader
 
@@ -186,6 +187,17 @@ def check_ddp_equals_one_big_batch():
     torch.nn.Sequential(wrapped).load_state_dict(torch.nn.Sequential(alone).state_dict())
 
 
+def check_fsdp_keeps_its_dropout_over_a_resume():
+    def losses(state):
+        loader, model = shuffled(Noisy(48), seed_steps=True), fully_shard(make_model())
+        loader.load_state_dict({**loader.state_dict(), **state})
+        return [loss_of(model, batch).item() for batch in loader]
+
+    assert losses({})[2:] == losses({"position": 8 * world()})
+    with pytest.raises(ValueError, match="FSDP"):
+        samestep.GradientReducer(fully_shard(make_model()))
+
+
 def check_sub_groups():
     # Ranks 0 and 2 are one tensor-parallel group: they hold the same place in their data groups.
     seen = gathered(flat(shuffled(16, 2, group=own_group(2))))
@@ -267,7 +279,15 @@ def test_ranks(ranks):
         check_ddp_equals_one_big_batch,
         check_dispatch,
     ]
-    on_ranks(ranks, *checks, *{2: [check_lanes], 3: [], 4: [check_lanes, check_sub_groups]}[ranks])
+    on_ranks(
+        ranks,
+        *checks,
+        *{
+            2: [check_lanes, check_fsdp_keeps_its_dropout_over_a_resume],
+            3: [],
+            4: [check_lanes, check_sub_groups],
+        }[ranks],
+    )
 
 
 def test_resume_on_other_numbers_of_ranks(tmp_path):

@@ -31,7 +31,8 @@ def test_the_code_runs(name, tmp_path, monkeypatch):
 
 def test_links_lead_somewhere():
     for page in PAGES.values():
-        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", prose):
             target = page.parent / path if path else page
             assert target.exists(), (page, path)
             if anchor:

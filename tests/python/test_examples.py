@@ -1,7 +1,7 @@
 import gzip
 import importlib.util
-import os
 import re
+import struct
 import sys
 from pydoc_data.topics import topics
 
@@ -14,7 +14,6 @@ from support import BUILD, ROOT, need, run, torchrun
 
 EXAMPLES = ROOT / "examples/python"
 TRAINER = BUILD / "examples/cpp/train"
-DEVICE = os.environ.get("SAMESTEP_TEST_DEVICE", "cpu")
 
 
 def digest(*command):
@@ -41,16 +40,14 @@ def test_the_demo_fails_when_digests_differ():
 
 
 def test_the_trainer_takes_gzip_no_warm_up_and_torchrun(digits, tmp_path):
-    flags = ["--data", digits, "--epochs", 1, "--warm-up", 0, "--device", DEVICE]
+    flags = ["--data", digits, "--epochs", 1, "--warm-up", 0]
     plain = run(TRAINER, *flags, "--out", tmp_path / "a").stdout
     assert "nan" not in plain
     for file in list(digits.iterdir()):
         file.with_name(f"{file.name}.gz").write_bytes(gzip.compress(file.read_bytes()))
         file.unlink()
-    ranks = 2 if DEVICE == "cpu" else 1
     assert (
-        run(*torchrun(ranks, "--no-python"), TRAINER, *flags, "--out", tmp_path / "b").stdout
-        == plain
+        run(*torchrun(2, "--no-python"), TRAINER, *flags, "--out", tmp_path / "b").stdout == plain
     )
     file.with_name(f"{file.name}.gz").write_bytes(
         file.with_name(f"{file.name}.gz").read_bytes()[:-40]
@@ -60,16 +57,16 @@ def test_the_trainer_takes_gzip_no_warm_up_and_torchrun(digits, tmp_path):
 
 
 @pytest.mark.gpu
-def test_the_trainers_repeat_on_a_gpu(digits, tmp_path):
-    for command in (
-        [TRAINER, "--data", digits, "--device", "cuda", "--out"],
-        [sys.executable, EXAMPLES / "any_world_size.py"],
-    ):
-        runs = [
-            [*command, tmp_path / f"{len(command)}{name}", *([2] if len(command) == 2 else [])]
-            for name in "ab"
-        ]
-        assert digest(*runs[0]) == digest(*runs[1])
+def test_the_trainers_repeat_on_a_gpu(tmp_path):
+    for split in ("train", "t10k"):  # Noise, so that it needs no scikit-learn.
+        for kind, shape in (("images-idx3", (300, 8, 8)), ("labels-idx1", (300,))):
+            header = struct.pack(f">HBB{len(shape)}I", 0, 8, len(shape), *shape)
+            values = bytes(torch.randint(10, shape).flatten().tolist())
+            (tmp_path / f"{split}-{kind}-ubyte").write_bytes(header + values)
+    cpp = [TRAINER, "--data", tmp_path, "--device", "cuda", "--out"]
+    assert digest(*cpp, tmp_path / "a") == digest(*cpp, tmp_path / "b")
+    python = [sys.executable, EXAMPLES / "any_world_size.py"]
+    assert digest(*python, tmp_path / "c", 2) == digest(*python, tmp_path / "d", 2)
 
 
 @pytest.mark.gpu

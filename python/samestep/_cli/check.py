@@ -28,6 +28,8 @@ def _say(message: str) -> None:
 
 
 def _wait(process: subprocess.Popen[bytes]) -> int:
+    """The command has a session of its own, so Ctrl-C and SIGTERM are passed on from here."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         return process.wait()
     except KeyboardInterrupt:
@@ -36,6 +38,7 @@ def _wait(process: subprocess.Popen[bytes]) -> int:
             process.wait(30)
         raise _NoVerdictError("it was interrupted") from None
     finally:
+        signal.signal(signal.SIGTERM, before)
         # A run that is stopped early leaves its loader's workers behind.
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)

@@ -1,5 +1,9 @@
 #include "order/plan.h"
 
+#include <cmath>
+#include <set>
+
+#include "distributed/tree.h"
 #include "support.h"
 
 namespace samestep {
@@ -81,6 +85,33 @@ TEST(Plan, MicroBatchesDoNotDependOnTheRanks) {
       }
       ASSERT_EQ(positions, range(50));
     }
+  }
+}
+
+TEST(Tree, HoldsFewNodesAndEndsInOneShape) {
+  const auto join = [](const std::string& a, const std::string& b) {
+    return "(" + a + " " + b + ")";
+  };
+  for (int64_t slots = 1; slots <= 70; ++slots) {
+    std::set<std::string> shapes;
+    for (int64_t ranks = 1; ranks <= 9; ++ranks) {
+      Tree<std::string> whole(slots);
+      for (int64_t rank = 0; rank < ranks; ++rank) {
+        Tree<std::string> own(slots);
+        const auto [begin, end] = run_of(slots, ranks, rank);
+        for (int64_t slot = begin; slot < end; ++slot) {
+          own.add({.begin = slot, .end = slot + 1}, std::to_string(slot), join);
+          ASSERT_LE(own.nodes().size(), (2 * std::log2(end - begin)) + 1);
+        }
+        for (const auto& node : own.nodes()) {
+          whole.add(node.run, node.value, join);
+        }
+      }
+      ASSERT_EQ(whole.nodes().size(), 1);
+      shapes.insert(whole.nodes()[0].value);
+    }
+    ASSERT_EQ(shapes.size(), 1);
+    ASSERT_TRUE(slots != 7 || shapes.contains("(((0 1) (2 3)) ((4 5) 6))"));
   }
 }
 
