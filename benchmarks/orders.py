@@ -133,14 +133,18 @@ def samplers() -> str:
             faster(f'whole epoch, "{order}"', runs[order][1], "accelerate", runs["accelerate"][1]),
             smaller(f'its memory, "{order}"', runs[order][2], peer, stock[2], most),
         ]
-    ours = fresh(_resume, "samestep")
+    return table(RATIOS, [*rows, *fresh(_indices)])
+
+
+def resume() -> str:
+    ours, rows = fresh(_resume, "samestep"), []
     for name, kind in (
         ("`skip_first_batches`", "accelerate"),
         ("`StatefulDataLoader`", "torchdata"),
     ):
         row = faster('resume at 90%, "stateless"', ours, name, fresh(_resume, kind))
         rows.append((*row[:-1], "10 ms" if ours < 0.01 else "10 ms, **missed**"))
-    return table(RATIOS, [*rows, *fresh(_indices)])
+    return table(RATIOS, rows)
 
 
 def _other_orders() -> list[tuple[str, str, str, str]]:

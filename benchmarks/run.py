@@ -30,6 +30,7 @@ def machine() -> str:
 
 SECTIONS = {
     "samplers": orders.samplers,
+    "resume": orders.resume,
     "other-orders": orders.other_orders,
     "scaling": orders.scaling,
     "loaders": loaders.python,
