@@ -50,6 +50,7 @@ struct Registry {
   std::atomic<bool> early_nccl_group = false;
   int lifts = 0;
   at::CallbackHandle callback = at::INVALID_CALLBACK_HANDLE;
+  bool sees_inputs = false;
   bool algorithms = false;
   bool warn_only = false;
   bool cudnn = false;
@@ -255,17 +256,24 @@ void refresh(Registry& all) {
   context.setDeterministicCuDNN(on || all.cudnn);
   context.setBenchmarkCuDNN(!on && all.benchmark);
   all.any_allowed = on && !all.guards.back()->options.allow.empty();
-  if (all.callback != at::INVALID_CALLBACK_HANDLE) {
-    at::removeCallback(std::exchange(all.callback, at::INVALID_CALLBACK_HANDLE));
-  }
-  if (!on) {
-    context.setDeterministicAlgorithms(all.algorithms, all.warn_only);
+  if (on && all.callback != at::INVALID_CALLBACK_HANDLE && audit == all.sees_inputs) {
+    all.apply_mode();
     return;
   }
-  all.apply_mode();
-  all.callback = at::addGlobalCallback(at::RecordFunctionCallback(enter_op, leave_op)
-                                           .needsInputs(audit)
-                                           .scopes({at::RecordScope::FUNCTION}));
+  // The new callback comes before the old one goes, so that no op on another thread slips between.
+  const at::CallbackHandle old = std::exchange(all.callback, at::INVALID_CALLBACK_HANDLE);
+  if (on) {
+    all.sees_inputs = audit;
+    all.callback = at::addGlobalCallback(at::RecordFunctionCallback(enter_op, leave_op)
+                                             .needsInputs(audit)
+                                             .scopes({at::RecordScope::FUNCTION}));
+    all.apply_mode();
+  } else {
+    context.setDeterministicAlgorithms(all.algorithms, all.warn_only);
+  }
+  if (old != at::INVALID_CALLBACK_HANDLE) {
+    at::removeCallback(old);
+  }
 }
 
 }  // namespace

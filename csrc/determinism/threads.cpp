@@ -2,13 +2,7 @@
 
 #include <ATen/Parallel.h>
 #include <ATen/TensorIterator.h>
-
-// Resolved at load time in the runtimes that torch brings, where it has them.
-extern "C" {
-__attribute__((weak, visibility("default"))) void omp_set_num_threads(int);
-// NOLINTNEXTLINE(readability-identifier-naming)
-__attribute__((weak, visibility("default"))) int MKL_Set_Num_Threads_Local(int);
-}
+#include <dlfcn.h>
 
 namespace samestep {
 
@@ -28,17 +22,22 @@ void for_stretches(const at::TensorBase& flat, int64_t grain,
 }
 
 int set_own_threads(int count) {
+  // From the runtimes that torch has loaded, where it has them.
+  static const auto set_omp =
+      reinterpret_cast<void (*)(int)>(dlsym(RTLD_DEFAULT, "omp_set_num_threads"));
+  static const auto set_mkl =
+      reinterpret_cast<int (*)(int)>(dlsym(RTLD_DEFAULT, "MKL_Set_Num_Threads_Local"));
   const int before = at::get_num_threads();
   if (count == before) {
     return before;
   }
-  if (omp_set_num_threads == nullptr) {
+  if (set_omp == nullptr) {
     at::set_num_threads(count);
     return before;
   }
-  omp_set_num_threads(count);
-  if (MKL_Set_Num_Threads_Local != nullptr) {
-    MKL_Set_Num_Threads_Local(count);
+  set_omp(count);
+  if (set_mkl != nullptr) {
+    set_mkl(count);
   }
   return before;
 }

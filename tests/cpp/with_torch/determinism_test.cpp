@@ -60,8 +60,8 @@ TEST(Guard, OverlapsAcrossThreads) {
   std::vector<std::thread> threads(4);
   for (std::thread& thread : threads) {
     thread = std::thread([] {
-      for (int i = 0; i < 50; ++i) {
-        const DeterministicGuard guard;
+      for (int i = 0; i < 500; ++i) {
+        const DeterministicGuard guard({.audit = i % 3 == 0});
         EXPECT_THROW(put(), c10::Error);
       }
     });
