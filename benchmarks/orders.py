@@ -137,7 +137,7 @@ def samplers() -> str:
 
 
 def resume() -> str:
-    ours, rows = fresh(_resume, "samestep"), []
+    ours, rows = sorted(fresh(_resume, "samestep") for _ in range(3))[1], []
     for name, kind in (
         ("`skip_first_batches`", "accelerate"),
         ("`StatefulDataLoader`", "torchdata"),
