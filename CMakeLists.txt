@@ -60,7 +60,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
 endif()
 if(SAMESTEP_SANITIZE)
   list(JOIN SAMESTEP_SANITIZE "," _sanitizers)
-  add_compile_options(-fsanitize=${_sanitizers} -fno-sanitize-recover=all -g1 -Og)
+  add_compile_options(-fsanitize=${_sanitizers} -fno-sanitize-recover=all -g1 -Og $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
   add_link_options(-fsanitize=${_sanitizers})
 endif()
 

@@ -64,7 +64,7 @@ build: $(dev_packages)
 test: build
 	"$(BUILD)/tests/cpp/samestep_plain_tests" --gtest_brief=1
 	CUDA_VISIBLE_DEVICES= "$(BUILD)/tests/cpp/samestep_tests"
-	$(run) -m pytest $$($(run) -c 'import xdist' 2> /dev/null && echo -n $(JOBS) --dist worksteal) \
+	$(run) -m pytest $$($(run) -c 'import xdist' 2> /dev/null && echo --numprocesses $(JOBS) --dist worksteal) \
 	  -m 'not install' $(PYTEST_FLAGS)
 	$(if $(filter cuda,$(DEVICE)),$(MAKE) test-gpu)
 

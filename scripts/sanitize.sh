@@ -15,7 +15,7 @@ ASAN_OPTIONS=$ASAN_OPTIONS:detect_leaks=0 \
 cmake --build "$build-tsan" -j "$JOBS" --target samestep_tests
 # LibTorch is not instrumented, so TSan cannot see its atomics. setarch keeps the address space in
 # the layout that older TSan runtimes expect.
-TSAN_OPTIONS="halt_on_error=1 ignore_noninstrumented_modules=1 suppressions=tests/cpp/tsan.supp" \
+TSAN_OPTIONS="halt_on_error=1 ignore_noninstrumented_modules=1" \
   OMP_NUM_THREADS=1 setarch -R \
   "$build-tsan/tests/cpp/samestep_tests" --gtest_brief=1 --gtest_filter='Loader.*:Guard.*:Trace.*'
 

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from numpy import ctypeslib
 from numpy.random import MT19937
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from samestep._checks import seed_of, signed
 from samestep._native import ops
@@ -55,12 +56,12 @@ def _twister_of(generator: Any) -> torch.Tensor | None:
 
 def key_numpy_and_random(key: int, torch_too: bool = False) -> None:
     random.seed(key % 2**64)
-    generator = np.random.get_bit_generator()
+    generator = get_bit_generator()
     if (words := _twister_of(generator)) is not None:
         np.random.seed(0)  # Only to reset its position and its spare normal draw.
     else:
         np.random.seed(key % 2**64)
-        np.random.set_bit_generator(generator)  # This drops the spare draw.
+        set_bit_generator(generator)  # This drops the spare draw.
         words = torch.empty(624, dtype=torch.int32, device="cpu")
     _key_twisters(key, words, torch_too)
 
