@@ -73,16 +73,16 @@ target_compile_definitions(samestep_internal INTERFACE FMT_HEADER_ONLY NDEBUG)
 target_compile_options(samestep_internal INTERFACE -ffp-contract=off)
 
 # The part that needs no torch. Tests and fuzzers link it directly.
-file(GLOB samestep_plain_sources CONFIGURE_DEPENDS csrc/order/*.cpp)
-foreach(_name IN ITEMS data/state determinism/launcher determinism/step_diff determinism/trace_diff
-                       determinism/trace_file determinism/trace_reader train/entry_file)
+file(GLOB samestep_plain_sources CONFIGURE_DEPENDS csrc/base/*.cpp csrc/order/*.cpp)
+foreach(_name IN ITEMS runtime/launch trace/step_diff trace/trace_diff trace/trace_file
+                       trace/trace_reader checkpoint/entry_file)
   list(APPEND samestep_plain_sources "${PROJECT_SOURCE_DIR}/csrc/${_name}.cpp")
 endforeach()
 add_library(samestep_plain OBJECT ${samestep_plain_sources})
 target_link_libraries(samestep_plain PUBLIC samestep_internal)
-set_source_files_properties(csrc/order/hash.cpp csrc/order/permutation.cpp csrc/order/torch_order.cpp
-                            csrc/distributed/tree_sum.cpp PROPERTIES COMPILE_OPTIONS -O3)
-set_source_files_properties(csrc/determinism/trace_file.cpp PROPERTIES
+set_source_files_properties(csrc/base/hash.cpp csrc/order/permutation.cpp csrc/order/torch_order.cpp
+                            csrc/reduce/tree_sum.cpp PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(csrc/trace/trace_file.cpp PROPERTIES
                             COMPILE_DEFINITIONS SAMESTEP_VERSION="${PROJECT_VERSION}")
 
 file(GLOB _sources CONFIGURE_DEPENDS csrc/*/*.cpp)
@@ -98,10 +98,10 @@ foreach(_source IN LISTS _sources)
   get_filename_component(_folder "${_folder}" NAME)
   set_source_files_properties("${_source}" PROPERTIES UNITY_GROUP ${_folder})
 endforeach()
-set_source_files_properties(csrc/determinism/settings.cpp PROPERTIES
+set_source_files_properties(csrc/runtime/settings.cpp PROPERTIES
                             COMPILE_DEFINITIONS SAMESTEP_TORCH_VERSION="${samestep_torch_version}")
 set_source_files_properties(csrc/distributed/gloo.cpp PROPERTIES COMPILE_DEFINITIONS USE_C10D_GLOO
-                            INCLUDE_DIRECTORIES "${PROJECT_SOURCE_DIR}/csrc/distributed/gloo_names")
+                            INCLUDE_DIRECTORIES "${PROJECT_SOURCE_DIR}/third_party")
 
 add_library(samestep SHARED $<TARGET_OBJECTS:samestep_plain> $<TARGET_OBJECTS:samestep_objects>)
 add_library(samestep::samestep ALIAS samestep)

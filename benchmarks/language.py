@@ -130,8 +130,7 @@ def packing() -> str:
                 [("one rank's packing and loading", *map(duration, by_ranks.values()))],
             ),
             f"The text has {tokens:,} tokens, which fill {fill:.2%} of the slots. Reading the file "
-            f"takes {duration(ours[0])} "
-            f"of each time, and tokenizing {duration(tokenizing)}. Planning 1e7 documents takes "
-            f"{duration(planning)} and {size(memory)}.",
+            f"takes {duration(ours[0])} of each time, and tokenizing {duration(tokenizing)}. "
+            f"Planning 1e7 documents takes {duration(planning)} and {size(memory)}.",
         ]
     )

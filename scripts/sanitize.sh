@@ -28,8 +28,8 @@ fmt=$(sed -n 's/^SAMESTEP_FMT_INCLUDE:PATH=//p' "$build-asan/CMakeCache.txt")
 mkdir -p "$fuzz"/{state,checkpoint,trace,idx,tmp}
 clang++ -std=c++20 -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
   -DFMT_HEADER_ONLY -DWITH_ZLIB -Iinclude -Icsrc -Iexamples/cpp -isystem "$fmt" \
-  tests/fuzz/readers.cpp examples/cpp/idx.cpp csrc/order/{error,hash,record}.cpp csrc/data/state.cpp \
-  csrc/determinism/{step_diff,trace_diff,trace_reader}.cpp csrc/train/entry_file.cpp -lz -o "$fuzz/readers"
+  tests/fuzz/readers.cpp examples/cpp/idx.cpp csrc/base/{error,hash,record}.cpp csrc/order/state.cpp \
+  csrc/trace/{step_diff,trace_diff,trace_reader}.cpp csrc/checkpoint/entry_file.cpp -lz -o "$fuzz/readers"
 cp tests/data/v1/state-*.json "$fuzz/state"
 cp tests/data/v1/*.samestep "$fuzz/checkpoint"
 cp tests/data/v1/trace-parted/*.jsonl "$fuzz/trace"

@@ -11,7 +11,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "samestep" / "clang-tidy"
-SEARCHED = ("include", "csrc", "csrc/distributed/gloo_names", "examples/cpp", "tests/cpp")
+SEARCHED = ("include", "csrc", "third_party", "examples/cpp", "tests/cpp")
 
 
 def own_includes(file: Path, found: set[Path]) -> set[Path]:

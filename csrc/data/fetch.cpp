@@ -3,10 +3,11 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <samestep/data/sample_generator.h>
 
-#include "determinism/generators.h"
-#include "determinism/threads.h"
-#include "order/error.h"
+#include "base/error.h"
 #include "order/key.h"
+#include "runtime/error_text.h"
+#include "runtime/generators.h"
+#include "runtime/threads.h"
 
 namespace samestep {
 namespace {
@@ -74,10 +75,8 @@ detail::AnyBatch fetch_keyed(detail::Source& source, const Job& job) {
   KeyedRequest request(job);
   try {
     return source.fetch(request);
-  } catch (const c10::Error& error) {
-    std::throw_with_nested(request.error(error.what_without_backtrace()));
   } catch (const std::exception& error) {
-    std::throw_with_nested(request.error(error.what()));
+    std::throw_with_nested(request.error(error_text(error)));
   } catch (...) {
     std::throw_with_nested(request.error("an exception of unknown type"));
   }

@@ -1,19 +1,18 @@
 #include "data/metrics.h"
 
+#include "base/error.h"
 #include "distributed/agreement.h"
-#include "order/error.h"
 
 namespace samestep {
 
-std::vector<int64_t> rows_to_keep(const Peers& peers, const std::optional<Handed>& last,
+std::vector<int64_t> rows_to_keep(const Handed& handed, const Group& group,
                                   const std::vector<int64_t>& rows, const std::string& form) {
-  const Handed handed = last.value_or(Handed{.epoch = -1, .position = -1});
   // Before any collective, since a rank with fewer batches would not join the last one.
   require(
-      handed.even || peers.size == 1,
+      handed.even || group.size() == 1,
       "gather_for_metrics: all {} ranks must get equally many batches, and in this pass they do "
       "not. Prepare the loader with even_batches on: its padding is dropped here.",
-      peers.size);
+      group.size());
   std::vector<int64_t> kept;
   std::string problem;
   for (const int64_t count : rows) {
@@ -30,16 +29,16 @@ std::vector<int64_t> rows_to_keep(const Peers& peers, const std::optional<Handed
   }
   Record fields;
   fields.add("epoch", handed.epoch).add("position", handed.position).add("the value's form", form);
-  const std::vector<Record> all =
-      agree(peers, "gather_for_metrics", fields.add("_problem", problem),
-            "Take the same batches, and gather the same, on every rank.");
-  require(last.has_value(),
+  const std::vector<std::string> problems =
+      agree(group, "gather_for_metrics", fields,
+            "Take the same batches, and gather the same, on every rank.", problem);
+  require(handed.epoch >= 0,
           "gather_for_metrics: the loader has handed out no batch yet. Call it inside the loop.");
-  for (size_t rank = 0; rank < all.size(); ++rank) {
-    require(all[rank].get("_problem").empty(),
+  for (size_t rank = 0; rank < problems.size(); ++rank) {
+    require(problems[rank].empty(),
             "gather_for_metrics: a padded batch needs one row for each sample; rank {} gave {}. "
             "Gather values for each sample, and reduce them afterwards.",
-            rank, all[rank].get("_problem"));
+            rank, problems[rank]);
   }
   return kept;
 }

@@ -1,16 +1,15 @@
 // Which of a rank's rows count towards a metric.
 #pragma once
 
-#include <optional>
-
-#include "distributed/peers.h"
+#include <samestep/distributed/group.h>
 
 namespace samestep {
 
 /// The batch or step that a loader handed out last.
 struct Handed {
-  int64_t epoch = 0;
-  int64_t position = 0;
+  /// -1 before the first batch.
+  int64_t epoch = -1;
+  int64_t position = -1;
   int64_t samples = 0;
   /// The samples before the padding.
   int64_t real = 0;
@@ -20,7 +19,7 @@ struct Handed {
 
 /// Collective. `rows` has the length of each value to gather, -1 for a scalar, and `form` describes
 /// the rest of their structure. Returns how many rows to keep of each, or throws on every rank.
-std::vector<int64_t> rows_to_keep(const Peers& peers, const std::optional<Handed>& last,
+std::vector<int64_t> rows_to_keep(const Handed& handed, const Group& group,
                                   const std::vector<int64_t>& rows, const std::string& form);
 
 }  // namespace samestep

@@ -1,8 +1,8 @@
 #include <ATen/ops/stack.h>
 #include <samestep/data/packed.h>
 
+#include "base/error.h"
 #include "data/packed_rows.h"
-#include "order/error.h"
 
 namespace samestep {
 

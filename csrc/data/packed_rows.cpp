@@ -5,8 +5,8 @@
 
 #include <numeric>
 
-#include "determinism/digests.h"
-#include "order/error.h"
+#include "base/error.h"
+#include "runtime/tensor_digest.h"
 
 namespace samestep {
 

@@ -1,8 +1,8 @@
+#include "base/error.h"
 #include "data/loader_core.h"
-#include "determinism/digests.h"
-#include "determinism/recorder.h"
-#include "order/error.h"
 #include "order/key.h"
+#include "runtime/tensor_digest.h"
+#include "trace/recorder.h"
 
 namespace samestep {
 namespace {
@@ -11,27 +11,16 @@ class PrefetchingPass final : public detail::Pass {
  public:
   PrefetchingPass(std::shared_ptr<LoaderCore> core, const Layout& layout, bool steps)
       : core_(std::move(core)), steps_(steps), plan_(layout, 0, 0) {
-    const bool evaluation = !steps && core_->info().name == "sequential";
-    if (const auto start = core_->cursor().begin_pass(/*rewind=*/evaluation)) {
-      start_at(*start);
-    }
+    start(core_->progress->begin_pass(steps));
   }
 
   bool done() override {
-    if (over_) {
-      return true;
-    }
-    Cursor& cursor = core_->cursor();
-    if (cursor.place() != expected_ || core_->seed != seed_) {
-      // Someone else moved the cursor. What was fetched ahead would repeat or skip samples.
-      if (cursor.next().epoch != epoch_) {
-        return over_ = true;
-      }
-      start_at(cursor.next());
-    }
-    if (next_ == length_) {
-      cursor.advance({.epoch = epoch_, .position = plan_.size(), .ended = true});
-      over_ = true;
+    Progress& progress = *core_->progress;
+    while (!over_ && (next_ == length_ || !progress.owns(leg_.id))) {
+      // A rank that has no batch in a short last step still reaches the epoch's end with the
+      // others. If the cursor was moved under this leg, advance() changes nothing.
+      progress.advance(leg_.id, plan_.size(), /*ended=*/true);
+      start(progress.follow(leg_.epoch));
     }
     return over_;
   }
@@ -39,13 +28,13 @@ class PrefetchingPass final : public detail::Pass {
   Step<detail::AnyBatch> take() override {
     require<std::out_of_range>(!done(), "samestep: the pass has ended. Call begin() for the next.");
     const Layout& layout = plan_.layout();
-    Step<detail::AnyBatch> step{{.epoch = epoch_,
+    Step<detail::AnyBatch> step{{.epoch = leg_.epoch,
                                  .position = plan_.position(next_),
                                  .slots = layout.slots,
                                  .ranks = layout.ranks,
                                  .rank = layout.rank},
                                 {}};
-    Handed handed{.epoch = epoch_, .position = step.position, .even = steps_ || plan_.even()};
+    Handed handed{.epoch = leg_.epoch, .position = step.position, .even = steps_ || plan_.even()};
     try {
       for (const Part& part : plan_.parts(next_)) {
         submit_ahead();
@@ -57,7 +46,7 @@ class PrefetchingPass final : public detail::Pass {
             {.slot = part.slot,
              .position = part.position,
              .samples = samples,
-             .key = make_key(Purpose::Step, seed_, epoch_, part.position)});
+             .key = make_key(Purpose::Step, leg_.seed, leg_.epoch, part.position)});
         handed.samples += samples;
         handed.real += part.real == part.count ? samples : part.real;
       }
@@ -66,39 +55,37 @@ class PrefetchingPass final : public detail::Pass {
         core_->to_device(batch);
       }
     } catch (...) {
-      start_at(core_->cursor().next());  // Another try gets the same step.
+      start(core_->progress->follow(leg_.epoch));  // Another try gets the same step.
       throw;
     }
     const int64_t end = plan_.end(next_++);
-    expected_ = {.epoch = epoch_, .position = end, .ended = end == plan_.size()};
-    core_->cursor().advance(expected_);
+    core_->progress->advance(leg_.id, end, end == plan_.size());
     core_->last = handed;
     submit_ahead();
     return step;
   }
 
  private:
-  void start_at(const Place& place) {
+  /// Drops what was fetched ahead, and plans the rest of the epoch. Without a leg the pass is over.
+  void start(const std::optional<Leg>& leg) {
     tickets_.clear();
-    order_.reset();
-    epoch_ = place.epoch;
-    seed_ = core_->seed;
-    expected_ = core_->cursor().place();
-    order_ = core_->open(epoch_);
-    plan_ = Plan(plan_.layout(), core_->info().size, place.position);
-    length_ = steps_ ? plan_.steps() : plan_.steps_of(plan_.layout().rank);
-    next_ = submitted_ = 0;
-    over_ = false;
+    over_ = !leg;
+    if (leg) {
+      leg_ = *leg;
+      reader_ = core_->reader(leg_.seed, leg_.epoch);
+      plan_ = Plan(plan_.layout(), core_->info().size, leg_.start);
+      length_ = steps_ ? plan_.steps() : plan_.steps_of(plan_.layout().rank);
+      next_ = submitted_ = 0;
+    }
   }
 
   void submit_ahead() {
-    const Run run = run_of(plan_.layout().slots, plan_.layout().ranks, plan_.layout().rank);
+    const SlotRange own = slots_of(plan_.layout().slots, plan_.layout().ranks, plan_.layout().rank);
     // A whole step ahead at least, since the caller takes it at once.
-    const int64_t wanted = std::max(2 * core_->workers.threads(), run.end - run.begin);
-    while (run.end > run.begin && submitted_ < length_ && std::ssize(tickets_) < wanted) {
+    const int64_t wanted = std::max(2 * core_->workers.threads(), own.end - own.begin);
+    while (own.end > own.begin && submitted_ < length_ && std::ssize(tickets_) < wanted) {
       for (const Part& part : plan_.parts(submitted_)) {
-        tickets_.push_back(
-            core_->workers.submit(core_->job(*order_, epoch_, part.position, part.count)));
+        tickets_.push_back(core_->workers.submit(core_->job(*reader_, part.position, part.count)));
       }
       ++submitted_;
     }
@@ -113,17 +100,14 @@ class PrefetchingPass final : public detail::Pass {
       core_->workers.source().visit(
           batch, [&](const at::Tensor& tensor) { hash = absorb(hash, digest_any(tensor)); });
     }
-    recorder::batch(hash, Place{.epoch = step.epoch, .position = step.position});
+    recorder::batch(hash, Cursor{.epoch = step.epoch, .position = step.position});
   }
 
   std::shared_ptr<LoaderCore> core_;
   bool steps_;
   Plan plan_;
-  std::shared_ptr<EpochOrder> order_;
-  int64_t epoch_ = 0;
-  uint64_t seed_ = 0;
-  /// Where this pass left the cursor.
-  Place expected_;
+  Leg leg_;
+  std::shared_ptr<EpochReader> reader_;
   int64_t length_ = 0;
   int64_t next_ = 0;
   int64_t submitted_ = 0;

@@ -3,9 +3,9 @@
 #include <torch/serialize/input-archive.h>
 #include <torch/serialize/output-archive.h>
 
-#include "data/state_check.h"
 #include "data/steering.h"
 #include "data/tensor_orders.h"
+#include "order/epoch_reader.h"
 #include "order/plan.h"
 
 namespace samestep {
@@ -14,13 +14,13 @@ namespace {
 constexpr const char* kArchiveKey = "samestep_state";
 
 Layout layout_of(const ShardOptions& options, const OrderInfo& info) {
-  return batch_layout("BatchSamplerShard", rules_for("BatchSamplerShard", info.batched,
-                                                     {.batch_size = options.batch_size,
-                                                      .ranks = options.num_processes,
-                                                      .rank = options.process_index,
-                                                      .drop_last = options.drop_last,
-                                                      .even_batches = options.even_batches,
-                                                      .split_batches = options.split_batches}));
+  return batch_layout("BatchSamplerShard", {.batch_size = options.batch_size,
+                                            .ranks = options.num_processes,
+                                            .rank = options.process_index,
+                                            .drop_last = options.drop_last,
+                                            .even_batches = options.even_batches,
+                                            .split_batches = options.split_batches,
+                                            .batched = info.batched});
 }
 
 }  // namespace
@@ -40,13 +40,8 @@ void OrderSampler::reset(std::optional<size_t> new_size) {
       "reset: the size is part of the order; got {}, and the sampler's is {}. Make a new sampler.",
       new_size.value_or(0), dataset_size);
   const std::scoped_lock lock(steering_->mutex);
-  if (reading_.seed != steering_->seed || reading_.epoch != steering_->epoch) {
-    opened_.order.reset();
-  }
-  reading_ = {.begun = true,
-              .seed = steering_->seed,
-              .epoch = steering_->epoch,
-              .position = steering_->start};
+  EpochReader::reuse(reader_, order_, steering_->seed, steering_->epoch);
+  reading_ = {.begun = true, .position = steering_->start};
 }
 
 OrderSampler::Reading& OrderSampler::reading() {
@@ -57,11 +52,7 @@ OrderSampler::Reading& OrderSampler::reading() {
 }
 
 std::vector<size_t> OrderSampler::indices(int64_t position, int64_t count) {
-  if (!opened_.order) {
-    opened_.order = order_->open(reading_.seed, reading_.epoch);
-  }
-  std::vector<int64_t> found;
-  append_indices(*opened_.order, size(), position, count, found);
+  const std::vector<int64_t> found = reader_->read(position, count);
   return {found.begin(), found.end()};
 }
 
@@ -80,10 +71,9 @@ std::optional<std::vector<size_t>> OrderSampler::next(size_t batch_size) {
 
 void OrderSampler::save(torch::serialize::OutputArchive& archive) const {
   const std::scoped_lock lock(steering_->mutex);
-  State state = identity_of(order_->info(), steering_->seed);
-  state.epoch = steering_->epoch;
-  state.position = steering_->start;
-  archive.write(kArchiveKey, c10::IValue(state.to_json()));
+  Progress progress(order_->info().name, steering_->seed, steering_->explicit_seed);
+  progress.seek(steering_->start, size(), steering_->epoch);
+  archive.write(kArchiveKey, c10::IValue(progress.state(identity_of(order_->info())).to_json()));
 }
 
 void OrderSampler::load(torch::serialize::InputArchive& archive) {
@@ -92,23 +82,28 @@ void OrderSampler::load(torch::serialize::InputArchive& archive) {
           "load: the archive must hold {}, and does not. Load one that a samestep sampler saved.",
           kArchiveKey);
   const State state = State::from_json(json.toStringRef());
-  check_state(state, identity_of(order_->info(), state.seed), /*explicit_seed=*/false);
+  check_state(state, identity_of(order_->info()), state.seed);
   const std::scoped_lock lock(steering_->mutex);
+  // A seed that the load leaves as it was is not passed on: the loader may have replaced it with
+  // that of rank 0, and ranks that each load their own file must stay on one order.
+  steering_->for_followers([&](Progress& progress, bool takes_seed) {
+    const bool reseeds = takes_seed && state.seed != steering_->seed;
+    progress.seek(state.position, size(), state.epoch, reseeds ? state.seed : progress.seed());
+  });
   steering_->seed = state.seed;
   steering_->explicit_seed = true;
   steering_->epoch = state.epoch;
   steering_->start = state.position;
-  ++steering_->seeks;
   reading_.begun = false;
 }
 
 void OrderSampler::set_epoch(int64_t epoch) {
   in_range("set_epoch", "epoch", epoch, 0, kMaxSize);
   const std::scoped_lock lock(steering_->mutex);
+  steering_->for_followers([&](Progress& progress, bool) { progress.set_epoch(epoch); });
   if (std::exchange(steering_->epoch, epoch) != epoch) {
     steering_->start = 0;
   }
-  ++steering_->epochs_set;
   reading_.begun = false;
 }
 
@@ -116,7 +111,9 @@ void OrderSampler::seek(int64_t position) {
   in_range("seek", "position", position, 0, size());
   const std::scoped_lock lock(steering_->mutex);
   steering_->start = position;
-  ++steering_->seeks;
+  // A loader moves through the epochs by itself, so it knows which one the position is meant for.
+  steering_->for_followers(
+      [&](Progress& progress, bool) { steering_->epoch = progress.seek(position, size()); });
   reading_.begun = false;
 }
 

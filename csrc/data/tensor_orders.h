@@ -4,8 +4,8 @@
 #include <ATen/core/Tensor.h>
 #include <samestep/order/order.h>
 
-#include "determinism/digests.h"
-#include "order/error.h"
+#include "base/error.h"
+#include "runtime/tensor_digest.h"
 
 namespace samestep {
 

@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "order/error.h"
+#include "base/message.h"
+#include "runtime/error_text.h"
 
 namespace samestep {
 namespace {
@@ -36,30 +37,92 @@ std::string values_by_rank(const std::vector<Record>& all, const std::string& na
   return out + (values.size() > kShown ? "; and others" : "");
 }
 
-}  // namespace
+/// What a rank says of itself besides its fields.
+struct Status {
+  enum class Kind : int32_t {
+    Fine,
+    File,
+    Type,
+    Value,
+    Other
+  };  // NOLINT(performance-enum-size): no padding may travel.
+  Kind kind = Kind::Fine;
+  int32_t error_number = 0;
+};
 
-std::vector<Record> agree(const Peers& peers, std::string_view who, Record fields,
-                          std::string_view remedy) {
-  fields.add("call", std::string(who));
-  if (peers.size == 1) {
-    return {std::move(fields)};
+Status status_of(const std::exception& error) {
+  if (const auto* file = dynamic_cast<const FileError*>(&error)) {
+    return {.kind = Status::Kind::File, .error_number = file->code};
   }
+  if (dynamic_cast<const WrongType*>(&error) != nullptr) {
+    return {.kind = Status::Kind::Type};
+  }
+  const bool invalid = dynamic_cast<const std::invalid_argument*>(&error) != nullptr;
+  return {.kind = invalid ? Status::Kind::Value : Status::Kind::Other};
+}
+
+void throw_if_failed(const Status& status, const std::string& message, size_t rank) {
+  if (status.kind == Status::Kind::File) {
+    throw FileError(text("{} (on rank {})", message, rank), status.error_number);
+  }
+  require<WrongType>(status.kind != Status::Kind::Type, "{} (on rank {})", message, rank);
+  require(status.kind != Status::Kind::Value, "{} (on rank {})", message, rank);
+  require<std::runtime_error>(status.kind == Status::Kind::Fine, "{} (on rank {})", message, rank);
+}
+
+/// The one exchange behind agree() and fail_together(). A rank that failed sends its error's text
+/// as the payload.
+std::vector<std::string> confer(const Group& group, std::string_view who, Record fields,
+                                std::string_view remedy, const std::string& payload,
+                                Status status) {
+  Message own;
+  own.put(fields.add("call", std::string(who)).json()).put(std::vector{status}).put(payload);
   std::vector<Record> all;
-  for (const std::string& message : peers.exchange(fields.json())) {
-    all.push_back(message.starts_with('{') ? Record::parse(message) : Record());
+  std::vector<Status> statuses;
+  std::vector<std::string> payloads;
+  for (std::string& bytes : gather_messages(group, own.bytes)) {
+    Message message{.bytes = std::move(bytes)};
+    all.push_back(Record::parse(message.take()));
+    statuses.push_back(message.take<std::vector<Status>>().at(0));
+    payloads.push_back(message.take());
   }
   const std::string calls = values_by_rank(all, "call");
-  require(
-      calls.empty(),
-      "samestep: ranks must make the same collective call; got {}. Make the call on every rank, "
-      "not under `if rank == 0`.",
-      calls);
+  require(calls.empty(),
+          "samestep: ranks must make the same collective call; got {}. Make the call on every "
+          "rank, not under `if rank == 0`.",
+          calls);
+  for (size_t rank = 0; rank < all.size(); ++rank) {
+    throw_if_failed(statuses[rank], payloads[rank], rank);
+  }
   for (const Record::Field& field : all[0].fields()) {
-    const std::string values = field.name.starts_with('_') ? "" : values_by_rank(all, field.name);
+    const std::string values = values_by_rank(all, field.name);
     require(values.empty(), "{}: ranks must agree on {}; got {}. {}", who, field.name, values,
             remedy);
   }
-  return all;
+  return payloads;
+}
+
+}  // namespace
+
+std::vector<std::string> agree(const Group& group, std::string_view who, const Record& fields,
+                               std::string_view remedy, const std::string& payload) {
+  return group.size() == 1 ? std::vector{payload} : confer(group, who, fields, remedy, payload, {});
+}
+
+void fail_together(const Group& group, std::string_view who, const std::exception& error) {
+  confer(group, who, {}, "", error_text(error), status_of(error));
+}
+
+void together(const Group& group, std::string_view who, const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const std::exception& error) {
+    if (group.size() > 1) {
+      fail_together(group, who, error);
+    }
+    throw;
+  }
+  agree(group, who);
 }
 
 }  // namespace samestep

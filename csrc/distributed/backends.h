@@ -5,10 +5,11 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
-#include "determinism/launcher.h"
+#include "runtime/launch.h"
 
 namespace samestep {
 
+/// What the ranks of a new backend need to find each other.
 struct Meeting {
   c10::intrusive_ptr<c10d::Store> store;
   Launch launch;

@@ -1,126 +1,134 @@
 #include <ATen/Context.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
-#include <samestep/distributed/group.h>
 
-#include <atomic>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include "base/error.h"
 #include "distributed/agreement.h"
 #include "distributed/backends.h"
-#include "order/error.h"
+#include "distributed/launcher.h"
+#include "runtime/error_text.h"
+#include "runtime/tensor_digest.h"
+#include "runtime/unobserved.h"
 
 namespace samestep {
 namespace {
 
-at::Device choose_device(const std::optional<at::Device>& wanted, const Launch& launch) {
-  const auto& cuda = at::detail::getCUDAHooks();
-  const int64_t gpus = cuda.hasCUDA() ? cuda.deviceCount() : 0;
-  at::Device device = wanted.value_or(gpus > 0 ? at::kCUDA : at::kCPU);
-  if (device.is_cpu()) {
-    return at::kCPU;
-  }
-  require(device.is_cuda(),
-          "from_env: the device must be a CPU or CUDA one; got {}. Use one of those.",
-          device.str());
-  if (launch.ranks > 1) {
-    require_nccl();
-  }
-  const int64_t local_ranks = std::max(launch.local_ranks, launch.local_rank + 1);
-  const int64_t needed = device.has_index() ? device.index() + 1 : local_ranks;
-  require(needed <= gpus,
-          "from_env: each local rank needs a GPU of its own; got {} local ranks on {}, and {} "
-          "GPUs. Start fewer ranks here, or pass {{.device = torch::kCPU}}.",
-          local_ranks, device.str(), gpus);
-  if (!device.has_index()) {
-    device.set_index(static_cast<c10::DeviceIndex>(launch.local_rank));
-  }
-  at::globalContext().lazyInitDevice(at::kCUDA);
-  c10::impl::VirtualGuardImpl(at::kCUDA).setDevice(device);
-  return device;
-}
-
-void connect(Peers& peers, const Launch& launch, std::chrono::milliseconds timeout) {
-  static std::atomic<int> groups_made = 0;
-  const Rendezvous address = find_rendezvous(launch);
-  // torchrun's agent hosts the store, and keeps the keys of attempts that failed.
-  const bool hosted = env("TORCHELASTIC_USE_AGENT_STORE") == "True";
-  const std::string prefix =
-      text("samestep/{}/{}/", env("TORCHELASTIC_RESTART_COUNT").value_or("0"), groups_made++);
+void connect(Backends& backends, const Launch& launch, std::chrono::milliseconds timeout) {
+  const StoreChoice choice = choose_store();
   try {
     c10d::TCPStoreOptions options;
-    options.port = address.port;
-    options.isServer = launch.rank == 0 && !hosted;
+    options.port = choice.port;
+    options.isServer = choice.serves;
     options.waitWorkers = false;
     options.timeout = timeout;
     options.multiTenant = true;
-    const auto store = c10::make_intrusive<c10d::TCPStore>(address.host, options);
-    const auto meeting = [&](const char* backend) {
-      return Meeting{.store = c10::make_intrusive<c10d::PrefixStore>(prefix + backend, store),
+    const auto store = c10::make_intrusive<c10d::TCPStore>(choice.host, options);
+    const auto meeting = [&](const char* name) {
+      return Meeting{.store = c10::make_intrusive<c10d::PrefixStore>(choice.prefix + name, store),
                      .launch = launch,
                      .timeout = timeout};
     };
-    peers.host = share(make_gloo(meeting("gloo")));
-    if (peers.device.is_cuda()) {
-      peers.gpu = share(make_nccl(meeting("nccl"), peers.device));
+    backends.host = share(make_gloo(meeting("gloo")));
+    if (backends.device.is_cuda()) {
+      backends.gpu = share(make_nccl(meeting("nccl"), backends.device));
     }
   } catch (const std::exception& error) {
-    const auto* torch_error = dynamic_cast<const c10::Error*>(&error);
     fail<std::runtime_error>(
         "from_env: rank {} of {} did not meet its peers at {}:{} within the timeout of {} ms. "
-        "Check "
-        "that all ranks started, and MASTER_ADDR and MASTER_PORT. c10d says: {}",
-        launch.rank, launch.ranks, address.host, address.port, timeout.count(),
-        torch_error != nullptr ? torch_error->what_without_backtrace() : error.what());
+        "Check that all ranks started, and MASTER_ADDR and MASTER_PORT. c10d says: {}",
+        launch.rank, launch.ranks, choice.host, choice.port, timeout.count(), error_text(error));
   }
 }
 
 }  // namespace
 
-Group::Group(at::Device device) : peers_(std::make_shared<Peers>(Peers{.device = device})) {}
+Group::Group(at::Device device) : Group(Backends{.device = device}) {}
+
+Group::Group(Backends&& backends) : backends_(std::make_shared<Backends>(std::move(backends))) {}
 
 Group Group::from_env(const GroupOptions& options) {
   in_range("from_env", "timeout, in milliseconds,", options.timeout.count(), 1, int64_t{1} << 40);
   const Launch launch = find_launch().value_or(Launch{});
-  Peers peers{
-      .rank = launch.rank, .size = launch.ranks, .device = choose_device(options.device, launch)};
-  if (launch.ranks > 1) {
-    connect(peers, launch, options.timeout);
-    agree(peers, "from_env",
-          Record().add("the device type", c10::DeviceTypeName(peers.device.type())),
-          "Pass one .device on all ranks.");
+  if (launch.ranks > 1 && (options.device ? options.device->is_cuda() : gpu_count() > 0)) {
+    require_nccl();
   }
-  Group group;
-  group.peers_ = std::make_shared<Peers>(std::move(peers));
+  const at::Device device = choose_device("from_env", options.device);
+  require(device.is_cpu() || device.is_cuda(),
+          "from_env: the device must be a CPU or CUDA one; got {}. Use one of those.",
+          device.str());
+  if (device.is_cuda()) {
+    at::globalContext().lazyInitDevice(at::kCUDA);
+    c10::impl::VirtualGuardImpl(at::kCUDA).setDevice(device);
+  }
+  Backends backends{
+      .rank = launch.rank, .size = launch.ranks, .device = device.is_cpu() ? at::kCPU : device};
+  if (launch.ranks > 1) {
+    connect(backends, launch, options.timeout);
+  }
+  const Group group(std::move(backends));
+  agree(group, "from_env", Record().add("the device type", c10::DeviceTypeName(device.type())),
+        "Pass one .device on all ranks.");
   return group;
 }
 
 int64_t Group::rank() const {
-  return peers_->rank;
+  return backends_->rank;
 }
 
 int64_t Group::size() const {
-  return peers_->size;
+  return backends_->size;
 }
 
 at::Device Group::device() const {
-  return peers_->device;
+  return backends_->device;
 }
 
 void Group::barrier() const {
-  agree(*peers_, "barrier", {}, "");
+  agree(*this, "barrier");
 }
 
 void Group::broadcast(const at::Tensor& tensor, int64_t root) const {
-  peers_->broadcast({tensor}, in_range("broadcast", "root", root, 0, size() - 1));
-}
-
-void Group::all_reduce(const at::Tensor& tensor) const {
-  peers_->all_reduce(tensor);
+  broadcast_all(*this, {tensor}, in_range("broadcast", "root", root, 0, size() - 1));
 }
 
 at::Tensor Group::all_gather(const at::Tensor& rows) const {
-  return peers_->gather_rows("all_gather", rows.dim() == 0 ? rows.unsqueeze(0) : rows);
+  return gather_rows(*this, "all_gather", rows.dim() == 0 ? rows.unsqueeze(0) : rows);
+}
+
+at::Tensor gather_rows(const Group& group, std::string_view who, const at::Tensor& rows) {
+  if (group.size() == 1) {
+    return rows.detach();
+  }
+  const Unobserved unobserved;
+  std::vector<int64_t> shape = rows.sizes().vec();
+  shape[0] = 0;
+  const std::string form = describe(at::empty(shape, rows.scalar_type()));
+  std::vector<int64_t> counts;
+  for (const std::string& count :
+       agree(group, who, Record().add("a tensor's dtype and its sizes after the first", form),
+             "Pad the tensors to one shape.", std::to_string(rows.size(0)))) {
+    counts.push_back(std::stoll(count));
+  }
+  // The collective needs equally many bytes from each rank, so short ones are padded for the trip.
+  shape[0] = std::ranges::max(counts);
+  const at::Tensor padded = at::zeros(shape, rows.options());
+  padded.narrow(0, 0, rows.size(0)).copy_(rows.detach());
+  shape.insert(shape.begin(), group.size());
+  const at::Tensor all =
+      padded.numel() == 0
+          ? at::empty(shape, rows.options())
+          : gather_bytes(group, bytes_of(padded)).view(rows.scalar_type()).view(shape);
+  std::vector<at::Tensor> pieces;
+  pieces.reserve(counts.size());
+  for (const int64_t count : counts) {
+    pieces.push_back(all[std::ssize(pieces)].narrow(0, 0, count));
+  }
+  return at::cat(pieces);
 }
 
 }  // namespace samestep

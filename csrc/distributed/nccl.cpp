@@ -6,8 +6,8 @@ using Nccl = c10d::ProcessGroupNCCL;
 using Nccl = c10d::nccl2::ProcessGroupNCCL;
 #endif
 
-#include "determinism/gpu_setup.h"
 #include "distributed/backends.h"
+#include "guard/gpu_setup.h"
 
 namespace samestep {
 

@@ -1,5 +1,5 @@
+#include "base/error.h"
 #include "distributed/backends.h"
-#include "order/error.h"
 
 namespace samestep {
 

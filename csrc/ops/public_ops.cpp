@@ -1,13 +1,12 @@
 // torch.ops.samestep.indices and torch.ops.samestep.digest.
-#include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
-
 #include <samestep/order/order.h>
-#include "determinism/digests.h"
-#include "determinism/threads.h"
-#include "ops/translate.h"
-#include "order/error.h"
-#include "order/memory.h"
+
+#include "base/error.h"
+#include "base/memory.h"
+#include "ops/binding.h"
+#include "runtime/tensor_digest.h"
+#include "runtime/threads.h"
 
 namespace samestep::ops {
 namespace {
@@ -15,7 +14,7 @@ namespace {
 // NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher passes SymInt by value.
 at::Tensor fill_indices(const at::Tensor& /*anchor*/, c10::SymInt size, c10::SymInt seed,
                         c10::SymInt epoch, c10::SymInt start, c10::SymInt count,
-                        std::string_view name) {
+                        std::string_view name) try {
   const int64_t n = in_range("indices", "size", size.expect_int(), 1, kMaxSize);
   const int64_t e = in_range("indices", "epoch", epoch.expect_int(), 0, kMaxSize);
   const int64_t first = in_range("indices", "start", start.expect_int(), 0, n);
@@ -31,6 +30,8 @@ at::Tensor fill_indices(const at::Tensor& /*anchor*/, c10::SymInt size, c10::Sym
     order->open(bits, e)->fill(first + begin, end - begin, data + begin);
   });
   return out;
+} catch (const std::invalid_argument& error) {
+  throw c10::ValueError(error.what());
 }
 
 at::Tensor fake_indices(const at::Tensor& anchor, c10::SymInt /*size*/, c10::SymInt /*seed*/,
@@ -51,7 +52,11 @@ at::Tensor indices(c10::SymInt size, c10::SymInt seed, c10::SymInt epoch, c10::S
 // NOLINTEND(performance-unnecessary-value-param)
 
 at::Tensor digest_on_cpu(const at::Tensor& tensor) {
-  return at::full({}, static_cast<int64_t>(digest(tensor)), at::kLong);
+  return at::full({}, to_python(translate([&] { return digest(tensor); })), at::kLong);
+}
+
+at::Tensor digest_anywhere(const at::Tensor& tensor) {
+  return translate([&] { return digest_on_device(tensor); });
 }
 
 at::Tensor fake_digest(const at::Tensor& tensor) {
@@ -67,17 +72,16 @@ TORCH_LIBRARY(samestep, library) {
   library.def(("indices(" + arguments).c_str(), tags);
   library.impl("indices", c10::DispatchKey::CompositeImplicitAutograd, indices);
   library.def(("_indices(Tensor anchor, " + arguments).c_str(), tags);
-  library.impl("_indices", c10::DispatchKey::CPU, Translated<fill_indices>::call);
+  library.impl("_indices", c10::DispatchKey::CPU, fill_indices);
   library.impl("_indices", c10::DispatchKey::Meta, fake_indices);
 
   library.def("digest(Tensor tensor) -> Tensor", tags);
-  library.impl("digest", c10::DispatchKey::CPU, Translated<digest_on_cpu>::call);
-  library.impl("digest", c10::DispatchKey::CompositeExplicitAutograd,
-               Translated<digest_on_device>::call);
+  library.impl("digest", c10::DispatchKey::CPU, digest_on_cpu);
+  library.impl("digest", c10::DispatchKey::CompositeExplicitAutograd, digest_anywhere);
   library.impl("digest", c10::DispatchKey::Meta, fake_digest);
   library.impl("digest", c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
   // The CUDA path, on any device, so that it can be compared with the CPU's.
-  define<digest_on_device>(library, "_digest_on_device");
+  define(library, "_digest_on_device(Tensor tensor) -> Tensor", digest_on_device);
 }
 
 }  // namespace samestep::ops

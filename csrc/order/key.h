@@ -1,31 +1,11 @@
 // Keys: randomness as a pure function of seed, epoch, position and purpose. Not for cryptography.
 #pragma once
 
-#include <cstdint>
-#include <initializer_list>
+#include "base/hash.h"
 
 namespace samestep {
 
 __extension__ using Uint128 = unsigned __int128;
-
-inline constexpr uint64_t kGolden = 0x9E3779B97F4A7C15;
-
-/// The finalizer of SplitMix64 (Steele, Lea and Flood, 2014): a bijection on 64 bits.
-constexpr uint64_t mix(uint64_t x) {
-  x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9;
-  x = (x ^ (x >> 27)) * 0x94D049BB133111EB;
-  return x ^ (x >> 31);
-}
-
-/// Folds one more value into a hash.
-constexpr uint64_t absorb(uint64_t hash, uint64_t value) {
-  return mix((hash ^ value) + kGolden);
-}
-
-/// Word `index` of the SplitMix64 sequence that starts from `key`.
-constexpr uint64_t word(uint64_t key, uint64_t index) {
-  return mix(key + ((index + 1) * kGolden));
-}
 
 /// The numbers are part of format version 1.
 enum class Purpose : uint8_t {

@@ -6,7 +6,7 @@
 
 #include <queue>
 
-#include "order/hash.h"
+#include "base/hash.h"
 #include "order/permutation.h"
 #include "order/pointwise.h"
 #include "order/weights.h"

@@ -7,7 +7,7 @@
 #include <map>
 #include <numeric>
 
-#include "order/error.h"
+#include "base/error.h"
 
 namespace samestep {
 namespace {
@@ -17,7 +17,7 @@ size_t locate(const std::vector<int64_t>& totals, int64_t value) {
   return static_cast<size_t>(std::ranges::upper_bound(totals, value) - totals.begin()) - 1;
 }
 
-/// A stable counting sort of `items` by `group_of(place in items)`. Fills in each group's start.
+/// A stable counting sort of `items` by `group_of(index in items)`. Fills in each group's start.
 template <typename GroupOf>
 std::vector<int64_t> group_by(const std::vector<int64_t>& items, size_t groups, GroupOf group_of,
                               std::vector<int64_t>& starts) {

@@ -8,7 +8,7 @@
 #include <array>
 #include <bit>
 
-#include "order/key.h"
+#include "base/hash.h"
 
 namespace samestep {
 namespace {
@@ -70,7 +70,7 @@ int64_t Permutation::operator()(int64_t position) const {
 }
 
 void Permutation::fill(int64_t start, int64_t count, int64_t* out, Simd simd) const {
-  run_with(simd, [&] {
+  with_simd(simd, [&] {
     const int bits = low_bits_;
     const auto size = static_cast<int64_t>(size_);
     for (; count >= kBlock / 8; count -= kBlock, start += kBlock, out += kBlock) {

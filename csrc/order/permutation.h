@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "order/simd.h"
+#include "base/simd.h"
 
 namespace samestep {
 

@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "order/error.h"
-#include "order/memory.h"
+#include "base/error.h"
 
 namespace samestep {
 namespace {
@@ -12,9 +11,17 @@ constexpr int64_t kMaxSlots = int64_t{1} << 20;
 constexpr int64_t kMaxBatch = int64_t{1} << 40;
 
 void check_rules(std::string_view who, const ShardRules& rules) {
-  in_range(who, "batch_size", rules.batch_size, 1, kMaxBatch);
+  in_range(who, "batch_size", rules.batched ? 1 : rules.batch_size, 1, kMaxBatch);
   in_range(who, "num_processes", rules.ranks, 1, kMaxSlots);
   in_range(who, "process_index", rules.rank, 0, rules.ranks - 1);
+  require(!rules.batched || !rules.split_batches,
+          "{}: split_batches needs batches of one size; got a batch sampler whose sizes vary. "
+          "Leave split_batches off, so that whole batches are dealt.",
+          who);
+  require(rules.lanes % rules.ranks == 0,
+          "prepare: the number of ranks must divide lanes; got {0} ranks and {1} lanes. Use a "
+          "number of ranks that divides {1}, or start a new run with lanes={2}.",
+          rules.ranks, rules.lanes, ((rules.lanes / rules.ranks) + 1) * rules.ranks);
 }
 
 /// The multiples of `unit` on each side of `value`, as a remedy.
@@ -25,16 +32,6 @@ std::string multiples_near(int64_t value, int64_t unit) {
 
 }  // namespace
 
-ShardRules rules_for(std::string_view who, bool batched, ShardRules rules) {
-  require(
-      !batched || !rules.split_batches,
-      "{}: split_batches needs batches of one size; got a batch sampler whose sizes vary. Leave "
-      "split_batches off, so that whole batches are dealt.",
-      who);
-  rules.batch_size = batched ? 1 : rules.batch_size;
-  return rules;
-}
-
 Layout batch_layout(std::string_view who, const ShardRules& rules) {
   check_rules(who, rules);
   if (rules.split_batches && rules.batch_size % rules.ranks != 0) {
@@ -42,36 +39,50 @@ Layout batch_layout(std::string_view who, const ShardRules& rules) {
          who, rules.batch_size, rules.ranks, multiples_near(rules.batch_size, rules.ranks));
   }
   const Tail undropped = rules.even_batches ? Tail::Pad : Tail::Keep;
-  return {.batch_size = rules.batch_size / (rules.split_batches ? rules.ranks : 1),
+  return {.batch_size = rules.batch_positions() / (rules.split_batches ? rules.ranks : 1),
           .slots = rules.ranks,
           .ranks = rules.ranks,
           .rank = rules.rank,
           .tail = rules.drop_last ? Tail::Drop : undropped};
 }
 
-Layout step_layout(const ShardRules& rules, int64_t global_batch_size) {
+Layout loader_layout(ShardRules rules) {
+  rules.even_batches = rules.even_batches && rules.ranks > 1;
+  return batch_layout("prepare", rules);
+}
+
+Layout step_layout(const ShardRules& rules, std::optional<int64_t> global_batch_size,
+                   std::optional<int64_t> micro_batches) {
   check_rules("steps", rules);
   require(!rules.split_batches,
           "steps: split_batches would make the micro-batches depend on the number of ranks. "
           "Prepare the loader without it.");
-  in_range("steps", "global_batch_size", global_batch_size, 1, rules.batch_size * kMaxSlots);
-  if (global_batch_size % rules.batch_size != 0) {
-    fail("steps: global_batch_size must be a multiple of batch_size; got {} and {}. Use {}.",
-         global_batch_size, rules.batch_size, multiples_near(global_batch_size, rules.batch_size));
+  if (const int64_t size = global_batch_size.value_or(0); !micro_batches) {
+    require(!rules.batched,
+            "steps: a batch sampler has no global batch size; got {}. Call steps(micro_batches=S), "
+            "or in C++ steps({{.micro_batches = S}}).",
+            size);
+    in_range("steps", "global_batch_size", size, 1, rules.batch_size * kMaxSlots);
+    require(size % rules.batch_size == 0,
+            "steps: global_batch_size must be a multiple of batch_size; got {} and {}. Use {}.",
+            size, rules.batch_size, multiples_near(size, rules.batch_size));
+    micro_batches = size / rules.batch_size;
   }
-  return {.batch_size = rules.batch_size,
-          .slots = global_batch_size / rules.batch_size,
+  const int64_t slots = in_range("steps", "micro_batches", *micro_batches, 1, kMaxSlots);
+  if (rules.lanes > 0 && slots % rules.lanes != 0) {
+    fail(
+        "steps: lanes must divide the number of micro-batches; got {} lanes and {} "
+        "micro-batches. Use a global_batch_size of {}.",
+        rules.lanes, slots, ((slots / rules.lanes) + 1) * rules.lanes * rules.batch_size);
+  }
+  return {.batch_size = rules.batch_positions(),
+          .slots = slots,
           .ranks = rules.ranks,
           .rank = rules.rank,
           .tail = rules.drop_last ? Tail::Drop : Tail::Keep};
 }
 
-int64_t global_batch_of(const ShardRules& rules, int64_t micro_batches) {
-  check_rules("steps", rules);
-  return rules.batch_size * in_range("steps", "micro_batches", micro_batches, 1, kMaxSlots);
-}
-
-Run run_of(int64_t slots, int64_t ranks, int64_t rank) {
+SlotRange slots_of(int64_t slots, int64_t ranks, int64_t rank) {
   const auto edge = [&](int64_t r) { return ((r * slots) + ranks - 1) / ranks; };
   return {.begin = edge(rank), .end = edge(rank + 1)};
 }
@@ -84,19 +95,19 @@ Plan::Plan(const Layout& layout, int64_t size, int64_t start)
              layout.step_size()) {}
 
 int64_t Plan::steps_of(int64_t rank) const {
-  const Run run = run_of(layout_.slots, layout_.ranks, rank);
-  if (steps_ == 0 || run.begin == run.end) {
+  const SlotRange range = slots_of(layout_.slots, layout_.ranks, rank);
+  if (steps_ == 0 || range.begin == range.end) {
     return 0;
   }
-  const bool in_last =
-      layout_.tail == Tail::Pad || position(steps_ - 1) + (run.begin * layout_.batch_size) < size_;
+  const bool in_last = layout_.tail == Tail::Pad ||
+                       position(steps_ - 1) + (range.begin * layout_.batch_size) < size_;
   return in_last ? steps_ : steps_ - 1;
 }
 
 std::vector<Part> Plan::parts(int64_t step) const {
   std::vector<Part> parts;
-  const Run run = run_of(layout_.slots, layout_.ranks, layout_.rank);
-  for (int64_t slot = run.begin; slot < run.end; ++slot) {
+  const SlotRange range = slots_of(layout_.slots, layout_.ranks, layout_.rank);
+  for (int64_t slot = range.begin; slot < range.end; ++slot) {
     const int64_t first = position(step) + (slot * layout_.batch_size);
     const int64_t real = std::clamp<int64_t>(size_ - first, 0, layout_.batch_size);
     const int64_t count = layout_.tail == Tail::Pad ? layout_.batch_size : real;
@@ -107,21 +118,7 @@ std::vector<Part> Plan::parts(int64_t step) const {
   return parts;
 }
 
-void append_indices(EpochOrder& order, int64_t size, int64_t position, int64_t count,
-                    std::vector<int64_t>& out) {
-  require_memory("batch", count, sizeof(int64_t), "Ask for fewer indices at a time.");
-  while (count > 0) {
-    const int64_t first = position % size;
-    const int64_t taken = std::min(count, size - first);
-    const size_t held = out.size();
-    out.resize(held + static_cast<size_t>(order.width(first, taken)));
-    order.fill(first, taken, out.data() + held);
-    position += taken;
-    count -= taken;
-  }
-}
-
-int64_t replay_count(std::string_view who, const Layout& layout, int64_t size, int64_t position,
+int64_t replay_count(const Layout& layout, std::string_view who, int64_t size, int64_t position,
                      int64_t count) {
   const int64_t end = size + (layout.tail == Tail::Pad ? layout.step_size() - 1 : 0);
   require<std::out_of_range>(

@@ -23,35 +23,53 @@ struct Layout {
   int64_t step_size() const { return batch_size * slots; }
 };
 
+/// A loader's or a shard's options, as far as they decide who takes which positions.
 struct ShardRules {
+  /// Samples in a batch, as the caller gave it.
   int64_t batch_size = 1;
   int64_t ranks = 1;
   int64_t rank = 0;
   bool drop_last = false;
   bool even_batches = true;
   bool split_batches = false;
+  /// Whether a batch sampler makes the batches, in which case `batch_size` means nothing.
+  bool batched = false;
+  /// The number of a stream's lanes, or 0 if it has none.
+  int64_t lanes = 0;
+
+  /// The positions that a batch takes. Those of batch samplers and of lanes count whole batches.
+  int64_t batch_positions() const { return batched || lanes > 0 ? 1 : batch_size; }
 };
 
-/// Where a position is a whole batch, each rank takes one a step, and only whole batches are dealt.
-ShardRules rules_for(std::string_view who, bool batched, ShardRules rules);
+// The next three functions throw std::invalid_argument if the rules are out of range or contradict
+// each other.
 
-/// The layout of plain iteration. `who` names the caller in errors.
+/// The layout of a BatchSamplerShard. `who` names the caller in errors.
 Layout batch_layout(std::string_view who, const ShardRules& rules);
 
-/// The layout of steps(), which pads nothing.
-Layout step_layout(const ShardRules& rules, int64_t global_batch_size);
+/// The layout of plain iteration over a prepared loader. Unlike a shard, it pads nothing on one
+/// rank.
+Layout loader_layout(ShardRules rules);
 
-/// The global batch size of a step of so many micro-batches.
-int64_t global_batch_of(const ShardRules& rules, int64_t micro_batches);
+/// The layout of steps(), which pads nothing. Exactly one of the two sizes is given.
+Layout step_layout(const ShardRules& rules, std::optional<int64_t> global_batch_size,
+                   std::optional<int64_t> micro_batches = std::nullopt);
+
+/// The lane that fills `slot` of the step at `position`. In plain iteration the lanes take turns,
+/// whereas in steps() each lane has the same range of slots in every step.
+inline int64_t lane_of(const Layout& layout, int64_t lanes, bool steps, int64_t position,
+                       int64_t slot) {
+  return steps ? slot / (layout.slots / lanes) : (position + slot) % lanes;
+}
 
 /// Slots [begin, end).
-struct Run {
+struct SlotRange {
   int64_t begin = 0;
   int64_t end = 0;
 };
 
 /// A rank's slots. Rank 0 always has slot 0.
-Run run_of(int64_t slots, int64_t ranks, int64_t rank);
+SlotRange slots_of(int64_t slots, int64_t ranks, int64_t rank);
 
 /// One batch: `count` positions, of which the first `real` are not padding.
 struct Part {
@@ -88,13 +106,9 @@ class Plan {
   int64_t steps_;
 };
 
-/// Appends the indices of `count` positions. Positions from `size` on wrap to the order's start.
-void append_indices(EpochOrder& order, int64_t size, int64_t position, int64_t count,
-                    std::vector<int64_t>& out);
-
 /// Checks a request to see `count` positions again, and returns how many there are: the request is
 /// cut where the order ends, or where its padding does.
-int64_t replay_count(std::string_view who, const Layout& layout, int64_t size, int64_t position,
+int64_t replay_count(const Layout& layout, std::string_view who, int64_t size, int64_t position,
                      int64_t count);
 
 }  // namespace samestep

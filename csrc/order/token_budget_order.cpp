@@ -6,8 +6,8 @@
 #include <bit>
 #include <map>
 
-#include "order/error.h"
-#include "order/hash.h"
+#include "base/error.h"
+#include "base/hash.h"
 #include "order/key.h"
 #include "order/permutation.h"
 
@@ -77,11 +77,11 @@ class Batches final : public EpochOrder {
   void fill(int64_t start, int64_t count, int64_t* out) override {
     for (int64_t position = start; position < start + count; ++position) {
       const auto cut = line_.cuts.begin() + batches_(position);
-      for (int64_t place = cut[0]; place < cut[1]; ++place) {
-        const auto bucket = std::ranges::upper_bound(line_.buckets, place) - 1;
+      for (int64_t at = cut[0]; at < cut[1]; ++at) {
+        const auto bucket = std::ranges::upper_bound(line_.buckets, at) - 1;
         const Permutation shuffle(bucket[1] - bucket[0], make_key(Purpose::Bucket, seed_, epoch_,
                                                                   bucket - line_.buckets.begin()));
-        *out++ = line_.samples[static_cast<size_t>(bucket[0] + shuffle(place - bucket[0]))];
+        *out++ = line_.samples[static_cast<size_t>(bucket[0] + shuffle(at - bucket[0]))];
       }
     }
   }

@@ -7,7 +7,7 @@
 #include <optional>
 #include <random>
 
-#include "order/memory.h"
+#include "base/memory.h"
 
 namespace samestep {
 namespace {

@@ -3,9 +3,9 @@
 
 #include <algorithm>
 
-#include "order/error.h"
+#include "base/error.h"
+#include "base/memory.h"
 #include "order/key.h"
-#include "order/memory.h"
 #include "order/permutation.h"
 #include "order/pointwise.h"
 #include "order/torch_order.h"

@@ -7,7 +7,7 @@
 #include <limits>
 #include <numbers>
 
-#include "order/memory.h"
+#include "base/memory.h"
 #include "order/pointwise.h"
 #include "order/weights.h"
 

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <span>
 
-#include "order/error.h"
+#include "base/error.h"
 #include "order/key.h"
 
 namespace samestep {

@@ -3,6 +3,7 @@
 import operator
 import os
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,9 @@ MAX_SIZE = 2**62
 
 
 def _whole(who: str, name: str, value: Any) -> int:
-    try:
+    with suppress(TypeError):
         if not isinstance(value, bool):
             return operator.index(value)
-    except TypeError:
-        pass
     raise TypeError(f"{who}: {name} must be an integer; got {value!r:.80}. Pass an int.")
 
 
@@ -30,6 +29,11 @@ def integer(who: str, name: str, value: Any, low: int = 0, high: int = MAX_SIZE)
     return number
 
 
+def optional(who: str, name: str, value: Any, high: int = MAX_SIZE) -> int | None:
+    """None, or an integer from 1 to `high`."""
+    return None if value is None else integer(who, name, value, 1, high)
+
+
 def seed_of(who: str, name: str, value: Any) -> int:
     """Seeds count modulo 2^64."""
     return _whole(who, name, value) % 2**64
@@ -37,7 +41,7 @@ def seed_of(who: str, name: str, value: Any) -> int:
 
 def signed(value: int) -> int:
     """The same 64 bits, as the ops take them."""
-    return value - 2**64 if value >= 2**63 else value
+    return (value + 2**63) % 2**64 - 2**63
 
 
 def flag(who: str, name: str, value: Any) -> bool:
@@ -51,6 +55,22 @@ def choice(who: str, name: str, value: Any, allowed: Collection[str | None]) -> 
         raise ValueError(
             f"{who}: there is no {name} {value!r:.80}. Use {' or '.join(map(repr, allowed))}."
         )
+
+
+def keeps(dataset: Any, kind: type, *methods: str) -> bool:
+    """Whether it is a `kind` that has overridden none of the methods."""
+    kept = (getattr(type(dataset), name, None) is getattr(kind, name, None) for name in methods)
+    return isinstance(dataset, kind) and all(kept)
+
+
+def size_of(who: str, data: Any) -> int:
+    try:
+        return len(data)
+    except (TypeError, OverflowError) as error:
+        raise (TypeError if isinstance(error, TypeError) else ValueError)(
+            f"{who}: the data must have a len() of at most 2^62; got a {type(data).__name__}: "
+            f"{error}. Pass a map-style dataset or a range."
+        ) from None
 
 
 def path_of(who: str, value: Any) -> bytes:

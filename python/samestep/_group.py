@@ -1,9 +1,8 @@
 """The ranks that work together, and the device of this one."""
 
 import atexit
-import itertools
-import json
-import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from numbers import Real
@@ -14,65 +13,77 @@ import torch.distributed as dist
 
 from samestep._native import ops
 
-_groups_made = itertools.count()
-
 
 @dataclass(frozen=True)
-class Ranks:
+class Group:
+    """The ranks that work together. One process is a group of one."""
+
     rank: int = 0
     size: int = 1
-    #: None where there is nobody to talk to: alone, or with explicit ranks.
-    group: dist.ProcessGroup | None = None
+    #: None where there is nobody to talk to: alone, or with num_processes and process_index.
+    process_group: dist.ProcessGroup | None = None
 
     @property
     def name(self) -> str:
-        return "" if self.group is None else self.group.group_name
+        """What the ops know the group by."""
+        return "" if self.process_group is None else self.process_group.group_name
 
-    def agree(self, who: str, fields: dict[str, Any], remedy: str = "") -> list[dict[str, str]]:
-        """Collective. Fields whose names start with "_" may differ; all ranks' are returned."""
-        text = json.dumps({name: str(value) for name, value in fields.items()})
-        return [json.loads(record) for record in ops._agree(self.name, who, text, remedy)]
+    @property
+    def simulated(self) -> bool:
+        """Whether there are other ranks, but no way to talk to them."""
+        return self.size > 1 and self.process_group is None
+
+    def agree(self, who: str, fields: Mapping[str, Any], remedy: str, own: str = "") -> list[str]:
+        """Collective. Raises ValueError on all ranks unless their `fields` are equal.
+
+        Returns every rank's `own`, which may differ.
+        """
+        texts = {name: str(value) for name, value in fields.items()}
+        return ops._agree(self.name, who, texts, remedy, own)
+
+    @contextmanager
+    def failing_together(self, who: str, same_type: bool = True) -> Iterator[None]:
+        """If the block raises on this rank, the others raise in their next `agree(who, ...)`.
+
+        This rank keeps its own exception. The others get its text, as a TypeError or ValueError if
+        it was one and `same_type` is on, and else as a RuntimeError.
+        """
+        try:
+            yield
+        except Exception as error:
+            kind, text = (type(error).__name__, str(error)) if same_type else ("", "")
+            with suppress(Exception):
+                message = (text or repr(error)).encode(errors="backslashreplace")
+                ops._fail_together(self.name, who, kind, message)
+            raise
 
     def gather(self, value: Any) -> list[Any]:
         """Collective. Every rank's value."""
-        if self.group is None:
+        if self.process_group is None:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self.group)
+        dist.all_gather_object(values, value, group=self.process_group)
         return values
 
     def scatter(self, values: list[Any] | None) -> Any:
         """Collective. Rank r gets rank 0's `values[r]`."""
-        if self.group is None:
+        if self.process_group is None:
             assert values is not None
             return values[0]
         own: list[Any] = [None]
-        dist.scatter_object_list(own, values, dist.get_global_rank(self.group, 0), self.group)
+        dist.scatter_object_list(own, values, group=self.process_group, group_src=0)
         return own[0]
 
 
 def choose_device(wanted: Any) -> torch.device:
+    """This rank's device; csrc/distributed/launcher.h has the rule."""
     try:
-        device = torch.device(
-            wanted if wanted is not None else "cuda" if torch.cuda.is_available() else "cpu"
-        )
+        device = None if wanted is None else torch.device(wanted)
     except (RuntimeError, TypeError):
         raise ValueError(
             f"prepare: there is no device {wanted!r}. Use 'cpu', 'cuda' or 'cuda:0'."
         ) from None
-    if device.type != "cuda":
-        return device
-    gpus, launch = torch.cuda.device_count(), ops._launch()
-    index: int | None = device.index
-    needed = index + 1 if index is not None else max(launch[2] + 1, launch[3]) if launch else 1
-    if needed > gpus:
-        raise ValueError(
-            f"prepare: each local rank needs a GPU of its own; got {device}, which needs {needed} "
-            f"here, and {gpus} GPUs. Start fewer ranks, or pass device='cpu'."
-        )
-    if index is None:
-        index = launch[2] if launch else torch.cuda.current_device()
-    return torch.device("cuda", index)
+    return ops._choose_device("prepare", device)
 
 
 def timeout_of(timeout: Any) -> timedelta | None:
@@ -95,17 +106,11 @@ def _stop() -> None:
 def _start(rank: int, size: int, device: torch.device, timeout: timedelta) -> None:
     store: dist.Store = dist.HashStore()
     if size > 1:
-        host, port = ops._rendezvous()
-        # torchrun's agent hosts the store, and keeps the keys of attempts that failed.
-        hosted = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        serves = rank == 0 and not hosted
-        store = dist.PrefixStore(
-            f"samestep/python/{attempt}/{next(_groups_made)}",
-            dist.TCPStore(
-                host, port, None, serves, timeout, wait_for_workers=False, multi_tenant=True
-            ),
+        host, port, serves, prefix = ops._choose_store()
+        store = dist.TCPStore(
+            host, port, None, serves, timeout, wait_for_workers=False, multi_tenant=True
         )
+        store = dist.PrefixStore(prefix, store)
     backend = "gloo"
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -120,30 +125,24 @@ def join(
     group: Any = None,
     device: torch.device | None = None,
     timeout: timedelta | None = None,
-) -> Ranks:
+) -> Group:
     """The group's ranks, by default all. Under a launcher it starts torch's if there is none."""
     if group is None:
         if not dist.is_initialized() and (launch := ops._launch()):
-            _start(
-                launch[0],
-                launch[1],
-                device or choose_device(None),
-                timeout or timedelta(minutes=10),
-            )
+            _start(*launch, device or choose_device(None), timeout or timedelta(minutes=10))
         if not dist.is_initialized():
-            return Ranks()
+            return Group()
         group = dist.group.WORLD
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(
             f"{who}: group must be a process group that holds this rank; got {group!r}. Pass this "
             "rank's own."
         )
-    return Ranks(group.rank(), group.size(), group if group.size() > 1 else None)
+    return Group(group.rank(), group.size(), group if group.size() > 1 else None)
 
 
 def own_rank() -> tuple[int, int]:
     """This process's rank and the number of all, without starting anything."""
     if dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
-    rank, size, *_ = ops._launch() or (0, 1)
-    return rank, size
+    return ops._launch() or (0, 1)

@@ -1,17 +1,16 @@
 """The guard, as a context manager."""
 
-import json
 from collections.abc import Iterable
 from contextlib import ContextDecorator, ExitStack
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import torch
 import torch.distributed as dist
+from torch._ops import OpOverload, OpOverloadPacket
 
-from samestep._checks import choice, flag, integer
+from samestep._checks import choice, flag, optional
 from samestep._custom_ops import custom_ops_observed
-from samestep._native import classes, ops
+from samestep._native import FindingFields, GuardHandle, ops
 
 
 @dataclass(frozen=True)
@@ -31,9 +30,9 @@ def _nccl_group() -> int | None:
 
 
 def _op_name(op: Any) -> str:
-    if isinstance(op, torch._ops.OpOverload):
+    if isinstance(op, OpOverload):
         op = op.overloadpacket
-    name = op._qualified_op_name if isinstance(op, torch._ops.OpOverloadPacket) else op
+    name = op._qualified_op_name if isinstance(op, OpOverloadPacket) else op
     if not isinstance(name, str) or not name:
         raise TypeError(
             f"deterministic: allow must hold op names; got {op!r}. Pass 'aten::put_', say."
@@ -57,17 +56,15 @@ class deterministic(ContextDecorator):
         audit: bool = False,
     ) -> None:
         choice("deterministic", "mode", mode, ("error", "warn"))
-        alone = isinstance(allow, (str, torch._ops.OpOverloadPacket)) or not isinstance(
-            allow, Iterable
-        )
+        several = isinstance(allow, Iterable) and not isinstance(allow, (str, OpOverloadPacket))
         self._options = (
             mode == "warn",
-            None if threads is None else integer("deterministic", "threads", threads, 1, 4096),
-            [_op_name(op) for op in ([allow] if alone else allow)],
+            optional("deterministic", "threads", threads, 4096),
+            [_op_name(op) for op in (allow if several else [allow])],
             flag("deterministic", "audit", audit),
         )
-        self._open: list[tuple[Any, ExitStack]] = []
-        self._last_report: tuple[list[str], str] = ([], "The guard has not been entered.")
+        self._open: list[tuple[GuardHandle, ExitStack]] = []
+        self._last_report: tuple[list[FindingFields], str] = ([], "The guard has not been entered.")
 
     def __enter__(self) -> "deterministic":
         # Slow to import, so not before it is needed.
@@ -75,29 +72,28 @@ class deterministic(ContextDecorator):
 
         if _nccl_group() not in (None, *_guarded_groups):
             ops._note_nccl_group()
-        core, stack = classes._Guard(), ExitStack()
-        core.start(*self._options)
-        stack.callback(core.stop)
+        handle, stack = ops._guard(*self._options), ExitStack()
+        stack.callback(handle.stop)
         stack.enter_context(config.patch(deterministic=True))
         if self._options[2]:  # `allow` may name one.
             stack.enter_context(custom_ops_observed())
-        self._open.append((core, stack))
+        self._open.append((handle, stack))
         return self
 
     def __exit__(self, *exception: object) -> None:
-        core, stack = self._open.pop()
-        self._last_report = core.report()
+        handle, stack = self._open.pop()
+        self._last_report = handle.report()
         if (group := _nccl_group()) is not None:
             _guarded_groups.add(group)
         stack.close()
 
-    def _report(self) -> tuple[list[str], str]:
+    def _report(self) -> tuple[list[FindingFields], str]:
         return self._open[0][0].report() if self._open else self._last_report
 
     @property
     def findings(self) -> list[Finding]:
         """Each offending op once, from any thread. They stay after the guard has ended."""
-        return [Finding(**json.loads(finding)) for finding in self._report()[0]]
+        return [Finding(*fields) for fields in self._report()[0]]
 
     def __str__(self) -> str:
         return self._report()[1].rstrip("\n")

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from samestep._group import Ranks
+from samestep._group import Group
 
 
 class _SameKeys(DistributedDataParallel):
@@ -31,12 +31,12 @@ class _SameKeys(DistributedDataParallel):
 
 
 def prepare_model(
-    model: nn.Module, ranks: Ranks, device: torch.device, ddp_kwargs: Mapping[str, Any]
+    model: nn.Module, group: Group, device: torch.device, ddp_kwargs: Mapping[str, Any]
 ) -> nn.Module:
     model = model.to(device)
-    if ranks.group is None or not any(p.requires_grad for p in model.parameters()):
+    if group.process_group is None or not any(p.requires_grad for p in model.parameters()):
         return model
-    defaults: dict[str, Any] = {"process_group": ranks.group}
+    defaults: dict[str, Any] = {"process_group": group.process_group}
     if device.type == "cuda":
         defaults["device_ids"] = [device.index]
     return _SameKeys(model, **{**defaults, **ddp_kwargs})

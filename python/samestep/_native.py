@@ -1,9 +1,16 @@
-"""Loads the C++ library, if it was built for this torch."""
+"""The one door to the C++ library. It loads the library, and declares the types of its ops.
 
+A test compares each declaration here with the schema that the library registers. Seeds, keys and
+digests cross as signed 64-bit integers. A process group crosses as its name, which is empty for a
+group of one. `who` is the name of the public function that an error is reported for.
+"""
+
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Protocol, cast
 
 import torch
+from torch import Tensor
 
 _LIB = Path(__file__).parent / "lib"
 _REBUILD = "pip install --no-build-isolation --no-cache-dir --force-reinstall --no-deps SOURCE"
@@ -26,5 +33,261 @@ if _built_for != str(torch.__version__):
     )
 torch.ops.load_library(library_path)
 
-ops: Any = torch.ops.samestep
-classes: Any = torch.classes.samestep
+#: Text that may also be bytes, as a path must be if it is not valid UTF-8.
+Text = str | bytes
+Tensors = Sequence[Tensor]
+#: The name of each part of a module, with its form; see csrc/checkpoint/fit.h.
+Forms = list[tuple[str, str]]
+#: A layout's batch_size, slots, ranks, rank and tail.
+LayoutFields = tuple[int, int, int, int, int]
+#: A leg's id, seed, epoch and start.
+LegFields = tuple[int, int, int, int]
+#: A finding's op, reason, count and advice.
+FindingFields = tuple[str, str, int, str]
+
+
+class OrderHandle(Protocol):
+    """An order; see include/samestep/order/order.h."""
+
+    def info(self) -> tuple[str, int, str, int, bool]:
+        """Its name, size, digest and dataset size, and whether a position is a whole batch."""
+
+    def read(self, seed: int, epoch: int, spans: Tensor) -> tuple[Tensor, list[int]]:
+        """The indices of each row of `spans`, a position and a count, and where each row ends."""
+
+
+class PackingHandle(Protocol):
+    """A plan of packed rows; see include/samestep/order/packing.h."""
+
+    def rows(self) -> int:
+        """The number of rows."""
+
+    def tokens(self) -> int:
+        """The tokens in all rows."""
+
+    def segments(self, rows: list[int]) -> Tensor:
+        """The document, offset and length of each segment of these rows."""
+
+    def fill(self, rows: list[int], tokens: Tensors, which: Tensor, starts: Tensor) -> list[Tensor]:
+        """The rows' four columns. Segment i's document starts at `tokens[which[i]][starts[i]]`."""
+
+
+class RulesHandle(Protocol):
+    """The options that decide who takes which positions; see csrc/order/plan.h."""
+
+    def batch_layout(self, who: str) -> LayoutFields:
+        """The layout of a shard."""
+
+    def loader_layout(self) -> LayoutFields:
+        """The layout of plain iteration over a prepared loader."""
+
+    def step_layout(self, global_batch_size: int | None, micro_batches: int | None) -> LayoutFields:
+        """The layout of steps(), from one of the two sizes."""
+
+    def agree(self, group: str, seed: int, explicit_seed: bool, others: dict[str, str]) -> int:
+        """Collective. Checks that all ranks have these options, and returns rank 0's seed."""
+
+
+class LayoutHandle(Protocol):
+    """The shape of a step; see csrc/order/plan.h. A pass covers positions `start` to `size`."""
+
+    def count_steps(self, size: int, start: int) -> tuple[int, int, bool]:
+        """All steps, those in which this rank has a part, and whether all ranks have as many."""
+
+    def plan_steps(self, size: int, start: int, first: int, count: int) -> tuple[Tensor, Tensor]:
+        """Each step's position, end and number of parts, and then the fields of all those parts."""
+
+    def count_replay(self, who: str, size: int, position: int, count: int) -> int:
+        """Checks a request to see `count` positions again, and returns how many there are."""
+
+    def lanes_at(self, lanes: int, steps: bool, position: int) -> list[tuple[int, int]]:
+        """Each of this rank's slots in the step at `position`, with the lane that fills it."""
+
+
+class ProgressHandle(Protocol):
+    """A loader's seed and cursor. csrc/order/progress.h describes each method.
+
+    A cursor is an epoch and a position. `order`, `size` and `digest` identify the loader's order.
+    """
+
+    def seed(self) -> int: ...
+    def cursor(self) -> tuple[int, int]: ...
+    def next(self) -> tuple[int, int]: ...
+    def state(self, order: str, size: int, digest: str) -> str: ...
+    def begin_pass(self, steps: bool) -> LegFields | None: ...
+    def owns(self, leg: int) -> bool: ...
+    def advance(self, leg: int, position: int, ended: bool) -> None: ...
+    def follow(self, epoch: int) -> LegFields | None: ...
+    def set_epoch(self, epoch: int) -> None: ...
+    def seek(self, position: int, size: int) -> None: ...
+    def seed_after(self, state: str) -> int: ...
+    def check(self, state: str, order: str, size: int, digest: str) -> None: ...
+    def load(self, state: str, global_batch: int) -> None: ...
+    def global_batch(self) -> int: ...
+    def use_global_batch(self, size: int) -> str | None: ...
+
+
+class HandedHandle(Protocol):
+    """The batch or step that a loader handed out last; see csrc/data/metrics.h."""
+
+    def rows_to_keep(self, group: str, rows: list[int], form: str) -> list[int]:
+        """Collective. For values of so many rows each, how many of those are not padding."""
+
+
+class ReductionHandle(Protocol):
+    """The steps of a GradientReducer. csrc/reduce/reduction.h describes each method."""
+
+    def begin(
+        self,
+        group: str,
+        epoch: int,
+        position: int,
+        slots: int,
+        ranks: int,
+        rank: int,
+        slot_keys: list[tuple[int, int]],
+        parameters: Tensors,
+        buffers: Tensors,
+    ) -> None: ...
+    def enter(self) -> None: ...
+    def leave(self, loss: Tensor, weight: float) -> None: ...
+    def finish(self, group: str) -> Tensor: ...
+    def abandon(self, group: str, reason: str | None) -> None: ...
+    def bytes_sent(self) -> int: ...
+
+
+class CheckpointHandle(Protocol):
+    """A checkpoint's entries; see csrc/checkpoint/entries.h and fit.h."""
+
+    def write(
+        self, group: str, path: Text, texts: dict[str, str], tensors: dict[str, Tensor]
+    ) -> tuple[int, str]:
+        """Collective. Returns an errno, which is 0 after success, and its message."""
+
+    def read(self, group: str, path: Text) -> tuple[int, str]:
+        """Collective. Returns an errno, which is 0 after success, and its message."""
+
+    def contents(self) -> tuple[dict[str, str], dict[str, Tensor]]:
+        """The entries that hold JSON, and those that hold tensors."""
+
+    def object_entry(self, name: str) -> str:
+        """The name of the object's entry. Raises ValueError if it has none."""
+
+    def note_loader(self, name: str, batch_size: int, batched: bool, lanes: int) -> None:
+        """Adds a loader's batch size to the settings that are saved, or compared."""
+
+    def changed_settings(self) -> list[str]:
+        """A warning for each setting that the checkpoint records differently."""
+
+
+class GuardHandle(Protocol):
+    """A guard that is on; see include/samestep/determinism/guard.h."""
+
+    def report(self) -> tuple[list[FindingFields], str]:
+        """The findings, and the same as a table."""
+
+    def stop(self) -> None:
+        """Ends the guard, after which it reports nothing."""
+
+
+class TraceHandle(Protocol):
+    """A trace that is being written; see csrc/trace/recorder.h."""
+
+    def close(self) -> None:
+        """Ends the trace."""
+
+
+class Ops(Protocol):
+    """The private ops in `torch.ops.samestep`. Each comment names the file that defines them."""
+
+    # csrc/ops/order_ops.cpp
+    def _sequential(self, size: int) -> OrderHandle: ...
+    def _random(
+        self, size: int, replacement: bool, num_samples: int | None, order: str
+    ) -> OrderHandle: ...
+    def _weighted(self, weights: Tensor, num_samples: int, replacement: bool) -> OrderHandle: ...
+    def _mixture(self, sizes: Tensor, weights: Tensor, num_samples: int) -> OrderHandle: ...
+    def _token_budget(self, lengths: Tensor, max_tokens: int) -> OrderHandle: ...
+    def _packing(self, lengths: Tensor, length: int, strategy: str) -> PackingHandle: ...
+    def _key(self, purpose: int, seed: int, epoch: int, position: int, slot: int) -> int: ...
+    def _batch_keys(
+        self, seed: int, epoch: int, position: int, count: int, batched: bool
+    ) -> list[int]:
+        """The key of each of a batch's `count` samples, and then the batch's own."""
+
+    # csrc/ops/loader_ops.cpp. A state crosses as its JSON.
+    def _rules(
+        self,
+        batch_size: int,
+        ranks: int,
+        rank: int,
+        drop_last: bool,
+        even_batches: bool,
+        split_batches: bool,
+        batched: bool,
+        lanes: int,
+    ) -> RulesHandle: ...
+    def _layout(
+        self, batch_size: int, slots: int, ranks: int, rank: int, tail: int
+    ) -> LayoutHandle: ...
+    def _progress(self, order: str, seed: int, explicit_seed: bool) -> ProgressHandle: ...
+    def _agree_on_order(self, group: str, state: str, sample: str) -> None: ...
+    def _parse_state(self, state: str) -> str:
+        """The state with each field in its own type. Raises ValueError if it is damaged."""
+
+    # csrc/ops/group_ops.cpp
+    def _launch(self) -> tuple[int, int] | None:
+        """This process's rank and the number of ranks, if a launcher started it."""
+
+    def _choose_store(self) -> tuple[str, int, bool, str]:
+        """The host and port, whether this process serves the store, and a prefix for its keys."""
+
+    def _choose_device(self, who: str, wanted: torch.device | None) -> torch.device: ...
+    def _agree(
+        self, group: str, who: str, fields: dict[str, str], remedy: str, own: str
+    ) -> list[str]: ...
+    def _fail_together(self, group: str, who: str, kind: str, message: Text) -> None: ...
+    def _handed(
+        self, epoch: int, position: int, samples: int, real: int, even: bool
+    ) -> HandedHandle: ...
+    def _gather_rows(self, group: str, who: str, rows: Tensor) -> Tensor: ...
+
+    # csrc/ops/training_ops.cpp
+    def _reduction(self) -> ReductionHandle: ...
+    def _adopt_rank_0(self, group: str, parameters: Tensors, buffers: Tensors) -> None: ...
+    def _needs_backward(self, loss: Tensor, weight: float) -> bool: ...
+    def _checkpoint(self) -> CheckpointHandle: ...
+    def _check_name(self, who: str, name: Text) -> None: ...
+    def _check_module(self, name: str, saved: Forms, own: Forms) -> None: ...
+    def _loader_text(self, state: str, global_batch: int) -> str: ...
+
+    # csrc/ops/runtime_ops.cpp
+    def _key_twisters(self, key: int, numpy_words: Tensor, torch_too: bool) -> None: ...
+    def _key_generators(self, device: torch.device, key: int) -> None: ...
+    def _set_own_threads(self, count: int) -> int: ...
+    def _digest_all(self, tensors: Tensors, rest: str) -> int: ...
+    def _settings(self) -> str: ...
+    def _guard(
+        self, warn: bool, threads: int | None, allow: list[str], audit: bool
+    ) -> GuardHandle: ...
+    def _gpu_findings(
+        self, workspace: str | None, cuda_started: bool, early_nccl: bool
+    ) -> list[FindingFields]: ...
+    def _note_nccl_group(self) -> None: ...
+
+    # csrc/ops/trace_ops.cpp. `generators` holds the digest of each of Python's own.
+    def _trace(self, folder: Text | None, ops: bool, rank: int, ranks: int) -> TraceHandle:
+        """Without a folder, it opens the trace that `samestep check` asks for."""
+
+    def _trace_batch(self, digest: int, epoch: int | None, position: int) -> None: ...
+    def _trace_value(self, name: Text, digest: int) -> None: ...
+    def _trace_generators(self, generators: dict[str, str]) -> None: ...
+    def _begin_update(self, weights: Tensors, gradients: list[Tensor | None]) -> None: ...
+    def _end_update(self, weights: Tensors, generators: dict[str, str]) -> None: ...
+    def _compare_traces(
+        self, a: Text, b: Text, rerun: bool
+    ) -> tuple[int, str, str, int, int, int, str, str, str, str, list[str]]:
+        """The fields of a verdict."""
+
+
+ops = cast(Ops, torch.ops.samestep)

@@ -107,8 +107,7 @@ def digest(value: Any) -> int:
     tensors: list[torch.Tensor] = []
     words: list[str] = []
     _flatten(value, tensors, words, 0)
-    result: int = ops._digest_all(tensors, " ".join(words))
-    return result
+    return ops._digest_all(tensors, " ".join(words))
 
 
 def digest_text(value: Any) -> str:

@@ -15,10 +15,11 @@ from numpy import ctypeslib
 from numpy.random import MT19937
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
-from samestep._checks import seed_of, signed
+from samestep._checks import seed_of
 from samestep._native import ops
 
-_key_twisters = ops._key_twisters.default
+# This op runs for every sample. Calling its overload skips torch's search for one.
+_key_twisters = ops._key_twisters.default  # type: ignore[attr-defined]
 
 
 class Purpose(IntEnum):
@@ -37,8 +38,7 @@ current = _Current()
 
 def make_key(purpose: Purpose, seed: int, epoch: int, position: int, slot: int = 0) -> int:
     """As a signed integer, which is how keys cross to C++."""
-    key: int = ops._key(int(purpose), signed(seed), epoch, position, slot)
-    return key
+    return ops._key(int(purpose), seed, epoch, position, slot)
 
 
 @lru_cache(maxsize=1)
@@ -73,7 +73,7 @@ def key_fetch(key: int) -> None:
 
 
 def key_caller(device: torch.device, key: int) -> None:
-    ops._key_generators(str(device), key)
+    ops._key_generators(device, key)
     key_numpy_and_random(key)
 
 

@@ -3,7 +3,6 @@
 import atexit
 import ctypes
 import functools
-import json
 import os
 import random
 import sys
@@ -16,17 +15,16 @@ from typing import Any, Literal
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.optim.optimizer import (
-    Optimizer,
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook as after_each_step
+from torch.optim.optimizer import register_optimizer_step_pre_hook as before_each_step
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from samestep._checks import choice, path_of
 from samestep._custom_ops import custom_ops_observed
 from samestep._group import own_rank
-from samestep._native import classes, library_path, ops
+from samestep._loader.loader import observers
+from samestep._native import TraceHandle, library_path, ops
 from samestep._nested import digest, digest_text
 
 _LIBRARIES = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
@@ -40,20 +38,20 @@ def _locate() -> int | None:
         frame = frame.f_back
     if frame is None:
         return None
-    place = frame.f_code.co_filename, frame.f_lineno
-    if place not in _sources:
-        text = f"{place[0]}:{place[1]}".encode(errors="replace")
-        _sources[place] = ctypes.create_string_buffer(text)
-    return ctypes.addressof(_sources[place])
+    line = frame.f_code.co_filename, frame.f_lineno
+    if line not in _sources:
+        text = f"{line[0]}:{line[1]}".encode(errors="replace")
+        _sources[line] = ctypes.create_string_buffer(text)
+    return ctypes.addressof(_sources[line])
 
 
 _locator = ctypes.CFUNCTYPE(ctypes.c_void_p)(_locate)
 
 
-def _generators() -> str:
+def _generators() -> dict[str, str]:
     numpy_state = np.random.get_state(legacy=False)
     python_state = f"{hash(random.getstate()[1]):x}"  # Integers hash alike in every process.
-    return json.dumps({"numpy": digest_text(numpy_state), "random": python_state})
+    return {"numpy": digest_text(numpy_state), "random": python_state}
 
 
 def _weights(optimizer: Optimizer) -> list[torch.Tensor]:
@@ -74,23 +72,22 @@ class _Hooks:
         #: How deep in step() calls the outermost optimizer is: wrappers and subclasses nest them.
         self._depth = 0
 
-    def open(self, folder: bytes | None, level: str) -> Any:
-        core = classes._Trace()
-        core.open(folder, level == "op", *own_rank())
+    def open(self, folder: bytes | None, level: str) -> TraceHandle:
+        handle = ops._trace(folder, level == "op", *own_rank())
         self.traces += 1
         if self.traces == 1:
             self._install()
-        return core
+        return handle
 
-    def close(self, core: Any) -> None:
+    def close(self, handle: TraceHandle) -> None:
         self.traces -= 1
         if self.traces == 0:
             self._installed.close()
-        core.close()
+        handle.close()
 
-    def batch(self, batch: Any, place: list[int]) -> None:
+    def batch(self, batch: Any, epoch: int | None = None, position: int = 0) -> None:
         self._depth = 0
-        ops._trace_batch(digest(batch), place)
+        ops._trace_batch(digest(batch), epoch, position)
 
     def _install(self) -> None:
         stock_next = _BaseDataLoaderIter.__next__
@@ -98,16 +95,18 @@ class _Hooks:
         def traced_next(iterator: Any) -> Any:
             batch = stock_next(iterator)
             if not hasattr(iterator._dataset, "_samestep_server"):
-                self.batch(batch, [])
+                self.batch(batch)
             return batch
 
         set_locator = ctypes.CDLL(library_path).samestep_set_locator
         set_locator(_locator)
         _BaseDataLoaderIter.__next__ = traced_next  # type: ignore[method-assign,assignment]
+        observers.append(self.batch)
+        self._installed.callback(observers.remove, self.batch)
         self._installed.callback(set_locator, None)
         self._installed.callback(setattr, _BaseDataLoaderIter, "__next__", stock_next)
-        self._installed.enter_context(register_optimizer_step_pre_hook(self._before_step))
-        self._installed.enter_context(register_optimizer_step_post_hook(self._after_step))
+        self._installed.enter_context(before_each_step(self._before_step))
+        self._installed.enter_context(after_each_step(self._after_step))
         self._installed.enter_context(custom_ops_observed())
         self._depth = 0
         ops._trace_generators(_generators())
@@ -157,28 +156,28 @@ class trace:
     ) -> None:
         choice("trace", "level", level, ("step", "op"))
         self._folder, self._level = path_of("trace", folder), level
-        self._cores: list[Any] = []
+        self._handles: list[TraceHandle] = []
 
     def __enter__(self) -> "trace":
-        self._cores.append(hooks.open(self._folder, self._level))
+        self._handles.append(hooks.open(self._folder, self._level))
         return self
 
     def __exit__(self, *exception: object) -> None:
-        hooks.close(self._cores.pop())
+        hooks.close(self._handles.pop())
 
     def record(self, name: str, value: Any) -> None:
         """Adds the digest of a tensor, a number or a nested value to this step."""
         if not isinstance(name, str):
             raise TypeError(f"record: name must be a str; got {name!r:.80}. Pass the name first.")
-        if not self._cores:
+        if not self._handles:
             raise RuntimeError("record: the trace is not open. Call it inside the with block.")
         ops._trace_value(name.encode(errors="replace"), digest(value))
 
 
 def trace_this_process() -> None:
     """Starts the trace that `samestep check` asks for."""
-    cores = [hooks.open(None, "step")]
-    atexit.register(lambda: hooks.close(cores.pop()))
+    handles = [hooks.open(None, "step")]
+    atexit.register(lambda: hooks.close(handles.pop()))
     start_group: Callable[..., None] = dist.init_process_group
     opened_as = [(os.getpid(), own_rank())]
 
@@ -188,7 +187,7 @@ def trace_this_process() -> None:
         start_group(*args, **kwargs)
         if opened_as[0] != (now := (os.getpid(), own_rank())):
             opened_as[0] = now
-            hooks.close(cores.pop())
-            cores.append(hooks.open(None, "step"))
+            hooks.close(handles.pop())
+            handles.append(hooks.open(None, "step"))
 
     dist.init_process_group = dist.distributed_c10d.init_process_group = start_group_and_follow

@@ -9,10 +9,10 @@
 #include <sstream>
 
 #include "idx.h"
-#include "order/error.h"
-#include "order/hash.h"
-#include "order/record.h"
-#include "train/entry_file.h"
+#include "base/error.h"
+#include "base/hash.h"
+#include "base/record.h"
+#include "checkpoint/entry_file.h"
 
 namespace {
 

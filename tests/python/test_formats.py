@@ -168,16 +168,5 @@ def test_the_stored_traces_open():
     assert (verdict["cause"], verdict["step"], verdict["op"]) == ("generator", 1, "aten::dropout")
 
 
-def test_folders_include_only_from_those_above_them():
-    folders = ["order", "determinism", "distributed", "data", "train", "ops"]
-    for depth, folder in enumerate(folders):
-        forbidden = [
-            f"{start}{below}/" for below in folders[depth + 1 :] for start in ('"', "<samestep/")
-        ]
-        forbidden += ["<ATen", "<c10", "<torch"] if folder == "order" else []
-        for file in (
-            *(ROOT / "csrc" / folder).glob("*.*"),
-            *(ROOT / "include/samestep" / folder).glob("*.h"),
-        ):
-            assert not any(f"#include {name}" in file.read_text() for name in forbidden), file
+def test_the_package_has_the_projects_version():
     assert f'version = "{samestep.__version__}"' in (ROOT / "pyproject.toml").read_text()

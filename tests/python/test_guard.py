@@ -1,4 +1,3 @@
-import json
 import re
 import sys
 import threading
@@ -215,9 +214,7 @@ def test_the_table_matches_torchs_own_documentation():
     ],
 )
 def test_what_is_reported_of_the_gpu_setup(workspace, started, nccl, expected):
-    findings = [
-        json.loads(finding)["reason"] for finding in ops._gpu_findings(workspace, started, nccl)
-    ]
+    findings = [reason for _, reason, _, _ in ops._gpu_findings(workspace, started, nccl)]
     assert all(words in reason for words, reason in zip(expected, findings, strict=True))
 
 

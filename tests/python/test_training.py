@@ -271,7 +271,7 @@ def test_what_does_not_fit_changes_nothing(tmp_path):
             "another kind",
         ),
         ({"optimizer": torch.optim.AdamW(wider.parameters())}, ValueError, "shape"),
-        ({"model": target.model, "ema": wider}, ValueError, "no object ema"),
+        ({"model": target.model, "ema": wider}, ValueError, "no object named ema"),
         ({"step": 3}, TypeError, "returned"),
     ]:
         with pytest.raises(kind, match=words):

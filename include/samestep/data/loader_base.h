@@ -108,12 +108,10 @@ class SAMESTEP_API LoaderBase {
   LoaderBase(std::unique_ptr<detail::Source> source, std::optional<size_t> dataset_size,
              const Group& group, const PrepareOptions& options);
 
-  /// Without a global batch size, the pass is of plain batches.
-  std::shared_ptr<detail::Pass> begin_pass(std::optional<int64_t> global_batch_size) const;
-  int64_t count_steps(int64_t global_batch_size) const;
-  /// The global batch size that makes a step of so many micro-batches.
-  int64_t global_batch_of(int64_t micro_batches) const;
-  void require_fixed_batches() const;
+  /// Begins a pass of steps of so many micro-batches or, without that number, of plain batches.
+  std::shared_ptr<detail::Pass> begin_pass(std::optional<int64_t> micro_batches) const;
+  int64_t count_steps(int64_t micro_batches) const;
+  int64_t micro_batches_of(int64_t global_batch_size) const;
   detail::AnyBatch fetch_at(int64_t epoch, int64_t position, std::optional<int64_t> count) const;
 
  private:

@@ -86,12 +86,9 @@ class Loader : public LoaderBase {
 
   /// Steps of micro-batches that do not depend on the number of ranks. Nothing is padded.
   Steps<Batch> steps(int64_t global_batch_size) const {
-    require_fixed_batches();
-    return Steps<Batch>(*this, global_batch_size);
+    return Steps<Batch>(*this, micro_batches_of(global_batch_size));
   }
-  Steps<Batch> steps(MicroBatches count) const {
-    return Steps<Batch>(*this, global_batch_of(count.micro_batches));
-  }
+  Steps<Batch> steps(MicroBatches count) const { return Steps<Batch>(*this, count.micro_batches); }
 
   /// The batch at that position again, augmentation included, from any rank. The cursor stays.
   Batch batch_at(int64_t epoch, int64_t position,
@@ -108,7 +105,7 @@ class Steps {
  public:
   auto begin() const {
     return detail::PassIterator<Step<Batch>, detail::step_of<Batch>>(
-        loader_.begin_pass(global_batch_size_));
+        loader_.begin_pass(micro_batches_));
   }
   std::default_sentinel_t end() const { return {}; }
   /// In a whole epoch, on any number of ranks.
@@ -116,13 +113,11 @@ class Steps {
 
  private:
   friend class Loader<Batch>;
-  Steps(const Loader<Batch>& loader, int64_t global_batch_size)
-      : loader_(loader),
-        global_batch_size_(global_batch_size),
-        size_(loader.count_steps(global_batch_size)) {}
+  Steps(const Loader<Batch>& loader, int64_t micro_batches)
+      : loader_(loader), micro_batches_(micro_batches), size_(loader.count_steps(micro_batches)) {}
 
   Loader<Batch> loader_;
-  int64_t global_batch_size_;
+  int64_t micro_batches_;
   int64_t size_;
 };
 

@@ -42,22 +42,7 @@ class SAMESTEP_API OrderSampler : public torch::data::samplers::Sampler<> {
   /// What copies do not share.
   struct Reading {
     bool begun = false;
-    uint64_t seed = 0;
-    int64_t epoch = 0;
     int64_t position = 0;
-  };
-  /// A copy starts empty, since an EpochOrder serves one thread.
-  struct Opened {
-    Opened() = default;
-    Opened(const Opened& /*other*/) {}
-    Opened& operator=(const Opened& other) {
-      if (this != &other) {
-        order.reset();
-      }
-      return *this;
-    }
-    ~Opened() = default;
-    std::unique_ptr<EpochOrder> order;
   };
 
   Reading& reading();
@@ -66,7 +51,7 @@ class SAMESTEP_API OrderSampler : public torch::data::samplers::Sampler<> {
   std::shared_ptr<const Order> order_;
   std::shared_ptr<struct Steering> steering_;
   Reading reading_;
-  Opened opened_;
+  std::shared_ptr<class EpochReader> reader_;
 };
 
 /// A new shuffle in each epoch.

@@ -10,7 +10,7 @@
 
 namespace samestep {
 
-struct Peers;
+struct Backends;
 
 struct GroupOptions {
   /// By default this rank's GPU if there is one, else the CPU.
@@ -41,10 +41,11 @@ class SAMESTEP_API Group {
   at::Tensor all_gather(const at::Tensor& rows) const;
 
   /// For the library's own use.
-  const Peers& peers() const { return *peers_; }
+  explicit Group(Backends&& backends);
+  const Backends& backends() const { return *backends_; }
 
  private:
-  std::shared_ptr<const Peers> peers_;
+  std::shared_ptr<const Backends> backends_;
 };
 
 }  // namespace samestep

@@ -24,12 +24,12 @@ class SAMESTEP_API GradientReducer {
   /// micro-batch reached. Returns the weighted mean loss, or 0 if all weights are 0.
   template <typename Batch, typename Function>
   at::Tensor backward(Step<Batch>& step, Function&& function) {
-    return run(
+    return reduce(
         step, [&](size_t i) { return weigh(function(step.batches.at(i)), step.micro_batches[i]); });
   }
   template <typename Batch, typename Function>
   at::Tensor backward(const Step<Batch>& step, Function&& function) {
-    return run(
+    return reduce(
         step, [&](size_t i) { return weigh(function(step.batches.at(i)), step.micro_batches[i]); });
   }
 
@@ -53,7 +53,7 @@ class SAMESTEP_API GradientReducer {
     }
   }
 
-  at::Tensor run(const StepInfo& step, const std::function<WeightedLoss(size_t)>& loss_of);
+  at::Tensor reduce(const StepInfo& step, const std::function<WeightedLoss(size_t)>& loss_of);
 
   torch::nn::Module* model_;
   Group group_;

@@ -5,7 +5,6 @@ import shlex
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -54,16 +53,10 @@ class _Runner:
         trace, fresh = (self._folder / f"{name}-{self._runs}" for name in ("trace", "run"))
         fresh.mkdir()
         command = [word.replace("{run}", str(fresh)) for word in self._command]
-        inject = str(Path(__file__).parent / "inject")
-        environment = {
-            name: value
-            for name, value in os.environ.items()
-            if not name.startswith("SAMESTEP_TRACE")
-        }
+        paths = [str(Path(__file__).parent / "inject"), os.environ.get("PYTHONPATH")]
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("SAMESTEP_TRACE")}
         environment.update(variables, SAMESTEP_TRACE=str(trace))
-        environment["PYTHONPATH"] = os.pathsep.join(
-            filter(None, [inject, os.environ.get("PYTHONPATH")])
-        )
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         _say(f"run {self._runs}, {purpose}")
         try:
             # Its output goes to stderr, so that stdout holds only the verdict.
@@ -76,9 +69,7 @@ class _Runner:
             raise _NoVerdictError(
                 f"run {self._runs} of `{shlex.join(command)}` failed with status {status}"
             )
-        if not any(
-            '"kind":"step"' in line for file in trace.glob("*.jsonl") for line in _lines(file)
-        ):
+        if not any(map(_has_a_step, trace.glob("*.jsonl"))):
             raise _NoVerdictError(
                 f"nothing was traced in run {self._runs}. The command must reach optimizer.step(), "
                 "in Python or in a C++ program that links samestep. If it resumed a finished run, "
@@ -96,18 +87,14 @@ def _narrow(runner: _Runner, verdict: Verdict, steps: int | None) -> Verdict:
     until = min(verdict.step + 1, steps or verdict.step + 1)
     if verdict.cause in _NEED_OPS:
         first = str(max(0, verdict.step - _LOOK_BACK))
-        deeper = runner.twice(
-            f"at op level, up to step {verdict.step}", until, SAMESTEP_TRACE_OPS_FROM=first
-        )
+        purpose = f"at op level, up to step {verdict.step}"
+        deeper = runner.twice(purpose, until, SAMESTEP_TRACE_OPS_FROM=first)
         if deeper.status == DIFFERENT and (deeper.op or verdict.cause != "generator"):
             verdict = deeper
         elif deeper.status == EQUAL:
-            verdict.advice.insert(
-                0, "Two more runs agreed, so the fault is rare: suspect a race, or the hardware."
-            )
-        verdict.advice = [
-            advice for advice in verdict.advice if not advice.startswith("Trace at op")
-        ]
+            rare = "Two more runs agreed, so the fault is rare: suspect a race, or the hardware."
+            verdict.advice.insert(0, rare)
+        verdict.advice = [line for line in verdict.advice if not line.startswith("Trace at op")]
     elif (
         verdict.cause in _MAY_BE_HASHING
         and os.environ.get("PYTHONHASHSEED", "") in ("", "random")
@@ -135,6 +122,6 @@ def check(command: list[str], steps: int | None, folder: Path) -> Verdict:
         return verdict
 
 
-def _lines(file: Path) -> Iterator[str]:
+def _has_a_step(file: Path) -> bool:
     with file.open(errors="replace") as lines:
-        yield from lines
+        return any('"kind":"step"' in line for line in lines)

@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -23,49 +24,26 @@ _VARIABLES = {
 }
 
 
-def _threats(threads: int, gpus: list[str]) -> list[tuple[str, str, str]]:
-    found = []
+def _threats(threads: int, gpus: list[str]) -> Iterator[tuple[str, str, str]]:
+    """Each threat's name, its reason and the advice."""
     if threads > 1:
-        found.append(
-            (
-                "threads",
-                f"torch uses {threads} here, and torchrun gives 1 to each of several ranks; CPU "
-                "results change with the count",
-                "Pin it with samestep.deterministic(threads=1).",
-            )
-        )
+        reason = f"torch uses {threads} here, and torchrun gives 1 to each of several ranks"
+        advice = "Pin it with samestep.deterministic(threads=1)."
+        yield "threads", f"{reason}; CPU results change with the count", advice
     if os.environ.get("PYTHONHASHSEED", "random") in ("random", ""):
-        found.append(
-            (
-                "PYTHONHASHSEED",
-                "is not fixed, so sets of strings iterate in another order in each run",
-                "Sort such sets, or export PYTHONHASHSEED=0.",
-            )
-        )
-    workspace = os.environ.get("CUBLAS_WORKSPACE_CONFIG") or None
+        reason = "is not fixed, so sets of strings iterate in another order in each run"
+        yield "PYTHONHASHSEED", reason, "Sort such sets, or export PYTHONHASHSEED=0."
+    name = "CUBLAS_WORKSPACE_CONFIG"
+    workspace = os.environ.get(name) or None
     if (gpus or workspace) and ops._gpu_findings(workspace, True, False):
-        found.append(
-            (
-                "CUBLAS_WORKSPACE_CONFIG",
-                f"is {workspace or 'not set'}, so cuBLAS may differ between runs",
-                "Export CUBLAS_WORKSPACE_CONFIG=:4096:8, or enter samestep.deterministic() before "
-                "CUDA starts.",
-            )
-        )
+        advice = f"Export {name}=:4096:8, or enter samestep.deterministic() before CUDA starts."
+        yield name, f"is {workspace or 'not set'}, so cuBLAS may differ between runs", advice
     if len(set(gpus)) > 1:
-        found.append(
-            (
-                "GPUs",
-                "are of several models, whose kernels differ",
-                "Use one model, with CUDA_VISIBLE_DEVICES.",
-            )
-        )
+        reason = "are of several models, whose kernels differ"
+        yield "GPUs", reason, "Use one model, with CUDA_VISIBLE_DEVICES."
     for name, (harmless, effect) in _VARIABLES.items():
         if (value := os.environ.get(name, "")) and value.lower() not in harmless:
-            found.append(
-                (name, f"is {value!r}, which {effect}", "Unset it, or set it alike for every run.")
-            )
-    return found
+            yield name, f"is {value!r}, which {effect}", "Unset it, or set it alike for every run."
 
 
 def describe() -> dict[str, Any]:
@@ -77,9 +55,7 @@ def describe() -> dict[str, Any]:
         "python": platform.python_version(),
         **{name: settings[name] for name in ("torch", "cpu", "threads")},
         "gpus": gpus,
-        "threats": [
-            dict(zip(("name", "reason", "advice"), threat, strict=True)) for threat in threats
-        ],
+        "threats": [{"name": n, "reason": r, "advice": a} for n, r, a in threats],
     }
 
 

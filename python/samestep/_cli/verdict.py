@@ -25,9 +25,7 @@ class Verdict:
     advice: list[str] = field(default_factory=list)
 
     def as_json(self) -> str:
-        fields = {
-            name: None if value in ("", -1) else value for name, value in asdict(self).items()
-        }
+        fields = {key: None if item in ("", -1) else item for key, item in asdict(self).items()}
         return json.dumps({"verdict": ("equal", "different", "none")[self.status], **fields})
 
     def as_text(self) -> str:
@@ -39,5 +37,4 @@ class Verdict:
 
 
 def compare(a: Path, b: Path, rerun: bool = False) -> Verdict:
-    fields, advice = ops._compare_traces(os.fsencode(a), os.fsencode(b), rerun)
-    return Verdict(**json.loads(fields), advice=advice)
+    return Verdict(*ops._compare_traces(os.fsencode(a), os.fsencode(b), rerun))

@@ -6,7 +6,7 @@
 #include <random>
 #include <set>
 
-#include "order/hash.h"
+#include "base/hash.h"
 #include "order/key.h"
 #include "order/permutation.h"
 #include "support.h"

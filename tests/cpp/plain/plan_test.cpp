@@ -3,7 +3,8 @@
 #include <cmath>
 #include <set>
 
-#include "distributed/tree.h"
+#include "order/epoch_reader.h"
+#include "reduce/tree.h"
 #include "support.h"
 
 namespace samestep {
@@ -34,12 +35,12 @@ std::vector<Indices> slow_batches(int64_t size, int64_t start, const ShardRules&
 }
 
 void compare_with_slow(int64_t size, int64_t start, const ShardRules& rules) {
-  const auto order = sequential_order(size);
+  EpochReader reader(sequential_order(size), 0, 0);
   const Plan plan(batch_layout("test", rules), size, start);
   std::vector<Indices> batches;
   for (int64_t step = 0; step < plan.steps(); ++step) {
     for (const Part& part : plan.parts(step)) {
-      append_indices(*order->open(0, 0), size, part.position, part.count, batches.emplace_back());
+      batches.push_back(reader.read(part.position, part.count));
       ASSERT_EQ(part.real, std::clamp<int64_t>(size - part.position, 0, part.count));
     }
   }
@@ -78,8 +79,8 @@ TEST(Plan, MicroBatchesDoNotDependOnTheRanks) {
                           50, 0);
           for (const Part& part : plan.parts(step)) {
             ASSERT_EQ(part.position, 3 * ((step * slots) + part.slot));
-            append_indices(*sequential_order(50)->open(0, 0), 50, part.position, part.count,
-                           positions);
+            positions =
+                EpochReader(sequential_order(50), 0, 0).read(part.position, part.count, positions);
           }
         }
       }
@@ -98,13 +99,13 @@ TEST(Tree, HoldsFewNodesAndEndsInOneShape) {
       Tree<std::string> whole(slots);
       for (int64_t rank = 0; rank < ranks; ++rank) {
         Tree<std::string> own(slots);
-        const auto [begin, end] = run_of(slots, ranks, rank);
+        const auto [begin, end] = slots_of(slots, ranks, rank);
         for (int64_t slot = begin; slot < end; ++slot) {
           own.add({.begin = slot, .end = slot + 1}, std::to_string(slot), join);
           ASSERT_LE(own.nodes().size(), (2 * std::log2(end - begin)) + 1);
         }
         for (const auto& node : own.nodes()) {
-          whole.add(node.run, node.value, join);
+          whole.add(node.range, node.value, join);
         }
       }
       ASSERT_EQ(whole.nodes().size(), 1);

@@ -1,10 +1,10 @@
 // The readers of states, checkpoint containers and IDX files, on whole and on damaged input.
 #include <samestep/data/state.h>
 
+#include "base/error.h"
+#include "checkpoint/entry_file.h"
 #include "idx.h"
-#include "order/error.h"
 #include "support.h"
-#include "train/entry_file.h"
 
 namespace samestep {
 namespace {

@@ -4,7 +4,7 @@
 #include <functional>
 #include <map>
 
-#include "order/error.h"
+#include "base/error.h"
 #include "order/key.h"
 #include "order/permutation.h"
 #include "support.h"

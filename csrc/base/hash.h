@@ -1,0 +1,59 @@
+// The hash behind digests and checksums. It detects accidents, not tampering.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "base/simd.h"
+
+namespace samestep {
+
+inline constexpr uint64_t kGolden = 0x9E3779B97F4A7C15;
+
+/// The finalizer of SplitMix64 (Steele, Lea and Flood, 2014): a bijection on 64 bits.
+constexpr uint64_t mix(uint64_t x) {
+  x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9;
+  x = (x ^ (x >> 27)) * 0x94D049BB133111EB;
+  return x ^ (x >> 31);
+}
+
+/// Folds one more value into a hash.
+constexpr uint64_t absorb(uint64_t hash, uint64_t value) {
+  return mix((hash ^ value) + kGolden);
+}
+
+/// Word `index` of the SplitMix64 sequence that starts from `key`.
+constexpr uint64_t word(uint64_t key, uint64_t index) {
+  return mix(key + ((index + 1) * kGolden));
+}
+
+/// The sum of mix(w + (i + 1) * kGolden) over little-endian words w, numbered i from `first`.
+/// A sum can be taken in any sequence, so vector units and GPUs get the same value.
+uint64_t sum_words(const void* data, size_t words, uint64_t first, Simd simd = best_simd());
+
+/// Hashes bytes that come in pieces. Where the pieces are cut makes no difference.
+class Hasher {
+ public:
+  void update(const void* data, size_t size);
+  /// absorb(sum_words of the zero-padded bytes, their count).
+  uint64_t value() const;
+
+ private:
+  uint64_t sum_ = 0;
+  uint64_t size_ = 0;
+  std::array<char, 8> partial_{};
+};
+
+uint64_t hash_bytes(const void* data, size_t size);
+
+inline uint64_t hash_text(std::string_view value) {
+  return hash_bytes(value.data(), value.size());
+}
+
+/// Sixteen hexadecimal digits.
+std::string hex(uint64_t value);
+
+}  // namespace samestep

@@ -1,0 +1,221 @@
+#include "checkpoint/entry_file.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <fstream>
+#include <set>
+
+namespace samestep {
+namespace {
+
+constexpr std::string_view kMagic = "SAMESTEP";
+constexpr uint64_t kVersion = 1;
+constexpr uint64_t kMaxDimensions = 64;
+
+[[noreturn]] void fail_to_read(const std::filesystem::path& path, int code) {
+  throw FileError(text("load_checkpoint: cannot read {}: {}. Check the path, which every rank must "
+                       "be able to read.",
+                       path.string(), std::generic_category().message(code)),
+                  code);
+}
+
+class Reader {
+ public:
+  explicit Reader(const std::filesystem::path& path) {
+    std::error_code error;
+    // First, since opening a pipe would block.
+    static_cast<void>(std::filesystem::file_size(path, error));
+    if (!error) {
+      in_.open(path, std::ios::binary | std::ios::ate);
+    }
+    if (!in_.is_open()) {
+      fail_to_read(path, error ? error.value() : errno);
+    }
+    left_ = static_cast<uint64_t>(in_.tellg());
+    in_.seekg(0);
+  }
+
+  uint64_t left() const { return left_; }
+  uint64_t checksum() const { return checksum_.value(); }
+
+  void read(void* out, uint64_t size) {
+    require(size <= left_ && in_.read(static_cast<char*>(out), static_cast<std::streamsize>(size)),
+            "it is cut off");
+    checksum_.update(out, size);
+    left_ -= size;
+  }
+
+  uint64_t number() {
+    uint64_t value = 0;
+    read(&value, sizeof value);
+    return value;
+  }
+
+  uint64_t length() {
+    const uint64_t value = number();
+    require(value <= left_, "it is cut off, or a length in it is wrong");
+    return value;
+  }
+
+  std::string string(uint64_t size) {
+    std::string value(size, '\0');
+    read(value.data(), size);
+    return value;
+  }
+
+ private:
+  std::ifstream in_;
+  uint64_t left_ = 0;
+  Hasher checksum_;
+};
+
+uint64_t read_body(Reader& in, const std::function<void*(const EntryHead&)>& room_for) {
+  std::set<std::string> names;
+  for (uint64_t count = in.length(); count > 0; --count) {
+    EntryHead head;
+    head.name = in.string(in.length());
+    head.type = in.string(in.length());
+    require(names.insert(head.name).second, "it has an entry twice");
+    const uint64_t dimensions = in.number();
+    require(dimensions <= kMaxDimensions, "a tensor has {} dimensions", dimensions);
+    head.shape.resize(dimensions);
+    in.read(head.shape.data(), dimensions * sizeof(int64_t));
+    head.bytes = in.length();
+    in.read(room_for(head), head.bytes);
+  }
+  const uint64_t checksum = in.checksum();
+  require(in.number() == checksum, "its checksum is wrong");
+  require(in.left() == 0, "{} bytes follow its end", in.left());
+  return checksum;
+}
+
+}  // namespace
+
+EntryWriter::EntryWriter(std::filesystem::path path, uint64_t entries)
+    : path_(std::move(path)), partial_(path_.string() + ".partial") {
+  put(kMagic.data(), kMagic.size());
+  put(kVersion);
+  put(entries);
+}
+
+EntryWriter::~EntryWriter() {
+  if (owns_partial_) {
+    unlink(partial_.c_str());
+  }
+  if (descriptor_ >= 0) {
+    close(descriptor_);
+  }
+}
+
+// One fixed name, so that kills leave at most one stray file. The lock keeps two jobs out of it.
+void EntryWriter::lock_partial() {
+  std::error_code ignored;  // open() reports it.
+  std::filesystem::create_directories(path_.parent_path(), ignored);
+  descriptor_ = open(partial_.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
+  check(descriptor_ >= 0);
+  const bool taken = flock(descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+  struct stat opened{};
+  struct stat named{};
+  if (taken || fstat(descriptor_, &opened) != 0 || stat(partial_.c_str(), &named) != 0 ||
+      opened.st_ino != named.st_ino) {
+    throw FileError(text("save_checkpoint: another process is saving to {}. Give each job its own "
+                         "path, and each job's ranks one group.",
+                         path_.string()),
+                    EBUSY);
+  }
+  owns_partial_ = true;
+  check(ftruncate(descriptor_, 0) == 0);
+}
+
+void EntryWriter::add(const EntryHead& head, const void* data) {
+  require(head.shape.size() <= kMaxDimensions,
+          "save_checkpoint: a tensor may have {} dimensions; {} has {}. Reshape it.",
+          kMaxDimensions, head.name, head.shape.size());
+  for (const std::string* word : {&head.name, &head.type}) {
+    put(word->size());
+    put(word->data(), word->size());
+  }
+  put(head.shape.size());
+  put(head.shape.data(), head.shape.size() * sizeof(int64_t));
+  put(head.bytes);
+  put(data, head.bytes);
+}
+
+void EntryWriter::commit() {
+  put(checksum_.value());
+  write_out(buffer_.data(), buffer_.size());
+  check(fsync(descriptor_) == 0);
+  check(rename(partial_.c_str(), path_.c_str()) == 0);
+  owns_partial_ = false;
+  // So that the rename survives a power cut, where the file system can promise that.
+  const std::filesystem::path parent = path_.has_parent_path() ? path_.parent_path() : ".";
+  if (const int folder = open(parent.c_str(), O_RDONLY | O_CLOEXEC); folder >= 0) {
+    fsync(folder);
+    close(folder);
+  }
+}
+
+void EntryWriter::put(const void* data, size_t size) {
+  constexpr size_t kBuffered = size_t{1} << 20;
+  checksum_.update(data, size);
+  if (buffer_.size() + size > kBuffered) {
+    write_out(buffer_.data(), buffer_.size());
+    buffer_.clear();
+  }
+  if (size > kBuffered) {
+    write_out(data, size);
+  } else if (size > 0) {
+    buffer_.append(static_cast<const char*>(data), size);
+  }
+}
+
+void EntryWriter::write_out(const void* data, size_t size) {
+  if (descriptor_ < 0) {
+    lock_partial();
+  }
+  for (size_t done = 0; done < size;) {
+    const ssize_t written = write(descriptor_, static_cast<const char*>(data) + done, size - done);
+    check(written >= 0 || errno == EINTR);
+    done += static_cast<size_t>(std::max<ssize_t>(written, 0));
+  }
+}
+
+void EntryWriter::check(bool succeeded) const {
+  if (const int code = errno; !succeeded) {
+    throw FileError(text("save_checkpoint: cannot write {}: {}. Any earlier checkpoint there is "
+                         "unchanged. Free some space, or choose another path.",
+                         path_.string(), std::generic_category().message(code)),
+                    code);
+  }
+}
+
+uint64_t read_entries(const std::filesystem::path& path,
+                      const std::function<void*(const EntryHead&)>& room_for) {
+  Reader in(path);
+  const std::string start = in.string(std::min<uint64_t>(in.left(), kMagic.size()));
+  require(
+      kMagic.starts_with(start),
+      "load_checkpoint: {} is no samestep checkpoint, or its start is damaged. Load a file that "
+      "save_checkpoint wrote; torch.load reads those of torch.save.",
+      path.string());
+  uint64_t version = 0;
+  try {
+    version = in.number();
+    if (version == kVersion) {
+      return read_body(in, room_for);
+    }
+  } catch (const std::invalid_argument& reason) {
+    fail("load_checkpoint: {} is damaged: {}. Load another copy, or an earlier checkpoint.",
+         path.string(), reason.what());
+  }
+  fail(
+      "load_checkpoint: {} has version {}, and this samestep reads version {}. Upgrade samestep, "
+      "unless the file is damaged.",
+      path.string(), version, kVersion);
+}
+
+}  // namespace samestep

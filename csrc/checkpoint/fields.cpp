@@ -1,0 +1,111 @@
+#include "checkpoint/fields.h"
+
+#include <charconv>
+
+#include "base/error.h"
+#include "runtime/tensor_digest.h"
+
+namespace samestep {
+namespace {
+
+std::optional<Value> decode(const Record& record, const Entries& entries) {
+  if (record.has("bool")) {
+    return record.integer("bool") != 0;
+  }
+  if (const auto integer = parse_integer<int64_t>(record.get("int"))) {
+    return *integer;
+  }
+  if (record.has("str")) {
+    return record.get("str");
+  }
+  if (const auto tensor = entries.tensors.find(record.get("tensor"));
+      tensor != entries.tensors.end()) {
+    return tensor->second;
+  }
+  const std::string& digits = record.get("float");
+  double real = 0;
+  const bool parsed =
+      std::from_chars(digits.data(), digits.data() + digits.size(), real).ec == std::errc();
+  return parsed ? std::optional<Value>(real) : std::nullopt;
+}
+
+}  // namespace
+
+void put_value(Entries& entries, const std::string& name, const Value& value) {
+  Record record;
+  if (const auto* tensor = std::get_if<at::Tensor>(&value)) {
+    entries.tensors[name] = *tensor;
+    return;
+  }
+  if (const auto* flag = std::get_if<bool>(&value)) {
+    record.add("bool", *flag ? 1 : 0);
+  } else if (const auto* integer = std::get_if<int64_t>(&value)) {
+    record.add("int", std::to_string(*integer));
+  } else if (const auto* real = std::get_if<double>(&value)) {
+    record.add("float", text("{}", *real));
+  } else {
+    record.add("str", std::get<std::string>(value));
+  }
+  entries.texts[name] = record.json();
+}
+
+Value get_value(const Entries& entries, const std::string& name) {
+  if (const auto tensor = entries.tensors.find(name); tensor != entries.tensors.end()) {
+    return tensor->second;
+  }
+  const auto json = entries.texts.find(name);
+  require(json != entries.texts.end(),
+          "load_checkpoint: the checkpoint has no {}. Pass the objects that it was saved with, "
+          "under the same names.",
+          name);
+  std::optional<Value> value;
+  try {
+    value = decode(Record::parse(json->second), entries);
+  } catch (const std::invalid_argument&) {
+    value.reset();
+  }
+  if (!value) {
+    fail(
+        "load_checkpoint: C++ reads numbers, strings and tensors; {} is none of those. Load the "
+        "checkpoint in Python.",
+        printable(name));
+  }
+  return *value;
+}
+
+void Fields::operator()(const std::string& name, at::Tensor& tensor) {
+  bool defined = tensor.defined();
+  bool sparse = defined && tensor.is_sparse();
+  (*this)(name + "/present", defined);
+  (*this)(name + "/sparse", sparse);
+  if (!defined) {
+    return;
+  }
+  at::Tensor dense = saving_ && sparse ? tensor.to_dense() : tensor;
+  this->operator()<at::Tensor>(name, dense);
+  if (!saving_) {
+    tensor = (sparse ? dense.to_sparse(1) : dense).to(parameter_.device());
+  }
+}
+
+void Fields::like_parameter(const std::string& name, at::Tensor& tensor) {
+  (*this)(name, tensor);
+  if (saving_ || !tensor.defined()) {
+    return;
+  }
+  check(describe(tensor) == describe(parameter_), name,
+        text("is {}, and its parameter is {}", describe(tensor), describe(parameter_)));
+  // With the strides that the optimizer gave it, since they decide which kernels run.
+  if (!tensor.is_sparse() && parameter_.is_non_overlapping_and_dense()) {
+    tensor = tensor.new_empty_strided(parameter_.sizes(), parameter_.strides()).copy_(tensor);
+  }
+}
+
+void Fields::check(bool fits, const std::string& name, const std::string& problem) const {
+  require(fits,
+          "load_checkpoint: the checkpoint's {}{} {}. Build the model and optimizer as they were "
+          "when it was saved.",
+          prefix_, name, printable(problem));
+}
+
+}  // namespace samestep

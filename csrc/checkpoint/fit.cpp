@@ -1,0 +1,76 @@
+#include "checkpoint/fit.h"
+
+#include "base/error.h"
+#include "order/identity.h"
+
+namespace samestep {
+
+void check_name(std::string_view who, const std::string& name) {
+  require(!name.empty() && name.find('/') == std::string::npos,
+          R"({}: a name must not be empty or hold '/'; got "{}". Choose another.)", who, name);
+}
+
+std::string object_entry(const Entries& entries, const std::string& name) {
+  const std::string prefix = "objects/";
+  std::string saved;
+  for (const auto& [entry, json] : entries.texts) {
+    if (entry.starts_with(prefix) && entry.find('/', prefix.size()) == std::string::npos) {
+      saved += (saved.empty() ? "" : ", ") + printable(entry.substr(prefix.size()));
+    }
+  }
+  require(entries.texts.contains(prefix + name),
+          "load_checkpoint: the checkpoint has no object named {}, only [{}]. Pass the objects "
+          "under the names that they were saved with.",
+          name, saved);
+  return prefix + name;
+}
+
+void check_module(const std::string& name, const Forms& saved, const Forms& own) {
+  // For each part, its form in the checkpoint and in the module.
+  std::map<std::string, std::pair<std::optional<std::string>, std::optional<std::string>>> parts;
+  for (const auto& [part, form] : saved) {
+    parts[part].first = form;
+  }
+  for (const auto& [part, form] : own) {
+    parts[part].second = form;
+  }
+  const auto shown = [](const auto& form) {
+    return form == "" ? "present" : form.value_or("missing");
+  };
+  for (const Forms* side : {&own, &saved}) {
+    for (const auto& [part, form] : *side) {
+      const auto& [theirs, ours] = parts.at(part);
+      require(theirs && (ours == theirs || ours == ""),
+              "load_checkpoint: {}.{} is {} in the checkpoint and {} in the model. Build the model "
+              "as it was when it was saved.",
+              name, printable(part), shown(theirs), shown(ours));
+    }
+  }
+}
+
+void note_loader(Entries& entries, const std::string& name, const ShardRules& rules) {
+  entries.settings.add(name + ".batch_size", rules.batch_positions());
+  // The positions of lanes count batches, so the field above is always 1 for them. Their real batch
+  // size has a field of its own, lest every checkpoint without that field seem to differ.
+  if (rules.lanes > 0) {
+    entries.settings.add(name + ".lane_batch_size", rules.batch_size);
+  }
+}
+
+std::string loader_text(const std::string& state, int64_t global_batch) {
+  return Record().add("loader", state).add("global_batch", global_batch).json();
+}
+
+std::vector<std::string> changed_settings(const Entries& entries) {
+  const auto json = entries.texts.find("run");
+  const Record saved = Record::parse(json == entries.texts.end() ? "{}" : json->second);
+  std::vector<std::string> warnings;
+  for (const auto& [name, value, quoted] : entries.settings.fields()) {
+    if (saved.has(name) && saved.get(name) != value) {
+      warnings.push_back(changed_setting(name, saved.get(name), value));
+    }
+  }
+  return warnings;
+}
+
+}  // namespace samestep

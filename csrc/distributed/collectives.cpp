@@ -1,0 +1,212 @@
+#include "distributed/collectives.h"
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
+
+#include <cstring>
+#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
+
+#include "base/error.h"
+#include "distributed/backends.h"
+#include "runtime/error_text.h"
+#include "runtime/tensor_digest.h"
+#include "runtime/unobserved.h"
+
+namespace samestep {
+namespace {
+
+/// Keeps our messages apart from the caller's own on a shared group.
+constexpr int kTag = 0x5A3E;
+
+struct Route {
+  c10d::Backend& backend;
+  at::Device device;
+};
+
+Route route(const Group& group, at::Device device) {
+  if (group.backends().gpu && device.is_cuda()) {
+    return {.backend = *group.backends().gpu, .device = device};
+  }
+  if (group.backends().host) {
+    return {.backend = *group.backends().host, .device = at::kCPU};
+  }
+  return {.backend = *group.backends().gpu, .device = at::kCUDA};
+}
+
+template <typename Collective>
+void communicate(const Group& group, const Collective& collective) {
+  const Unobserved unobserved;
+  try {
+    collective();
+  } catch (const std::exception& error) {
+    fail<std::runtime_error>(
+        "samestep: rank {} of {} lost its peers: one has died, or did not make the same call "
+        "within the timeout. See the other ranks' output, then restart from the last checkpoint. "
+        "c10d says: {}",
+        group.rank(), group.size(), error_text(error));
+  }
+}
+
+void broadcast_bucket(const Group& group, const std::vector<at::Tensor>& tensors, int64_t root) {
+  const Route way = route(group, tensors[0].device());
+  std::vector<at::Tensor> pieces;
+  pieces.reserve(tensors.size());
+  for (const at::Tensor& tensor : tensors) {
+    pieces.push_back(bytes_of(tensor).to(way.device));
+  }
+  std::vector<at::Tensor> flat{at::cat(pieces)};
+  way.backend.broadcast(flat, {.rootRank = root})->wait();
+  int64_t offset = 0;
+  for (size_t i = 0; group.rank() != root && i < tensors.size(); ++i) {
+    // A copy, since a view as a wider dtype must be aligned.
+    const at::Tensor piece = flat[0].narrow(0, offset, pieces[i].numel()).clone();
+    tensors[i].copy_(piece.view(tensors[i].scalar_type()).view(tensors[i].sizes()));
+    offset += piece.numel();
+  }
+}
+
+}  // namespace
+
+Group group_named(const std::string& name) {
+  if (name.empty()) {
+    return Group();
+  }
+  const auto group = c10d::resolve_process_group(name);
+  Backends backends{.rank = group->getRank(), .size = group->getSize()};
+  for (const at::Device& device : group->getDeviceTypes()) {
+    const auto backend = group->getBackend(device.type());
+    if (device.is_cpu()) {
+      backends.host = share(backend);
+    } else if (device.is_cuda() && backend->getBackendName() != "gloo") {
+      backends.gpu = share(backend);
+    }
+  }
+  require(backends.host || backends.gpu,
+          "samestep: the process group must serve CPU or CUDA tensors; got backend {}. Use gloo or "
+          "nccl.",
+          group->getBackendName());
+  return Group(std::move(backends));
+}
+
+void broadcast_all(const Group& group, const std::vector<at::Tensor>& tensors, int64_t root) {
+  constexpr size_t kBucketBytes = size_t{64} << 20;
+  if (group.size() == 1) {
+    return;
+  }
+  communicate(group, [&] {
+    std::vector<at::Tensor> bucket;
+    size_t bytes = 0;
+    for (const at::Tensor& tensor : tensors) {
+      if (tensor.numel() > 0) {
+        bucket.push_back(tensor);
+        bytes += tensor.nbytes();
+      }
+      if (bytes >= kBucketBytes || (bytes > 0 && &tensor == &tensors.back())) {
+        broadcast_bucket(group, std::exchange(bucket, {}), root);
+        bytes = 0;
+      }
+    }
+  });
+}
+
+void Group::all_reduce(const at::Tensor& tensor) const {
+  if (size() == 1) {
+    return;
+  }
+  communicate(*this, [&] {
+    const Route way = route(*this, tensor.device());
+    std::vector<at::Tensor> sum{tensor.to(way.device).contiguous()};
+    way.backend.allreduce(sum)->wait();
+    tensor.copy_(sum[0]);
+  });
+}
+
+at::Tensor gather_bytes(const Group& group, const at::Tensor& bytes) {
+  at::Tensor all;
+  communicate(group, [&] {
+    const Route way = route(group, bytes.device());
+    std::vector<at::Tensor> input{bytes.to(way.device)};
+    all = at::empty({group.size(), bytes.numel()}, input[0].options());
+    std::vector<std::vector<at::Tensor>> outputs{all.unbind()};
+    way.backend.allgather(outputs, input)->wait();
+    all = all.to(bytes.device());
+  });
+  return all;
+}
+
+std::vector<std::string> gather_messages(const Group& group, const std::string& message) {
+  if (group.size() == 1) {
+    return {message};
+  }
+  const Unobserved unobserved;
+  // Most messages fit the first round, which also tells whether a second is needed.
+  constexpr size_t kPrefix = sizeof(size_t);
+  for (size_t room = 1016;;) {
+    const size_t own_length = message.size();
+    const at::Tensor own = at::zeros({static_cast<int64_t>(kPrefix + room)}, at::kByte);
+    std::memcpy(own.data_ptr(), &own_length, kPrefix);
+    message.copy(static_cast<char*>(own.data_ptr()) + kPrefix, room);
+    const at::Tensor all = gather_bytes(group, own);
+    std::vector<std::string> messages;
+    size_t longest = 0;
+    for (int64_t r = 0; r < group.size(); ++r) {
+      const char* row = static_cast<const char*>(all.data_ptr()) + (r * own.numel());
+      size_t length = 0;
+      std::memcpy(&length, row, kPrefix);
+      longest = std::max(longest, length);
+      messages.emplace_back(row + kPrefix, std::min(length, room));
+    }
+    if (longest <= room) {
+      return messages;
+    }
+    room = longest;
+  }
+}
+
+void all_to_all(const Group& group, std::vector<at::Tensor> outgoing,
+                std::vector<at::Tensor> incoming) {
+  const auto own = static_cast<size_t>(group.rank());
+  outgoing[own] = incoming[own] = at::empty({0}, outgoing[own].options());
+  communicate(group, [&] {
+    const Route way = route(group, outgoing[own].device());
+    std::vector<at::Tensor> landing;
+    for (size_t r = 0; r < outgoing.size(); ++r) {
+      outgoing[r] = outgoing[r].to(way.device);
+      landing.push_back(incoming[r].to(way.device));
+    }
+    std::vector<c10::intrusive_ptr<c10d::Work>> works;
+    if (way.device.is_cuda()) {
+      works.push_back(way.backend.alltoall(landing, outgoing));
+    }
+    // Gloo's own all-to-all and all-gather copy everything once more.
+    for (int64_t hop = 1; way.device.is_cpu() && hop < group.size(); ++hop) {
+      const auto from = static_cast<int>((group.rank() + group.size() - hop) % group.size());
+      const auto to = static_cast<int>((group.rank() + hop) % group.size());
+      if (std::vector in{landing[static_cast<size_t>(from)]}; in[0].numel() > 0) {
+        works.push_back(way.backend.recv(in, from, kTag));
+      }
+      if (std::vector out{outgoing[static_cast<size_t>(to)]}; out[0].numel() > 0) {
+        works.push_back(way.backend.send(out, to, kTag));
+      }
+    }
+    for (const auto& work : works) {
+      work->wait();
+    }
+    for (size_t r = 0; r < incoming.size(); ++r) {
+      incoming[r].copy_(landing[r]);
+    }
+  });
+}
+
+void share_slices(const Group& group, const at::Tensor& flat) {
+  const std::vector<at::Tensor> slices = flat.view({group.size(), -1}).unbind();
+  const at::Tensor& own = slices[static_cast<size_t>(group.rank())];
+  if (route(group, flat.device()).device.is_cpu()) {
+    all_to_all(group, std::vector(slices.size(), own), slices);
+  } else {
+    flat.copy_(gather_bytes(group, own).view({-1}));
+  }
+}
+
+}  // namespace samestep

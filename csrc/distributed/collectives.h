@@ -1,0 +1,46 @@
+// Moves bytes between the ranks of a group, over c10d. Every function blocks, and all ranks must
+// call it. If a rank is lost, it throws std::runtime_error. A tensor on a device that no backend
+// serves travels through a device that one does.
+#pragma once
+
+#include <samestep/distributed/group.h>
+
+#include <string>
+#include <vector>
+
+namespace c10d {
+class Backend;
+}
+
+namespace samestep {
+
+/// What the copies of a Group share. With several ranks, at least one of the backends is set.
+struct Backends {
+  int64_t rank = 0;
+  int64_t size = 1;
+  at::Device device = at::kCPU;
+  std::shared_ptr<c10d::Backend> host = nullptr;
+  std::shared_ptr<c10d::Backend> gpu = nullptr;
+};
+
+/// One of Python's process groups, by its name. An empty name gives a group of one.
+Group group_named(const std::string& name);
+
+/// Overwrites the tensors with those of rank `root`, whatever their dtypes and strides.
+void broadcast_all(const Group& group, const std::vector<at::Tensor>& tensors, int64_t root);
+
+/// A matrix whose row r is rank r's `bytes`, a flat tensor that is equally long on all ranks.
+at::Tensor gather_bytes(const Group& group, const at::Tensor& bytes);
+
+/// Every rank's message, by rank. The messages may differ in length.
+std::vector<std::string> gather_messages(const Group& group, const std::string& message);
+
+/// Sends `outgoing[r]` to rank r, and fills `incoming[r]` from it. All tensors are flat, have one
+/// dtype and device, and may be empty. The entries for this rank itself are ignored.
+void all_to_all(const Group& group, std::vector<at::Tensor> outgoing,
+                std::vector<at::Tensor> incoming);
+
+/// `flat` consists of one equal slice for each rank. Each rank brings its own, and gets the others.
+void share_slices(const Group& group, const at::Tensor& flat);
+
+}  // namespace samestep

@@ -1,0 +1,97 @@
+// Shard arithmetic and Progress, for the Python package.
+#include "data/loader_agreement.h"
+#include "ops/binding.h"
+
+namespace samestep::ops {
+namespace {
+
+auto for_shard(const ShardRules& rules, Text who) {
+  return batch_layout(who, rules);
+}
+
+auto count_steps(const Layout& layout, int64_t size, int64_t start) {
+  const Plan plan(layout, size, start);
+  return std::tuple(plan.steps(), plan.steps_of(layout.rank), plan.even());
+}
+
+auto plan_steps(const Layout& layout, int64_t size, int64_t start, int64_t first, int64_t count) {
+  const Plan plan(layout, size, start);
+  Integers steps;
+  Integers parts;
+  for (int64_t step = first; step < std::min(plan.steps(), first + count); ++step) {
+    const std::vector<Part> own = plan.parts(step);
+    steps.insert(steps.end(), {plan.position(step), plan.end(step), std::ssize(own)});
+    for (const Part& part : own) {
+      parts.insert(parts.end(), {part.slot, part.position, part.count, part.real});
+    }
+  }
+  return std::tuple(tensor_of(steps).view({-1, 3}), tensor_of(parts).view({-1, 4}));
+}
+
+auto lanes_at(const Layout& layout, int64_t lanes, bool steps, int64_t position) {
+  const SlotRange own = slots_of(layout.slots, layout.ranks, layout.rank);
+  std::vector<std::tuple<int64_t, int64_t>> out;
+  for (int64_t slot = own.begin; slot < own.end; ++slot) {
+    out.emplace_back(slot, lane_of(layout, lanes, steps, position, slot));
+  }
+  return out;
+}
+
+State state_of(const Progress& progress, Text order, int64_t size, Text digest) {
+  return progress.state({.order = order, .size = size, .digest = digest});
+}
+
+void check_fit(const Progress& progress, const State& state, Text order, int64_t size,
+               Text digest) {
+  progress.check(state, {.order = order, .size = size, .digest = digest});
+}
+
+void seek(Progress& progress, int64_t position, int64_t size) {
+  progress.seek(position, size);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(samestep, lib) {
+  using Int = int64_t;
+  Class<ShardRules>("_Rules")
+      .method("batch_layout", for_shard, "who")
+      .method("loader_layout", loader_layout)
+      .method("step_layout", step_layout, "global_batch_size", "micro_batches")
+      .method("agree", agree_on_options, "group", "seed", "explicit_seed", "others");
+  define(lib,
+         "_rules(int batch_size, int ranks, int rank, bool drop_last, bool even_batches, "
+         "bool split_batches, bool batched, int lanes)",
+         handle_of<ShardRules, Int, Int, Int, bool, bool, bool, bool, Int>, "_Rules");
+  define(lib, "_agree_on_order(str group, str state, str sample) -> ()", agree_on_order);
+
+  Class<Layout>("_Layout")
+      .method("count_steps", count_steps, "size", "start")
+      .method("plan_steps", plan_steps, "size", "start", "first", "count")
+      .method("count_replay", replay_count, "who", "size", "position", "count")
+      .method("lanes_at", lanes_at, "lanes", "steps", "position");
+  define(lib, "_layout(int batch_size, int slots, int ranks, int rank, int tail)",
+         handle_of<Layout, Int, Int, Int, Int, Tail>, "_Layout");
+
+  Class<Progress>("_Progress")
+      .method("seed", &Progress::seed)
+      .method("cursor", &Progress::cursor)
+      .method("next", &Progress::next)
+      .method("state", state_of, "order", "size", "digest")
+      .method("begin_pass", &Progress::begin_pass, "steps")
+      .method("owns", &Progress::owns, "leg")
+      .method("advance", &Progress::advance, "leg", "position", "ended")
+      .method("follow", &Progress::follow, "epoch")
+      .method("set_epoch", &Progress::set_epoch, "epoch")
+      .method("seek", seek, "position", "size")
+      .method("seed_after", &Progress::seed_after, "state")
+      .method("check", check_fit, "state", "order", "size", "digest")
+      .method("load", &Progress::load, "state", "global_batch")
+      .method("global_batch", &Progress::global_batch)
+      .method("use_global_batch", &Progress::use_global_batch, "size");
+  define(lib, "_progress(str order, int seed, bool explicit_seed)",
+         handle_of<Progress, std::string, uint64_t, bool>, "_Progress");
+  define(lib, "_parse_state(str state) -> str", [](State state) { return state; });
+}
+
+}  // namespace samestep::ops

@@ -1,0 +1,65 @@
+// Recording and comparing traces, for the Python package.
+#include <samestep/determinism/trace_diff.h>
+
+#include "ops/binding.h"
+#include "trace/op_observer.h"
+#include "trace/recorder.h"
+
+namespace samestep::ops {
+namespace {
+
+using OpenTrace = std::shared_ptr<TraceFile>;
+
+auto open_trace(const std::optional<std::string>& folder, bool ops, int64_t rank, int64_t ranks) {
+  const auto options = folder ? TraceFileOptions{.folder = *folder,
+                                                 .rank = rank,
+                                                 .ranks = ranks,
+                                                 .ops_from = ops ? 0 : kNever}
+                              : recorder::requested(rank, ranks);
+  return handle<OpenTrace>(options ? recorder::open(*options, /*detect_steps=*/false) : nullptr);
+}
+
+void trace_batch(uint64_t digest, std::optional<int64_t> epoch, int64_t position) {
+  recorder::batch(
+      digest, epoch ? std::optional(Cursor{.epoch = *epoch, .position = position}) : std::nullopt);
+}
+
+void begin_update(const Tensors& weights, const c10::List<std::optional<at::Tensor>>& gradients) {
+  Tensors all;
+  for (const std::optional<at::Tensor> gradient : gradients) {
+    all.push_back(gradient.value_or(at::Tensor()));
+  }
+  recorder::begin_update(weights, all);
+}
+
+auto compare(Text a, Text b, bool rerun) {
+  const Verdict v = compare_traces(a, b, rerun);
+  return std::tuple(to_python(v.outcome), v.summary, v.cause, v.step, v.rank, v.steps_compared,
+                    v.op, v.shapes, v.phase, v.source, v.advice);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(samestep, lib) {
+  Class<OpenTrace>("_Trace").method(
+      "close", +[](OpenTrace& file) { recorder::close(std::exchange(file, nullptr)); });
+  define(lib, "_trace(str? folder, bool ops, int rank, int ranks)", open_trace, "_Trace");
+  define(lib, "_trace_batch(int digest, int? epoch, int position) -> ()", trace_batch);
+  define(lib, "_trace_value(str name, int digest) -> ()", recorder::value);
+  define(lib, "_trace_generators(Dict(str, str) generators) -> ()", recorder::note_generators);
+  define(lib, "_begin_update(Tensor[] weights, Tensor?[] gradients) -> ()", begin_update);
+  define(lib, "_end_update(Tensor[] weights, Dict(str, str) generators) -> ()",
+         recorder::end_update);
+  define(
+      lib,
+      "_compare_traces(str a, str b, bool rerun) -> (int status, str summary, str cause, int step, "
+      "int rank, int steps_compared, str op, str shapes, str phase, str source, str[] advice)",
+      compare);
+}
+
+}  // namespace samestep::ops
+
+/// Ops cannot carry a function, so the package passes its locator through ctypes.
+extern "C" SAMESTEP_API void samestep_set_locator(samestep::Locator locator) {
+  samestep::set_locator(locator);
+}

@@ -1,0 +1,129 @@
+#include "order/progress.h"
+
+#include <utility>
+
+#include "base/error.h"
+
+namespace samestep {
+
+uint64_t Progress::seed() const {
+  const std::scoped_lock lock(mutex_);
+  return seed_;
+}
+
+Cursor Progress::cursor() const {
+  const std::scoped_lock lock(mutex_);
+  return cursor_;
+}
+
+Cursor Progress::next() const {
+  const Cursor now = cursor();
+  return now.ended ? Cursor{.epoch = now.epoch + 1} : now;
+}
+
+State Progress::state(const Identity& identity) const {
+  const std::scoped_lock lock(mutex_);
+  return {.epoch = cursor_.epoch,
+          .position = cursor_.position,
+          .size = cursor_.ended ? cursor_.position : identity.size,
+          .seed = seed_,
+          .order = identity.order,
+          .digest = identity.digest};
+}
+
+std::optional<Leg> Progress::begin_pass(bool steps) {
+  const std::scoped_lock lock(mutex_);
+  if (std::exchange(next_pass_empty_, false)) {
+    return std::nullopt;
+  }
+  if (sequential_ && !steps && !held_ && !cursor_.ended) {
+    cursor_.position = 0;
+  }
+  return follow(next().epoch);
+}
+
+bool Progress::owns(int64_t leg) const {
+  const std::scoped_lock lock(mutex_);
+  return leg == owner_;
+}
+
+void Progress::advance(int64_t leg, int64_t position, bool ended) {
+  const std::scoped_lock lock(mutex_);
+  if (leg == owner_) {
+    cursor_ = {.epoch = owners_epoch_, .position = position, .ended = ended};
+    held_.reset();
+    next_pass_empty_ = false;
+  }
+}
+
+std::optional<Leg> Progress::follow(int64_t epoch) {
+  const std::scoped_lock lock(mutex_);
+  if (next().epoch != epoch) {
+    return std::nullopt;
+  }
+  owners_epoch_ = epoch;
+  return Leg{.id = ++owner_, .seed = seed_, .epoch = epoch, .start = next().position};
+}
+
+void Progress::set_epoch(int64_t epoch) {
+  in_range("set_epoch", "epoch", epoch, 0, kMaxSize);
+  const std::scoped_lock lock(mutex_);
+  if (held_ && held_by_load_ && epoch < held_->epoch) {
+    fail(
+        "set_epoch: epoch {} comes before the loaded state's epoch {}, so its samples would "
+        "repeat. Start the epoch loop at loader.epoch.",
+        epoch, held_->epoch);
+  }
+  // A loaded position outlasts a visit to a later epoch. A sought one does not, as on a sampler.
+  if (held_ && !held_by_load_ && epoch != held_->epoch) {
+    held_.reset();
+  }
+  cursor_ = held_ && epoch == held_->epoch ? *held_ : Cursor{.epoch = epoch};
+  next_pass_empty_ = cursor_.ended;
+  ++owner_;
+}
+
+int64_t Progress::seek(int64_t position, int64_t size, std::optional<int64_t> epoch,
+                       std::optional<uint64_t> seed) {
+  const std::scoped_lock lock(mutex_);
+  held_ = cursor_ = {
+      .epoch = epoch.value_or(next().epoch), .position = position, .ended = position == size};
+  held_by_load_ = next_pass_empty_ = false;
+  seed_ = seed.value_or(seed_);
+  ++owner_;
+  return cursor_.epoch;
+}
+
+uint64_t Progress::seed_after(const State& state) const {
+  return explicit_seed_ ? seed() : state.seed;
+}
+
+void Progress::check(const State& state, const Identity& identity) const {
+  check_state(state, identity, seed_after(state));
+}
+
+void Progress::load(const State& state, int64_t global_batch) {
+  const std::scoped_lock lock(mutex_);
+  seek(state.position, state.size, state.epoch, state.seed);
+  held_by_load_ = true;
+  if (global_batch > 0) {
+    global_batch_ = global_batch;
+    global_batch_loaded_ = true;
+  }
+}
+
+int64_t Progress::global_batch() const {
+  const std::scoped_lock lock(mutex_);
+  return global_batch_;
+}
+
+std::optional<std::string> Progress::use_global_batch(int64_t size) {
+  const std::scoped_lock lock(mutex_);
+  const int64_t saved = std::exchange(global_batch_, size);
+  if (std::exchange(global_batch_loaded_, false) && saved != size) {
+    return changed_setting("global batch", std::to_string(saved), std::to_string(size));
+  }
+  return std::nullopt;
+}
+
+}  // namespace samestep

@@ -1,0 +1,106 @@
+// How far a prepared loader has come. The C++ and the Python loader both drive this one state
+// machine, so they obey the same rules. docs/concepts.md tells those rules to users.
+#pragma once
+
+#include <mutex>
+
+#include "order/identity.h"
+
+namespace samestep {
+
+/// Everything before `position` of `epoch` has been handed to the caller.
+struct Cursor {
+  int64_t epoch = 0;
+  int64_t position = 0;
+  /// Whether `position` is the end of the epoch.
+  bool ended = false;
+};
+
+/// A stretch of a pass that nobody else interrupts. A pass is one leg, unless the cursor is moved
+/// under it, by a rollback for example. What it has fetched ahead is then useless, and it goes on
+/// with a new leg.
+struct Leg {
+  int64_t id = 0;
+  uint64_t seed = 0;
+  int64_t epoch = 0;
+  int64_t start = 0;
+};
+
+/// The seed and the cursor, which are equal on all ranks. It is thread-safe. A loader runs a pass
+/// so:
+///
+///     for (auto leg = progress.begin_pass(steps); leg; leg = progress.follow(leg->epoch)) {
+///       while (progress.owns(leg->id) && a step of the epoch is left) {
+///         progress.advance(leg->id, the end of that step, whether it is the last);
+///         hand the step to the caller;
+///       }
+///     }
+class Progress {
+ public:
+  /// `order` is the order's name. An explicit seed is one that the caller chose: a state with
+  /// another seed is refused. Any other seed gives way to that of a state.
+  Progress(std::string_view order, uint64_t seed, bool explicit_seed)
+      : sequential_(order == "sequential"), explicit_seed_(explicit_seed), seed_(seed) {}
+
+  uint64_t seed() const;
+  /// The cursor as a state holds it: after an epoch's last batch, it is at the end of that epoch.
+  Cursor cursor() const;
+  /// Where the next batch comes from: after an epoch's last batch, the start of the next epoch.
+  Cursor next() const;
+  /// The state of a loader whose order is `identity` in the epoch of cursor().
+  State state(const Identity& identity) const;
+
+  /// The first leg of a pass, or nothing if the pass is empty. A pass starts at the cursor, except
+  /// that plain iteration over a sequential order, as in evaluation, starts at 0 unless a load or a
+  /// seek came just before. `steps` tells steps() from plain iteration.
+  std::optional<Leg> begin_pass(bool steps);
+  /// Whether the cursor is still where this leg left it.
+  bool owns(int64_t leg) const;
+  /// Records that the leg has handed out everything before `position`. If the leg no longer owns
+  /// the cursor, nothing changes.
+  void advance(int64_t leg, int64_t position, bool ended);
+  /// The next leg of a pass over `epoch`, or nothing if the cursor has left that epoch.
+  std::optional<Leg> follow(int64_t epoch);
+
+  /// Starts `epoch` from 0. Between a load or a seek and the next batch, that position is kept if
+  /// `epoch` is its own. An epoch before a loaded one throws std::invalid_argument.
+  void set_epoch(int64_t epoch);
+  /// Moves to `position` of an epoch that has `size` positions, and returns that epoch. By default
+  /// it is the epoch of the next batch, and the seed stays.
+  int64_t seek(int64_t position, int64_t size, std::optional<int64_t> epoch = std::nullopt,
+               std::optional<uint64_t> seed = std::nullopt);
+
+  /// The seed that the loader would have after loading `state`.
+  uint64_t seed_after(const State& state) const;
+  /// Throws std::invalid_argument unless a loader whose order is `identity` can load `state`.
+  void check(const State& state, const Identity& identity) const;
+  /// Takes the seed and the cursor of a state that check() has accepted. `global_batch` is that of
+  /// a checkpoint, or 0 where it is unknown.
+  void load(const State& state, int64_t global_batch);
+
+  /// The positions in a step of the last pass or checkpoint; 0 before either.
+  int64_t global_batch() const;
+  /// Notes the global batch of a new pass. Returns a warning if this is the first pass after a
+  /// checkpoint that was saved with another.
+  std::optional<std::string> use_global_batch(int64_t size);
+
+ private:
+  const bool sequential_;
+  const bool explicit_seed_;
+  mutable std::recursive_mutex mutex_;
+  uint64_t seed_;
+  Cursor cursor_;
+  /// Where a load or a seek put the cursor, until the next batch is handed out.
+  std::optional<Cursor> held_;
+  bool held_by_load_ = false;
+  /// Whether the caller has asked for an epoch that `held_` had finished. Its loop over that epoch
+  /// must then get no batch, or it would take the next epoch's and then ask for those again.
+  bool next_pass_empty_ = false;
+  /// The id of the last leg. A move from outside a pass raises it too, so that no leg has it.
+  int64_t owner_ = 0;
+  int64_t owners_epoch_ = 0;
+  int64_t global_batch_ = 0;
+  bool global_batch_loaded_ = false;
+};
+
+}  // namespace samestep

@@ -1,0 +1,103 @@
+#include "base/error.h"
+#include "base/hash.h"
+#include "base/record.h"
+#include "order/identity.h"
+
+namespace samestep {
+namespace {
+
+constexpr int64_t kVersion = 1;
+
+uint64_t seed_of(const Record& record) {
+  require(record.has("seed"), "it has no field seed");
+  const std::string& digits = record.get("seed");
+  if (const auto seed = parse_integer<uint64_t>(digits)) {
+    return *seed;
+  }
+  return static_cast<uint64_t>(record.integer("seed"));
+}
+
+void check_ranges(const State& state) {
+  const auto check = [](std::string_view name, int64_t value, int64_t low, int64_t high) {
+    require(value >= low && value <= high,
+            "load_state_dict: the state's {} must be from {} to {}; got {}. Load a state as "
+            "state_dict() gave it.",
+            name, low, high, value);
+  };
+  const bool stream = state.order == "stream" || state.order == "lanes";
+  check("epoch", state.epoch, 0, kMaxSize);
+  check("size", state.size, stream ? -1 : 0, kMaxSize);
+  check("position", state.position, 0, state.size < 0 ? kMaxSize : state.size);
+}
+
+}  // namespace
+
+std::string State::to_json() const {
+  Record record;
+  record.add("version", kVersion).add("epoch", epoch).add("position", position).add("size", size);
+  record.add("seed", std::to_string(seed)).add("order", order);
+  if (!digest.empty()) {
+    record.add("digest", digest);
+  }
+  return record.json();
+}
+
+State State::from_json(std::string_view json) {
+  State state;
+  int64_t version = 0;
+  try {
+    const Record record = Record::parse(json);
+    version = record.integer("version");
+    if (version == kVersion) {
+      require(record.has("order"), "it has no field order");
+      state = {.epoch = record.integer("epoch"),
+               .position = record.integer("position"),
+               .size = record.integer("size"),
+               .seed = seed_of(record),
+               .order = record.get("order"),
+               .digest = record.get("digest")};
+    }
+  } catch (const std::invalid_argument& reason) {
+    fail("load_state_dict: the state is damaged: {}. Load a state as state_dict() gave it.",
+         reason.what());
+  }
+  require(version == kVersion,
+          "load_state_dict: the state has version {}, and this samestep reads version {}. Upgrade "
+          "samestep, or load a state that this version saved.",
+          version, kVersion);
+  check_ranges(state);
+  return state;
+}
+
+Identity identity_of(const OrderInfo& info) {
+  // The letter keeps YAML and spreadsheets from taking a digest such as 12e4... for a number.
+  return {
+      .order = info.name, .size = info.size, .digest = info.digest ? "h" + hex(*info.digest) : ""};
+}
+
+void check_state(const State& state, const Identity& own, uint64_t seed) {
+  check_ranges(state);
+  const auto same = [](std::string_view name, const std::string& saved, const std::string& mine,
+                       std::string_view remedy) {
+    if (saved != mine) {
+      fail("load_state_dict: the state's {} is {}, and this loader's is {}. {}", name,
+           saved.empty() ? "missing" : printable(saved), mine.empty() ? "missing" : mine, remedy);
+    }
+  };
+  same("order", state.order, own.order, "Use the sampler and order that the state was saved with.");
+  same("seed", std::to_string(state.seed), std::to_string(seed), "Pass the state's seed, or none.");
+  same("size", std::to_string(state.size), std::to_string(own.size < 0 ? state.size : own.size),
+       "Use the dataset that the state was saved with.");
+  same("digest", state.digest, own.digest,
+       "Use the data and sampler settings that the state was saved with; the sampler's order must "
+       "depend on seed and epoch alone.");
+}
+
+std::string changed_setting(std::string_view name, std::string_view saved, std::string_view now) {
+  return text(
+      "samestep: the checkpoint's {} is {}, and this run's is {}. No sample is repeated or "
+      "skipped, but the weights may differ from those of a run that never stopped.",
+      name, printable(saved), now);
+}
+
+}  // namespace samestep

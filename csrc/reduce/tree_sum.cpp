@@ -1,0 +1,195 @@
+// Each rank sums its own slots as far as the tree allows. Then rank r receives slice r of every
+// rank's finished nodes, completes the tree on that slice, and shares the result. So collectives
+// only move bytes. Products are rounded before they are added: no fused multiply-add.
+#include "reduce/tree_sum.h"
+
+#include <ATen/ops/div.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
+
+#include <algorithm>
+#include <array>
+
+#include "base/memory.h"
+#include "base/simd.h"
+#include "runtime/threads.h"
+
+namespace samestep {
+namespace {
+
+/// out = weight x leaf + addends[0] + addends[1] + ..., from the left, in one pass over memory.
+/// `out` may be an addend. Without a leaf the sum starts from -0, which changes no bit.
+template <typename Real>
+void fold_on_cpu(const at::Tensor& out, const at::Tensor& leaf, Real weight,
+                 const std::vector<at::Tensor>& addends) {
+  constexpr int64_t kBlock = 512;
+  auto* const target = out.data_ptr<Real>();
+  const Real* const source = leaf.defined() ? leaf.const_data_ptr<Real>() : nullptr;
+  std::vector<const Real*> others;
+  others.reserve(addends.size());
+  for (const at::Tensor& addend : addends) {
+    others.push_back(addend.const_data_ptr<Real>());
+  }
+  for_stretches(out, 1 << 17, [&](int64_t begin, int64_t end) {
+    with_simd(best_simd(), [&] {
+      std::array<Real, kBlock> sum{};
+      for (int64_t first = begin; first < end; first += kBlock) {
+        const int64_t count = std::min(kBlock, end - first);
+        if (source == nullptr) {
+          sum.fill(Real{-0.0});
+        }
+        for (int64_t i = 0; source != nullptr && i < count; ++i) {
+          sum[i] = weight * source[first + i];
+        }
+        for (const Real* other : others) {
+          for (int64_t i = 0; i < count; ++i) {
+            sum[i] += other[first + i];
+          }
+        }
+        std::copy_n(sum.begin(), count, target + first);
+      }
+    });
+  });
+}
+
+void fold(const at::Tensor& out, const at::Tensor& leaf, double weight,
+          const std::vector<at::Tensor>& addends) {
+  const bool single = out.scalar_type() == at::kFloat;
+  if (out.is_cpu()) {
+    single ? fold_on_cpu(out, leaf, static_cast<float>(weight), addends)
+           : fold_on_cpu(out, leaf, weight, addends);
+    return;
+  }
+  const at::Tensor sum = leaf.defined() ? leaf.mul(single ? static_cast<float>(weight) : weight)
+                                        : at::full(out.sizes(), -0.0, out.options());
+  for (size_t i = 0; i + 1 < addends.size(); ++i) {
+    sum.add_(addends[i]);
+  }
+  addends.empty() ? out.copy_(sum) : out.add_(sum);
+}
+
+/// The nodes that a rank holds once it has added all its slots, and whether each has a value.
+std::vector<Tree<bool>::Node> nodes_of(const std::vector<bool>& filled, int64_t ranks,
+                                       int64_t rank) {
+  Tree<bool> tree(std::ssize(filled));
+  const SlotRange range = slots_of(std::ssize(filled), ranks, rank);
+  for (int64_t slot = range.begin; slot < range.end; ++slot) {
+    tree.add({.begin = slot, .end = slot + 1}, filled[static_cast<size_t>(slot)],
+             std::logical_or<>());
+  }
+  return tree.nodes();
+}
+
+}  // namespace
+
+TreeSum::TreeSum(const std::vector<int64_t>& lengths, at::TensorOptions options, int64_t ranks)
+    : options_(options), ranks_(ranks) {
+  for (const int64_t length : lengths) {
+    offsets_.push_back(offsets_.back() + length);
+  }
+  slice_ = std::max<int64_t>(1, (offsets_.back() + ranks - 1) / ranks);
+}
+
+void TreeSum::begin(int64_t slots) {
+  tree_ = Tree<at::Tensor>(slots);
+  // A result that the caller kept is the caller's now.
+  std::erase_if(pool_, [](const at::Tensor& buffer) { return buffer.storage().use_count() > 1; });
+}
+
+at::Tensor TreeSum::take_buffer() {
+  const auto free = std::ranges::find_if(
+      pool_, [](const at::Tensor& buffer) { return buffer.storage().use_count() == 1; });
+  if (free != pool_.end()) {
+    return free->alias();
+  }
+  const at::Tensor& buffer = pool_.emplace_back(at::empty({slice_ * ranks_}, options_));
+  if (buffer.is_cpu()) {
+    prefer_huge_pages(buffer.data_ptr(), buffer.nbytes());
+  }
+  buffer.slice(0, offsets_.back()).zero_();
+  return buffer.alias();
+}
+
+void TreeSum::add(int64_t slot, const std::vector<at::Tensor>& pieces, double weight) {
+  SlotRange range{.begin = slot, .end = slot + 1};
+  std::vector<at::Tensor> siblings = tree_.take_siblings(range);
+  std::erase_if(siblings, [](const at::Tensor& sibling) { return !sibling.defined(); });
+  if (pieces.empty() && siblings.size() <= 1) {
+    tree_.push(range, siblings.empty() ? at::Tensor() : siblings[0]);
+    return;
+  }
+  const at::Tensor sum = siblings.empty() ? take_buffer() : siblings.back();
+  for (size_t i = 0; i + 1 < offsets_.size(); ++i) {
+    const auto cut = [&](const at::Tensor& flat) {
+      return flat.slice(0, offsets_[i], offsets_[i + 1]);
+    };
+    std::vector<at::Tensor> addends(siblings.size());
+    std::ranges::transform(siblings, addends.begin(), cut);
+    fold(cut(sum), pieces.empty() ? at::Tensor() : pieces[i], weight, addends);
+  }
+  tree_.push(range, sum);
+}
+
+at::Tensor TreeSum::sum_own_slice(const Group& group, const std::vector<bool>& filled) {
+  const auto ranks = static_cast<size_t>(ranks_);
+  const auto slices = [&](const at::Tensor& flat) { return flat.view({ranks_, slice_}).unbind(); };
+  const std::vector<at::Tensor> nothing(ranks, at::empty({0}, options_));
+  std::vector<std::vector<Tree<bool>::Node>> nodes;
+  size_t rounds = 0;
+  for (int64_t rank = 0; rank < ranks_; ++rank) {
+    nodes.push_back(nodes_of(filled, ranks_, rank));
+    rounds = std::max(rounds, nodes.back().size());
+  }
+  // received[i][r] is this rank's slice of rank r's node i.
+  std::vector<std::vector<at::Tensor>> received;
+  for (size_t i = 0; i < rounds; ++i) {
+    const bool sends = i < tree_.nodes().size() && tree_.nodes()[i].value.defined();
+    const std::vector<at::Tensor> outgoing = sends ? slices(tree_.nodes()[i].value) : nothing;
+    std::vector<at::Tensor>& incoming = received.emplace_back(slices(take_buffer()));
+    for (size_t r = 0; r < ranks; ++r) {
+      incoming[r] = i < nodes[r].size() && nodes[r][i].value ? incoming[r] : nothing[r];
+    }
+    all_to_all(group, outgoing, incoming);
+    incoming[static_cast<size_t>(group.rank())] = outgoing[static_cast<size_t>(group.rank())];
+    bytes_sent_ += static_cast<int64_t>(outgoing[0].nbytes()) * (ranks_ - 1);
+  }
+  Tree<at::Tensor> whole(std::ssize(filled));
+  for (size_t r = 0; r < ranks; ++r) {
+    for (size_t i = 0; i < nodes[r].size(); ++i) {
+      whole.add(nodes[r][i].range, received[i][r],
+                [](const at::Tensor& left, const at::Tensor& right) {
+                  if (left.numel() > 0 && right.numel() > 0) {
+                    left.add_(right);
+                  }
+                  return left.numel() > 0 ? left : right;
+                });
+    }
+  }
+  return whole.nodes().at(0).value;
+}
+
+std::vector<at::Tensor> TreeSum::finish(const Group& group, const std::vector<bool>& filled,
+                                        double divisor) {
+  bytes_sent_ = 0;
+  // A tensor, since CUDA would multiply by a number's reciprocal instead.
+  const at::Tensor by = at::full({}, divisor, options_);
+  at::Tensor result = tree_.nodes().empty() ? at::Tensor() : tree_.nodes()[0].value;
+  if (ranks_ == 1) {
+    result.div_(by);
+  } else {
+    const at::Tensor sum = sum_own_slice(group, filled);
+    result = result.defined() ? result : take_buffer();
+    at::Tensor own = result.narrow(0, group.rank() * slice_, slice_);
+    at::div_out(own, sum, by);
+    share_slices(group, result);
+    bytes_sent_ += static_cast<int64_t>(own.nbytes()) * (ranks_ - 1);
+  }
+  tree_.nodes().clear();
+  std::vector<at::Tensor> pieces;
+  for (size_t i = 0; i + 1 < offsets_.size(); ++i) {
+    pieces.push_back(result.slice(0, offsets_[i], offsets_[i + 1]));
+  }
+  return pieces;
+}
+
+}  // namespace samestep

@@ -1,0 +1,69 @@
+#include "runtime/generators.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
+#include <ATen/record_function.h>
+
+#include <cstring>
+
+#include "base/hash.h"
+#include "runtime/tensor_digest.h"
+
+namespace samestep {
+
+void key_generator(at::Generator generator, uint64_t key) {
+  const std::scoped_lock lock(generator.mutex());
+  if (!generator.device().is_cpu()) {
+    generator.set_current_seed(key);
+    return;
+  }
+  at::mt19937_data_pod data{.seed_ = key, .left_ = 1, .seeded_ = true, .next_ = 0, .state_ = {}};
+  for (size_t i = 0; i < data.state_.size(); i += 2) {
+    const uint64_t pair = word(key, i / 2);
+    std::memcpy(&data.state_[i], &pair, sizeof pair);
+  }
+  static thread_local at::mt19937 engine;  // Constructing one would seed it for nothing.
+  engine.set_data(data);
+  auto* cpu = generator.get<at::CPUGeneratorImpl>();
+  cpu->set_engine(engine);
+  cpu->set_next_float_normal_sample(std::nullopt);
+  cpu->set_next_double_normal_sample(std::nullopt);
+}
+
+std::vector<at::Generator> default_generators(at::Device device) {
+  std::vector<at::Generator> generators{at::detail::getDefaultCPUGenerator()};
+  if (!device.is_cpu()) {
+    generators.push_back(at::globalContext().defaultGenerator(device));
+  }
+  return generators;
+}
+
+uint64_t generator_digest(at::Generator generator) {
+  const at::RecordFunctionGuard unobserved(false);
+  const std::scoped_lock lock(generator.mutex());
+  if (!generator.device().is_cpu()) {
+    return digest(generator.get_state());
+  }
+  const at::mt19937_data_pod data = generator.get<at::CPUGeneratorImpl>()->engine().data();
+  return absorb(hash_bytes(data.state_.data(), sizeof data.state_), data.next_);
+}
+
+KeyedGenerators::KeyedGenerators(at::Device device, uint64_t key) {
+  const at::RecordFunctionGuard unobserved(false);
+  for (at::Generator& generator : default_generators(device)) {
+    {
+      const std::scoped_lock lock(generator.mutex());
+      saved_.emplace_back(generator, generator.get_state());
+    }
+    key_generator(generator, key);
+  }
+}
+
+KeyedGenerators::~KeyedGenerators() {
+  for (auto& [generator, state] : saved_) {
+    const std::scoped_lock lock(generator.mutex());
+    generator.set_state(state);
+  }
+}
+
+}  // namespace samestep

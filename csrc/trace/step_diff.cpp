@@ -1,0 +1,186 @@
+#include "trace/step_diff.h"
+
+#include <algorithm>
+#include <iterator>
+#include <sstream>
+
+#include "base/error.h"
+
+namespace samestep {
+namespace {
+
+using Lines = std::vector<const Record*>;
+
+Lines of_kind(const std::vector<Record>& lines, std::initializer_list<std::string_view> kinds) {
+  Lines out;
+  for (const Record& line : lines) {
+    if (std::ranges::find(kinds, line.get("kind")) != kinds.end()) {
+      out.push_back(&line);
+    }
+  }
+  return out;
+}
+
+std::vector<std::string> split(const std::string& words) {
+  std::istringstream in(words);
+  return {std::istream_iterator<std::string>(in), {}};
+}
+
+/// "3 of 8 tensors, first parameter 2"
+std::string which_tensors(const Record& a, const Record& b) {
+  const auto left = split(a.get("digests"));
+  const auto right = split(b.get("digests"));
+  if (left.size() != right.size()) {
+    return text("{} tensors against {}", left.size(), right.size());
+  }
+  size_t count = 0;
+  size_t first = 0;
+  for (size_t i = left.size(); i-- > 0;) {
+    if (left[i] != right[i]) {
+      ++count;
+      first = i;
+    }
+  }
+  return text("{} of {} tensors, first parameter {}", count, left.size(), first);
+}
+
+/// The first pair of lines of one kind that differ; a missing line is an empty one.
+std::optional<std::pair<Record, Record>> first_mismatch(const std::vector<Record>& a,
+                                                        const std::vector<Record>& b,
+                                                        std::string_view kind) {
+  const Lines left = of_kind(a, {kind});
+  const Lines right = of_kind(b, {kind});
+  for (size_t i = 0; i < std::max(left.size(), right.size()); ++i) {
+    std::pair pair(i < left.size() ? *left[i] : Record(), i < right.size() ? *right[i] : Record());
+    if (pair.first.json() != pair.second.json()) {
+      return pair;
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<Difference> compare_results(const std::vector<Record>& a,
+                                          const std::vector<Record>& b, bool results_only) {
+  if (!results_only) {
+    if (first_mismatch(a, b, "batch")) {
+      return Difference{.cause = Cause::Batch, .what = "the batch differs"};
+    }
+    if (const auto pair = first_mismatch(a, b, "value")) {
+      const Record& named = pair->first.has("name") ? pair->first : pair->second;
+      return Difference{.cause = Cause::Value,
+                        .what = text(R"(the recorded value "{}" differs)", named.get("name"))};
+    }
+  }
+  for (const auto& [cause, kind] :
+       {std::pair(Cause::Gradients, "gradients"), std::pair(Cause::Weights, "weights")}) {
+    if (const auto pair = first_mismatch(a, b, kind)) {
+      return Difference{
+          .cause = cause,
+          .what = text("the {} differ ({})", kind, which_tensors(pair->first, pair->second))};
+    }
+  }
+  return std::nullopt;
+}
+
+/// The first op at which the runs part. Ops that merely carry a harmless difference, such as a
+/// logged time, are looked past unless the step's results differ.
+std::optional<Difference> compare_ops(const std::vector<Record>& a, const std::vector<Record>& b,
+                                      bool results_differ) {
+  const Lines left = of_kind(a, {"op", "collective", "gradients"});
+  const Lines right = of_kind(b, {"op", "collective", "gradients"});
+  const Difference reduction{.cause = Cause::Reduction,
+                             .what =
+                                 "the gradient reduction differs: equal gradients went into "
+                                 "it, and different ones came out"};
+  std::optional<Difference> first;
+  const auto note = [&](Difference difference) {
+    if (results_differ && !first) {
+      first = std::move(difference);
+    }
+  };
+  bool reduced = false;
+  for (size_t i = 0; i < std::min(left.size(), right.size()); ++i) {
+    const Record& x = *left[i];
+    const Record& y = *right[i];
+    const auto differ = [&](std::string_view field) { return x.get(field) != y.get(field); };
+    if (differ("kind") || differ("name")) {
+      const auto name = [](const Record& line) {
+        return line.has("name") ? line.get("name") : "none";
+      };
+      note({.cause = Cause::OpSequence,
+            .what = text("the runs call different ops: {} and {}", name(x), name(y)),
+            .op = x.has("name") ? x : y});
+      break;
+    }
+    if (x.get("kind") != "op") {
+      if (reduced && differ("digests")) {
+        note(reduction);
+      }
+      reduced = x.get("kind") == "collective";
+    } else if (!differ("out")) {
+      continue;
+    } else if (!differ("in") && !differ("generator")) {
+      return first ? first
+                   : Difference{.cause = Cause::Op,
+                                .what = x.get("name") + " gave different outputs for equal inputs",
+                                .op = x};
+    } else if (!differ("in")) {
+      note({.cause = Cause::Generator,
+            .what = "a generator's state differs where " + x.get("name") + " draws from it",
+            .op = x});
+    } else if (reduced && x.get("phase") != "backward") {
+      note(reduction);
+    } else {
+      note({.cause = Cause::OpInputs,
+            .what = x.get("name") + " is the first op to get different inputs, and no op made them",
+            .op = x});
+    }
+  }
+  return first;
+}
+
+}  // namespace
+
+StepComparison compare_steps(const TracedStep& a, const TracedStep& b, bool results_only) {
+  const std::vector<Record> left = a.lines();
+  const std::vector<Record> right = b.lines();
+  StepComparison result{.difference = compare_results(left, right, results_only), .generators = {}};
+  if (a.initial && b.initial && a.initial->get("digests") != b.initial->get("digests")) {
+    result.difference = {
+        .cause = Cause::InitialWeights,
+        .what = text("the initial weights differ ({})", which_tensors(*a.initial, *b.initial))};
+  }
+  if (results_only) {
+    return result;
+  }
+  if (const auto pair = first_mismatch(left, right, "generators")) {
+    for (const Record::Field& field : pair->first.fields()) {
+      if (pair->second.has(field.name) && field.value != pair->second.get(field.name)) {
+        result.generators.push_back(field.name);
+      }
+    }
+  }
+  if (a.has_ops && b.has_ops) {
+    const auto op = compare_ops(left, right, result.difference.has_value());
+    if (op && (!result.difference || op->cause < result.difference->cause)) {
+      result.difference = op;
+    }
+  }
+  return result;
+}
+
+std::optional<Difference> compare_settings(const Record& a, const Record& b) {
+  std::string changes;
+  for (const Record::Field& field : a.fields()) {
+    if (b.has(field.name) && field.value != b.get(field.name)) {
+      changes += text("{}{} is {} and {}", changes.empty() ? "" : "; ", field.name, field.value,
+                      b.get(field.name));
+    }
+  }
+  if (changes.empty()) {
+    return std::nullopt;
+  }
+  return Difference{.cause = Cause::Settings, .what = "the settings differ: " + changes};
+}
+
+}  // namespace samestep

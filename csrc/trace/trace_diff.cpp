@@ -1,0 +1,229 @@
+#include <algorithm>
+#include <array>
+
+#include "base/error.h"
+#include "trace/step_diff.h"
+
+namespace samestep {
+namespace {
+
+struct Explanation {
+  std::string_view cause;
+  std::vector<std::string> advice;
+};
+
+Explanation explain(Cause cause) {
+  const std::string sets =
+      "Sort any set of strings before you iterate over it: its order changes with PYTHONHASHSEED.";
+  const std::string deeper = "Trace at op level, as samestep check does, to find the op.";
+  const std::string seed = "Call samestep.set_seed (C++: torch::manual_seed) at the start.";
+  // NOLINTBEGIN(modernize-use-designated-initializers): in the sequence of Cause.
+  const std::array<Explanation, 12> all{{
+      {"initial_weights", {seed + " Do so before you build the model.", sets}},
+      {"batch",
+       {"Load through samestep.prepare, with a seed.",
+        "Seed the dataset's private generators from samestep.sample_seed() (C++: draw from "
+        "samestep::sample_generator()).",
+        sets, "Sort file listings."}},
+      {"op",
+       {"Run under samestep.deterministic(threads=1), so that torch picks a deterministic kernel "
+        "or names the op.",
+        "In a custom op, look for atomics, races, uninitialized memory or a private generator.",
+        "If it happens rarely and on one rank, suspect that machine's hardware."}},
+      {"generator", {seed, "Seed every private generator.", "Look for draws that depend on time."}},
+      {"op_inputs",
+       {"Look for values that enter from outside torch: NumPy, the clock, files, other threads.",
+        sets, "If it happens rarely and on one rank, suspect that machine's memory."}},
+      {"op_sequence",
+       {"Look for control flow that depends on time, files or other threads.", sets}},
+      {"reduction",
+       {"Use samestep.GradientReducer, whose sum has a fixed sequence.",
+        "Make the guard before the process group, and check any communication hook."}},
+      {"value", {deeper}},
+      {"gradients", {deeper}},
+      {"weights", {"Compare the optimizers' states and learning rates.", deeper}},
+      {"settings",
+       {"Use one torch build, device model and thread count: samestep.deterministic(threads=1) "
+        "pins the count and the switches."}},
+      {"length", {"Look for a stopping rule that depends on time."}},
+  }};
+  // NOLINTEND(modernize-use-designated-initializers)
+  return all.at(static_cast<size_t>(cause));
+}
+
+struct Located {
+  Difference difference;
+  int64_t step = 0;
+  int64_t rank = 0;
+  std::string last_batch;
+};
+
+Verdict different(const Located& found, int64_t steps_compared) {
+  const Explanation explanation = explain(found.difference.cause);
+  const Record& op = found.difference.op;
+  return {.outcome = Outcome::Different,
+          .cause = std::string(explanation.cause),
+          .summary = printable(text("The runs part at step {}{}, on rank {}: {}.", found.step,
+                                    found.last_batch.empty() ? "" : " (" + found.last_batch + ")",
+                                    found.rank, found.difference.what)),
+          .advice = explanation.advice,
+          .step = found.step,
+          .rank = found.rank,
+          .steps_compared = steps_compared,
+          .op = printable(op.get("name")),
+          .shapes = printable(op.get("shapes")),
+          .phase = printable(op.get("phase")),
+          .source = printable(op.get("source"))};
+}
+
+/// Walks two runs in step. `early` starts no later than `late`.
+class Walk {
+ public:
+  Walk(const TracedRun& early, const TracedRun& late, size_t offset, bool swapped)
+      : early_(early), late_(late), offset_(offset), swapped_(swapped) {}
+
+  Verdict verdict(bool rerun) {
+    const auto& a = early_.at(0);
+    const auto& b = late_.at(0);
+    int64_t compared = 0;
+    for (size_t i = 0; i < b.size() && offset_ + i < a.size(); ++i) {
+      if (a[offset_ + i].epilogue != b[i].epilogue) {
+        break;
+      }
+      compared += b[i].epilogue ? 0 : 1;
+      if (const auto found = compare(i)) {
+        return different(settings_.value_or(*found), compared);
+      }
+    }
+    if (settings_ || generator_) {
+      Verdict verdict =
+          different(settings_ ? *settings_ : generator_.value_or(Located{}), compared);
+      verdict.summary += text(" Batches and weights still agree in all {} steps.", compared);
+      return verdict;
+    }
+    const auto count = [](const auto& steps) {
+      return std::ranges::count(steps, false, &TracedStep::epilogue);
+    };
+    if (rerun && count(a) != count(b)) {
+      const std::string what = text("one run has {} steps and the other {}", count(a), count(b));
+      return different({.difference = {.cause = Cause::Length, .what = what},
+                        .step = compared,
+                        .rank = 0,
+                        .last_batch = {}},
+                       compared);
+    }
+    require(compared > 0, "the traces have no step in common: one starts where the other ends");
+    return {.outcome = Outcome::Equal,
+            .summary = text("The runs agree in {} step{}{}.", compared, compared == 1 ? "" : "s",
+                            offset_ == 0 ? "" : text(", from step {}", offset_)),
+            .steps_compared = compared};
+  }
+
+ private:
+  static const TracedStep* find(const TracedRun& run, int64_t rank, size_t step) {
+    const auto steps = run.find(rank);
+    require(steps != run.end(), "the trace of rank {} is missing", rank);
+    // A kill may leave ranks a step apart.
+    return step < steps->second.size() && steps->second[step].file ? &steps->second[step] : nullptr;
+  }
+
+  /// The likeliest origin among all ranks' differences in the late run's step `i`.
+  std::optional<Located> compare(size_t i) {
+    const int64_t ranks = late_.at(0)[i].ranks;
+    const bool same_ranks = early_.at(0)[offset_ + i].ranks == ranks;
+    std::optional<Located> best;
+    for (int64_t rank = 0; rank < (same_ranks ? ranks : 1); ++rank) {
+      const TracedStep* a = find(early_, rank, offset_ + i);
+      const TracedStep* b = find(late_, rank, i);
+      if (a == nullptr || b == nullptr) {
+        continue;
+      }
+      if (swapped_) {
+        std::swap(a, b);
+      }
+      const bool one_resumed = (a->initial == nullptr) != (b->initial == nullptr);
+      const auto found = judge(*a, *b, !same_ranks || one_resumed,
+                               {.difference = {},
+                                .step = static_cast<int64_t>(offset_ + i),
+                                .rank = rank,
+                                .last_batch = a->last_batch});
+      if (found && (!best || found->difference.cause < best->difference.cause)) {
+        best = found;
+      }
+    }
+    return best;
+  }
+
+  std::optional<Located> judge(const TracedStep& a, const TracedStep& b, bool results_only,
+                               Located here) {
+    if (const auto changed = compare_settings(*a.settings, *b.settings); changed && !settings_) {
+      settings_ = here;
+      settings_->difference = *changed;
+    }
+    const StepComparison result = compare_steps(a, b, results_only);
+    // A generator is to blame if it was drawn from in the step whose results differ.
+    std::optional<Located> drawn;
+    for (const std::string& name : result.generators) {
+      here.difference = {.cause = Cause::Generator,
+                         .what = "the state of the " + name + " generator differs"};
+      const Located& since = generators_.try_emplace({here.rank, name}, here).first->second;
+      generator_ = generator_.value_or(since);
+      drawn = drawn && drawn->step <= since.step ? drawn : since;
+    }
+    if (!result.difference) {
+      return std::nullopt;
+    }
+    const Cause cause = result.difference->cause;
+    if (drawn && (cause > Cause::Generator || (cause != Cause::Op && drawn->step < here.step))) {
+      return drawn;
+    }
+    here.difference = *result.difference;
+    return here;
+  }
+
+  const TracedRun& early_;
+  const TracedRun& late_;
+  size_t offset_;
+  bool swapped_;
+  std::optional<Located> settings_;
+  /// The first generator that differed, and when each did.
+  std::optional<Located> generator_;
+  std::map<std::pair<int64_t, std::string>, Located> generators_;
+};
+
+std::string start_of(const TracedStep& step, std::optional<size_t> offset) {
+  if (!step.last_batch.empty()) {
+    return step.last_batch;
+  }
+  return offset > 0 ? text("the other's weights before step {}", offset.value_or(0)) : "step 0";
+}
+
+Verdict compare(const TracedRun& a, const TracedRun& b, bool rerun) {
+  const TracedStep& first_a = a.at(0).front();
+  const TracedStep& first_b = b.at(0).front();
+  const auto b_in_a = find_start(a.at(0), first_b);
+  const auto a_in_b = find_start(b.at(0), first_a);
+  if (b_in_a == 0 || (!b_in_a && !a_in_b && first_a.last_batch == first_b.last_batch)) {
+    return Walk(a, b, 0, false).verdict(rerun);
+  }
+  require(!rerun && (b_in_a || a_in_b), "the runs start at different positions ({}; {}), {}",
+          start_of(first_a, a_in_b), start_of(first_b, b_in_a),
+          rerun ? "as when the second resumes from the first one's checkpoint. Put {run} in the "
+                  "command's output path, so that each run gets a fresh folder"
+                : "and have no step in common");
+  return b_in_a ? Walk(a, b, *b_in_a, false).verdict(false)
+                : Walk(b, a, a_in_b.value_or(0), true).verdict(false);
+}
+
+}  // namespace
+
+Verdict compare_traces(const std::filesystem::path& a, const std::filesystem::path& b, bool rerun) {
+  try {
+    const TracedRun first = read_traces(a);
+    return compare(first, read_traces(b), rerun);
+  } catch (const std::invalid_argument& reason) {
+    return {.summary = printable(text("No verdict: {}.", reason.what()))};
+  }
+}
+
+}  // namespace samestep

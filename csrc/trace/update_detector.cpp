@@ -1,0 +1,99 @@
+#include "trace/update_detector.h"
+
+#include <c10/core/GradMode.h>
+
+#include <mutex>
+#include <unordered_set>
+
+#include "trace/recorder.h"
+
+namespace samestep {
+namespace {
+
+struct Detector {
+  std::recursive_mutex mutex;
+  /// In the sequence first seen. Weak, which also keeps an address in `seen` from being reused.
+  std::vector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> parameters;
+  std::unordered_set<const c10::TensorImpl*> seen;
+  /// The parameters under update; empty at other times.
+  std::vector<at::Tensor> updating;
+
+  std::vector<at::Tensor> living() {
+    std::vector<at::Tensor> tensors;
+    std::erase_if(parameters, [&](const auto& weak) {
+      if (auto strong = weak.lock()) {
+        tensors.emplace_back(std::move(strong));
+        return false;
+      }
+      seen.erase(weak._unsafe_get_target());
+      return true;
+    });
+    return tensors;
+  }
+};
+
+Detector& detector() {
+  static auto* const instance = new Detector();
+  return *instance;
+}
+
+template <typename Visit>
+void for_each_tensor(const c10::IValue& value, Visit visit) {
+  if (value.isTensor() && value.toTensor().defined()) {
+    visit(value.toTensor());
+  } else if (value.isTensorList()) {
+    std::ranges::for_each(value.toTensorVector(), visit);
+  }
+}
+
+}  // namespace
+
+void note_parameter(const at::Tensor& parameter) {
+  if (parameter.requires_grad() && parameter.is_leaf()) {
+    const std::scoped_lock lock(detector().mutex);
+    if (detector().seen.insert(parameter.unsafeGetTensorImpl()).second) {
+      detector().parameters.emplace_back(parameter.getIntrusivePtr());
+    }
+  }
+}
+
+void finish_detected_update() {
+  const std::scoped_lock lock(detector().mutex);
+  if (!detector().updating.empty()) {
+    recorder::end_update(std::exchange(detector().updating, {}), {});
+  }
+}
+
+void detect_update(std::string_view op, c10::ArrayRef<const c10::IValue> arguments) {
+  if (c10::GradMode::is_enabled()) {
+    finish_detected_update();
+    for (const c10::IValue& argument : arguments) {
+      for_each_tensor(argument, note_parameter);
+    }
+    return;
+  }
+  Detector& own = detector();
+  const std::scoped_lock lock(own.mutex);
+  if (!own.updating.empty() || !op.ends_with('_') || arguments.empty()) {
+    return;
+  }
+  std::vector<at::Tensor> weights = own.living();
+  bool found = false;
+  for_each_tensor(arguments[0], [&](const at::Tensor& written) {
+    found = found || std::ranges::any_of(weights, [&](const at::Tensor& weight) {
+              return weight.has_storage() && written.has_storage() && weight.is_alias_of(written) &&
+                     weight.grad().defined();
+            });
+  });
+  if (found) {
+    std::vector<at::Tensor> gradients;
+    gradients.reserve(weights.size());
+    for (const at::Tensor& weight : weights) {
+      gradients.push_back(weight.grad());
+    }
+    recorder::begin_update(weights, gradients);
+    own.updating = std::move(weights);
+  }
+}
+
+}  // namespace samestep

@@ -1,0 +1,141 @@
+"""Python values as JSON and named tensors, and back. Decoding builds only the types listed here."""
+
+import base64
+import math
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+# torch.Size is a tuple, so it must be tried first.
+_SEQUENCES = {kind.__name__.lower(): kind for kind in (torch.Size, list, tuple, set, frozenset)}
+_MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
+
+
+class Encoder:
+    """Each node is a JSON object whose first key names its type."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, torch.Tensor] = {}
+
+    def encode(self, value: Any, path: str) -> dict[str, Any]:
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value, path)
+        if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufcSUMm":
+            data = torch.from_numpy(np.frombuffer(bytearray(value.tobytes()), np.uint8))
+            shape = list(value.shape) if isinstance(value, np.ndarray) else None
+            return {"numpy": self._tensor(data, path), "dtype": value.dtype.str, "shape": shape}
+        for kind, node in _SCALARS:
+            if isinstance(value, kind):
+                return node(value)
+        if isinstance(value, deque):
+            return {"deque": self.encode(list(value), path), "maxlen": value.maxlen}
+        for tag, kind in _SEQUENCES.items():
+            if isinstance(value, kind):
+                return {tag: [self.encode(item, f"{path}/{i}") for i, item in enumerate(value)]}
+        if isinstance(value, Mapping):
+            return self._mapping(value, path)
+        raise TypeError(
+            "save_checkpoint: a checkpoint holds tensors and plain values; "
+            f"{path.partition('/')[2]} is a {type(value).__name__}. Pass numbers, strings, lists "
+            "or dicts, or give the object state_dict() and load_state_dict()."
+        )
+
+    def _mapping(self, value: Mapping[Any, Any], path: str) -> dict[str, Any]:
+        tag = next((tag for tag, kind in _MAPPINGS.items() if isinstance(value, kind)), "dict")
+        pairs = [
+            [self.encode(k, f"{path}/key"), self.encode(v, f"{path}/{k}")] for k, v in value.items()
+        ]
+        node: dict[str, Any] = {tag: pairs}
+        if isinstance(value, OrderedDict) and hasattr(value, "_metadata"):  # Modules' versions.
+            node["metadata"] = self.encode(value._metadata, f"{path}/metadata")
+        if isinstance(value, defaultdict) and value.default_factory in _FACTORIES.values():
+            node["default"] = getattr(value.default_factory, "__name__", None)
+        return node
+
+    def _tensor(self, value: torch.Tensor, path: str) -> dict[str, Any]:
+        if value.is_sparse:
+            parts = [value._indices(), value._values(), value.shape, value.is_coalesced()]
+            return {"sparse": self.encode(parts, path)}
+        path = path.encode(errors="backslashreplace").decode()
+        path += "/tensor" if path.count("/") == 1 else ""  # That name is its description's.
+        while path in self.tensors:
+            path += "'"
+        self.tensors[path] = value.detach()
+        # Strides decide which kernels an optimizer's state runs through.
+        dense = not value.is_contiguous() and value.layout == torch.strided
+        order = sorted(range(value.dim()), key=lambda d: -value.stride()[d]) if dense else None
+        return {"tensor": path} if order is None else {"tensor": path, "layout": order}
+
+
+_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (dict, list, set, int, float)}
+_SCALARS: list[tuple[type, Callable[[Any], dict[str, Any]]]] = [
+    (type(None), lambda value: {"none": 1}),
+    (bool, lambda value: {"bool": int(value)}),
+    (int, lambda value: {"int": int.__repr__(value)}),
+    (float, lambda value: {"float": float.__repr__(value)}),
+    (complex, lambda value: {"complex": [repr(value.real), repr(value.imag)]}),
+    (str, lambda value: {"str": str.__str__(value)}),
+    (bytes, lambda value: {"bytes": base64.b64encode(value).decode()}),
+    (PurePath, lambda value: {"path": str(value)}),
+    (torch.dtype, lambda value: {"dtype": str(value).removeprefix("torch.")}),
+    (torch.device, lambda value: {"device": str(value)}),
+]
+_DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "none": lambda body: None,
+    "bool": bool,
+    "int": int,
+    "float": float,
+    "complex": lambda body: complex(float(body[0]), float(body[1])),
+    "str": str,
+    "bytes": base64.b64decode,
+    "path": Path,
+    "dtype": _DTYPES.__getitem__,
+    "device": torch.device,
+}
+
+
+def _decode_mapping(node: Any, tag: str, tensors: Mapping[str, torch.Tensor]) -> Any:
+    items = {decode(key, tensors): decode(item, tensors) for key, item in node[tag]}
+    if "default" in node:
+        return defaultdict(_FACTORIES[node["default"]], items)
+    mapping = _MAPPINGS[tag](items)
+    if "metadata" in node:
+        mapping._metadata = decode(node["metadata"], tensors)
+    return mapping
+
+
+def decode(node: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+    """A malformed node raises some Exception, which the caller puts in context."""
+    tag, body = next(iter(node.items()))
+    if tag in _PARSERS:
+        return _PARSERS[tag](body)
+    if tag in _SEQUENCES:
+        return _SEQUENCES[tag]([decode(item, tensors) for item in body])
+    if tag in _MAPPINGS:
+        return _decode_mapping(node, tag, tensors)
+    if tag == "deque":
+        return deque(decode(body, tensors), node["maxlen"])
+    if tag == "sparse":
+        indices, values, shape, coalesced = decode(body, tensors)
+        return torch.sparse_coo_tensor(
+            indices, values, shape, check_invariants=True, is_coalesced=coalesced
+        )
+    if tag == "numpy":
+        data, dtype = decode(body, tensors).numpy(), np.dtype(str(node["dtype"]))
+        shape = node["shape"] or ()
+        if dtype.kind not in "biufcSUMm" or data.nbytes < dtype.itemsize * math.prod(shape):
+            raise ValueError(f"{data.nbytes} bytes are no such array of {dtype}")
+        array: Any = np.ndarray(shape, dtype, data if data.size else None)
+        return array[()] if node["shape"] is None else array
+    if tag != "tensor":
+        raise ValueError(f"there is no type {tag!r}")
+    tensor = tensors[body]
+    if "layout" in node:
+        room = torch.empty_permuted(tensor.shape, node["layout"], dtype=tensor.dtype, device="cpu")
+        return room.copy_(tensor)
+    return tensor

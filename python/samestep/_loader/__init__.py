@@ -1,0 +1,1 @@
+"""The prepared loader, and how it fetches from a map-style dataset."""

@@ -1,0 +1,111 @@
+"""Fetches and collates one batch of a map-style dataset, under its keys."""
+
+from array import array
+from collections.abc import Callable, Iterator
+from operator import length_hint
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
+
+from samestep._checks import keeps
+from samestep._loader.tables import class_named
+from samestep._loader.workers import raise_at
+from samestep._native import ops
+from samestep._rng import current, key_fetch
+
+#: Seed, epoch, position and indices.
+Request = tuple[int, int, int, list[Any]]
+
+
+def _own_batches(dataset: Any) -> Callable[[Any, list[Any]], Any] | None:
+    """The function with which a dataset of samestep's own, such as Packed, makes whole batches."""
+    return dataset._samestep_batches() if hasattr(type(dataset), "_samestep_batches") else None
+
+
+def _draws_nothing(dataset: Any) -> bool:
+    """Whether it is known that fetching uses no generator, so that keys cannot matter."""
+    if _own_batches(dataset) is not None:
+        return True
+    table = keeps(dataset, class_named("Dataset"), "__getitem__", "__getitems__", "_getitem")
+    return table and dataset.format["type"] != "custom"
+
+
+def _select(dataset: TensorDataset, indices: list[int]) -> list[torch.Tensor]:
+    rows = torch.frombuffer(array("q", indices), dtype=torch.int64)
+    return [t.index_select(0, rows if t.is_cpu else rows.to(t.device)) for t in dataset.tensors]
+
+
+def _whole_batch(dataset: Any) -> Callable[[Any, list[Any]], Any] | None:
+    """A function that gives what the default collate would, without a sample at a time."""
+    if keeps(dataset, TensorDataset, "__getitem__", "__getitems__"):
+        plain = all(type(t) is torch.Tensor and t.layout == torch.strided for t in dataset.tensors)
+        return _select if plain else None
+    return _own_batches(dataset)
+
+
+class Fetcher:
+    def __init__(self, loader: DataLoader[Any], rng: str | None, batched: bool) -> None:
+        self.dataset: Any = loader.dataset
+        self._collate = loader.collate_fn
+        self._collates = loader.batch_sampler is not None
+        self._rng = rng
+        self._batched = batched
+        default = self._collates and self._collate is default_collate
+        self._whole = _whole_batch(self.dataset) if default else None
+        self.keys = rng is not None and self._whole is None
+        one_by_one = getattr(type(self.dataset), "__getitem__", Dataset.__getitem__)
+        if rng == "sample" and one_by_one is Dataset.__getitem__:
+            raise TypeError(
+                f"prepare: rng='sample' needs __getitem__, which {type(self.dataset).__name__} "
+                "lacks. Add it, or pass rng='batch' to use __getitems__."
+            )
+
+    def __call__(self, request: Request) -> Any:
+        seed, epoch, position, indices = request
+        if self._whole is not None:
+            try:
+                return self._whole(self.dataset, indices)
+            except (IndexError, OverflowError, RuntimeError, TypeError, ValueError):
+                pass  # The slow way takes negative indices and any dtype, and names a bad index.
+        dataset = self.dataset
+        keys = None
+        if self.keys:
+            keys = ops._batch_keys(seed, epoch, position, len(indices), self._batched)
+        each = keys is not None and self._rng == "sample"
+        #: While samples are fetched one by one, those still to come.
+        rest: Iterator[Any] | None = None
+        try:
+            if keys is not None and not (each and self._collates):
+                key_fetch(keys[0] if each else keys[-1])
+            if not self._collates:
+                samples = dataset[indices if self._batched else indices[0]]
+            elif getattr(dataset, "__getitems__", None) and (not each or _draws_nothing(dataset)):
+                samples = dataset.__getitems__(indices)
+            else:
+                samples = self._fetch_each(rest := iter(indices), keys)
+                rest = None
+            if keys is not None and each:
+                key_fetch(keys[-1])
+            return self._collate(samples)
+        except Exception as error:
+            if rest is None:
+                raise_at(error, f"fetching the batch at epoch {epoch}, position {position}")
+            slot = len(indices) - length_hint(rest) - 1
+            position += 0 if self._batched else slot
+            what = f"dataset index {indices[slot]!r}"
+            raise_at(error, f"fetching {what} at epoch {epoch}, position {position}")
+
+    def _fetch_each(self, indices: Iterator[Any], keys: list[int] | None) -> list[Any]:
+        dataset = self.dataset
+        if keys is None:
+            return [dataset[index] for index in indices]
+        samples = []
+        for index, key in zip(indices, keys, strict=False):
+            if self._rng == "sample":
+                key_fetch(key)
+            else:
+                current.key = key
+            samples.append(dataset[index])
+        current.key = keys[-1]
+        return samples

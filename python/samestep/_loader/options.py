@@ -1,0 +1,20 @@
+"""prepare()'s options for loaders, once they have been checked."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+
+class Options(NamedTuple):
+    seed: int | None
+    order: Literal["torch", "stateless"]
+    use_seedable_sampler: bool
+    split_batches: bool
+    even_batches: bool
+    dispatch_batches: bool
+    slice_fn: Callable[..., Any] | None
+    rng: str | None
+    seed_steps: bool
+    device: torch.device
+    lanes: int | None

@@ -1,0 +1,35 @@
+"""A loader's seed and cursor. C++ holds them and has all the rules: see csrc/order/progress.h."""
+
+from samestep._native import ProgressHandle, ops
+
+
+class Progress:
+    """Reaches the C++ state machine, but spares a pass the two calls that each batch would cost.
+
+    Only a call into C++ can take the cursor from a leg. So until someone else asks for `handle`,
+    the leg that owned the cursor still does, and only its latest advance needs to be reported.
+    """
+
+    def __init__(self, order: str, seed: int, explicit_seed: bool) -> None:
+        self._handle = ops._progress(order, seed, explicit_seed)
+        self._owner: int | None = None
+        self._unreported: tuple[int, int, bool] | None = None
+
+    @property
+    def handle(self) -> ProgressHandle:
+        """The state machine, brought up to date. Do not keep it across a batch."""
+        unreported, self._unreported, self._owner = self._unreported, None, None
+        if unreported is not None:
+            self._handle.advance(*unreported)
+        return self._handle
+
+    def owns(self, leg: int) -> bool:
+        """Whether the cursor is still where this leg left it."""
+        if self._owner != leg and self.handle.owns(leg):
+            self._owner = leg
+        return self._owner == leg
+
+    def advance(self, leg: int, position: int, ended: bool) -> None:
+        """Records that the leg has handed out everything before `position`."""
+        if self._owner == leg or self.owns(leg):
+            self._unreported = leg, position, ended

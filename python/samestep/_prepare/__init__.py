@@ -1,0 +1,1 @@
+"""prepare(), which builds the loader that a DataLoader's settings call for."""

@@ -1,0 +1,156 @@
+"""prepare(): checks its options, and hands each object to what prepares its kind."""
+
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import Any, Literal, TypedDict, TypeVar, overload
+
+import torch
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+from typing_extensions import Unpack
+
+from samestep._checks import choice, flag, integer, optional, seed_of
+from samestep._group import Group, choose_device, join, timeout_of
+from samestep._loader.loader import PreparedLoader
+from samestep._loader.options import Options
+from samestep._model import prepare_model
+from samestep._prepare.build import build_loader
+
+_WHO = "prepare"
+_Loader = DataLoader[Any]
+#: Objects that pass through unchanged, such as an optimizer and a scheduler.
+_A = TypeVar("_A")
+_B = TypeVar("_B")
+
+
+class _Keywords(TypedDict, total=False):
+    """The options of prepare(), for its overloads. A test keeps them equal to its signature."""
+
+    seed: int | None
+    order: Literal["torch", "stateless"]
+    use_seedable_sampler: bool
+    split_batches: bool
+    even_batches: bool
+    dispatch_batches: bool
+    slice_fn_for_dispatch: Callable[..., Any] | None
+    rng: Literal["sample", "batch"] | None
+    seed_steps: bool
+    device: torch.device | str | int | None
+    ddp_kwargs: Mapping[str, Any] | None
+    group: torch.distributed.ProcessGroup | None
+    timeout: timedelta | float | None
+    num_processes: int | None
+    process_index: int | None
+    lanes: int | None
+
+
+def _simulated_group(size: Any, rank: Any, conflicts: dict[str, Any]) -> Group:
+    if size is None or (rank is None and size != 1):
+        raise ValueError(
+            f"prepare: num_processes and process_index go together; got {size} and {rank}. Pass "
+            "both or neither."
+        )
+    for name, present in conflicts.items():
+        if present:
+            raise ValueError(
+                f"prepare: num_processes and process_index mean no communication, which {name} "
+                "needs. Leave them out, or prepare the loader alone."
+            )
+    size = integer(_WHO, "num_processes", size, 1, 2**20)
+    return Group(integer(_WHO, "process_index", 0 if rank is None else rank, 0, size - 1), size)
+
+
+# Python's types cannot map each argument to its result, so the usual calls are listed. Any other
+# call with several objects gives a tuple of unknown items.
+@overload
+def prepare(loader: _Loader, /, **options: Unpack[_Keywords]) -> PreparedLoader: ...
+@overload
+def prepare(model: Module, /, **options: Unpack[_Keywords]) -> Module: ...
+@overload
+def prepare(other: _A, /, **options: Unpack[_Keywords]) -> _A: ...
+@overload
+def prepare(*loaders: _Loader, **options: Unpack[_Keywords]) -> tuple[PreparedLoader, ...]: ...
+@overload
+def prepare(
+    model: Module, loader: _Loader, /, **options: Unpack[_Keywords]
+) -> tuple[Module, PreparedLoader]: ...
+@overload
+def prepare(
+    model: Module, train: _Loader, test: _Loader, /, **options: Unpack[_Keywords]
+) -> tuple[Module, PreparedLoader, PreparedLoader]: ...
+@overload
+def prepare(
+    model: Module, optimizer: _A, loader: _Loader, /, **options: Unpack[_Keywords]
+) -> tuple[Module, _A, PreparedLoader]: ...
+@overload
+def prepare(
+    model: Module, optimizer: _A, train: _Loader, test: _Loader, /, **options: Unpack[_Keywords]
+) -> tuple[Module, _A, PreparedLoader, PreparedLoader]: ...
+@overload
+def prepare(
+    model: Module, optimizer: _A, loader: _Loader, scheduler: _B, /, **options: Unpack[_Keywords]
+) -> tuple[Module, _A, PreparedLoader, _B]: ...
+@overload
+def prepare(*objects: Any, **options: Unpack[_Keywords]) -> tuple[Any, ...]: ...
+def prepare(
+    *objects: Any,
+    seed: int | None = None,
+    order: Literal["torch", "stateless"] = "torch",
+    use_seedable_sampler: bool = True,
+    split_batches: bool = False,
+    even_batches: bool = True,
+    dispatch_batches: bool = False,
+    slice_fn_for_dispatch: Callable[..., Any] | None = None,
+    rng: Literal["sample", "batch"] | None = "sample",
+    seed_steps: bool = False,
+    device: torch.device | str | int | None = None,
+    ddp_kwargs: Mapping[str, Any] | None = None,
+    group: torch.distributed.ProcessGroup | None = None,
+    timeout: timedelta | float | None = None,
+    num_processes: int | None = None,
+    process_index: int | None = None,
+    lanes: int | None = None,
+) -> Any:
+    """Returns its arguments in order, ready for this rank; one argument comes back alone.
+
+    A DataLoader becomes a PreparedLoader. A model is moved to the device and, on several ranks,
+    wrapped in DDP. Anything else passes through. All ranks must make the call, and all raise the
+    same error if their loaders disagree. docs/python.md describes the options.
+    """
+    choice(_WHO, "order", order, ("torch", "stateless"))
+    choice(_WHO, "rng", rng, ("sample", "batch", None))
+    options = Options(
+        seed=None if seed is None else seed_of(_WHO, "seed", seed),
+        order=order,
+        use_seedable_sampler=flag(_WHO, "use_seedable_sampler", use_seedable_sampler),
+        split_batches=flag(_WHO, "split_batches", split_batches),
+        even_batches=flag(_WHO, "even_batches", even_batches),
+        dispatch_batches=flag(_WHO, "dispatch_batches", dispatch_batches),
+        slice_fn=slice_fn_for_dispatch,
+        rng=rng,
+        seed_steps=flag(_WHO, "seed_steps", seed_steps),
+        device=choose_device(device),
+        lanes=optional(_WHO, "lanes", lanes, 2**20),
+    )
+    if options.slice_fn is not None and not (dispatch_batches and callable(options.slice_fn)):
+        raise ValueError(
+            "prepare: slice_fn_for_dispatch must be a function, with dispatch_batches=True; got "
+            f"{slice_fn_for_dispatch!r} and {dispatch_batches}. Pass both or neither."
+        )
+    if ddp_kwargs is not None and not isinstance(ddp_kwargs, Mapping):
+        raise TypeError(f"prepare: ddp_kwargs must be a dict; got {ddp_kwargs!r}. Pass one.")
+    models = [item for item in objects if isinstance(item, Module)]
+    if any(isinstance(model, DistributedDataParallel) for model in models):
+        raise ValueError("prepare: the model is in DDP already. Prepare the plain model, once.")
+    waits = timeout_of(timeout)
+    if num_processes is None and process_index is None:
+        joined = join(_WHO, group, options.device, waits)
+    else:
+        conflicts = {"a model": models, "group": group, "dispatch_batches": dispatch_batches}
+        joined = _simulated_group(num_processes, process_index, conflicts)
+    # Loaders come first, so that no model has been moved if one of them is refused.
+    out = [build_loader(x, options, joined) if isinstance(x, DataLoader) else x for x in objects]
+    device, for_ddp = options.device, ddp_kwargs or {}
+    out = [prepare_model(x, joined, device, for_ddp) if isinstance(x, Module) else x for x in out]
+    return out[0] if len(out) == 1 else tuple(out)

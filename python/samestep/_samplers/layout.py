@@ -1,0 +1,87 @@
+"""The C++ shard arithmetic, as Python values."""
+
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+
+from samestep._checks import MAX_SIZE
+from samestep._native import LayoutHandle, RulesHandle, ops
+
+#: The most indices that one call into C++ gives.
+_CHUNK = 8192
+
+
+class Part(NamedTuple):
+    """One batch: `length` positions, of which the first `real` are not padding."""
+
+    slot: int
+    position: int
+    length: int
+    real: int
+
+
+class Layout(NamedTuple):
+    """A step is `slots` batches of `batch_size` positions."""
+
+    batch_size: int
+    slots: int
+    ranks: int
+    rank: int
+    tail: int
+
+    @property
+    def step_size(self) -> int:
+        return self.batch_size * self.slots
+
+    @lru_cache(maxsize=64)  # noqa: B019
+    def handle(self) -> LayoutHandle:
+        """The same layout in C++. The tuple itself holds none, so that it can go to workers."""
+        return ops._layout(*self)
+
+    def count_steps(self, size: int, start: int = 0) -> tuple[int, int, bool]:
+        """All steps, those in which this rank has a part, and whether all ranks have as many."""
+        return self.handle().count_steps(size, start)
+
+    def parts(self, position: int, size: int = MAX_SIZE) -> list[Part]:
+        """This rank's parts of the step at `position`."""
+        return [Part(*row) for row in self.handle().plan_steps(size, position, 0, 1)[1].tolist()]
+
+    def plan(
+        self, size: int, start: int, read: Callable[[torch.Tensor], list[list[Any]]]
+    ) -> Iterator[tuple[int, int, list[tuple[list[int], list[Any]]]]]:
+        """Each step's position and end, and this rank's parts with their indices.
+
+        `read` gives the indices for rows of position and length. A part is a Part's fields.
+        """
+        most = max(1, min(256, _CHUNK * self.ranks // self.step_size))
+        first, count, total = 0, 1, self.count_steps(size, start)[0]
+        while first < total:
+            steps, parts = self.handle().plan_steps(size, start, first, count)
+            filled = zip(parts.tolist(), read(parts[:, 1:3]), strict=True)
+            for position, end, own in steps.tolist():
+                yield position, end, list(islice(filled, own))
+            # Small at first, so that the first batch comes at once.
+            first, count = first + count, min(4 * count, most)
+
+
+class Rules(NamedTuple):
+    """The options that decide who takes which positions; see ShardRules in csrc/order/plan.h."""
+
+    batch_size: int
+    ranks: int = 1
+    rank: int = 0
+    drop_last: bool = False
+    even_batches: bool = False
+    split_batches: bool = False
+    #: Whether a batch sampler makes the batches, so that a position is a whole batch.
+    batched: bool = False
+    lanes: int = 0
+
+    def handle(self) -> RulesHandle:
+        return ops._rules(*self)
+
+    def shard_layout(self, who: str) -> Layout:
+        return Layout(*self.handle().batch_layout(who))

@@ -1,0 +1,1 @@
+"""The feeds of iterable datasets: whole streams, and streams split into lanes."""

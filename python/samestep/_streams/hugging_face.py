@@ -1,0 +1,66 @@
+"""What samestep knows about the insides of `datasets`. It never imports it."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from samestep._loader.tables import class_named
+
+
+def is_stream(stream: Any) -> bool:
+    return isinstance(stream, class_named("IterableDataset"))
+
+
+def _nodes(node: Any) -> Iterator[Any]:
+    """A stream and every stage of it."""
+    yield node
+    stages = [getattr(node, name, None) for name in ("_ex_iterable", "ex_iterable")]
+    for stage in (*stages, *getattr(node, "ex_iterables", ())):
+        if stage is not None:
+            yield from _nodes(stage)
+
+
+def has_shuffle_buffer(stream: Any) -> bool:
+    """`datasets` leaves that buffer out of its state."""
+    return any("BufferShuffled" in type(node).__name__ for node in _nodes(stream))
+
+
+def file_names(stream: Any) -> list[str]:
+    """In the sequence that the stream reads them, without their folders."""
+    nodes = _nodes(stream) if is_stream(stream) else ()
+    arguments = [value for node in nodes for value in getattr(node, "kwargs", {}).values()]
+    items = [item for value in arguments if isinstance(value, list) for item in value]
+    return [item.rpartition("/")[2] for item in items if isinstance(item, str)]
+
+
+class FileEnds:
+    """A state may say "after all n rows of file i", and restoring that reads the whole file to skip
+    it. This watches a private copy of a stream for where files end, to say "at file i + 1" instead.
+    """
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self._ends: set[tuple[Any, Any]] = set()
+        nodes = list(_nodes(stream))
+        if any(hasattr(node, "ex_iterables") for node in nodes):
+            return  # Several sources number their files alike.
+        for name in ("generate_tables_fn", "generate_examples_fn"):
+            if hasattr(nodes[-1], name):
+                setattr(nodes[-1], name, self._watching(getattr(nodes[-1], name)))
+
+    def _watching(self, read_file: Callable[..., Iterator[Any]]) -> Callable[..., Iterator[Any]]:
+        def watched(**arguments: Any) -> Iterator[Any]:
+            yield from read_file(**arguments)
+            live = getattr(self._stream, "_state_dict", {})
+            while "examples_iterable" in live:
+                live = live["examples_iterable"]
+            if "shard_idx" in live:
+                self._ends.add((live["shard_idx"], live.get("shard_example_idx")))
+
+        return watched
+
+    def moved_on(self, state: Any) -> Any:
+        if not isinstance(state, dict):
+            return state
+        if (state.get("shard_idx"), state.get("shard_example_idx")) in self._ends:
+            return {**state, "shard_idx": state["shard_idx"] + 1, "shard_example_idx": 0}
+        return {name: self.moved_on(value) for name, value in state.items()}

@@ -1,0 +1,235 @@
+"""The feed of a stream split into lanes. Its positions count batches, gaps included.
+
+A round gives every lane its turn: a step in steps(), and lanes / ranks steps in plain iteration. A
+lane that has ended leaves a gap. Each of a rank's lanes belongs to one worker.
+"""
+
+import json
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from itertools import count as count_from
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader
+
+from samestep._group import Group
+from samestep._loader.feed import IN_STEP, Feed, Leg
+from samestep._loader.state import damaged
+from samestep._loader.step import Batch, Delivery
+from samestep._loader.workers import Workers, serving_here
+from samestep._nested import digest_text
+from samestep._rng import Purpose, make_key
+from samestep._streams.hugging_face import file_names
+from samestep._streams.reader import Place, StreamServer
+from samestep._streams.stream import parse_places, place_from
+
+#: Where each lane stands. A rank that talks to nobody does not know that of the others' lanes.
+Places = tuple[Place | None, ...]
+
+
+class _Turn(NamedTuple):
+    lane: int
+    #: 0 for a gap, whose value is filler or None.
+    samples: int
+    value: Any
+    place: Place
+    more: bool
+
+
+class _Request(NamedTuple):
+    seed: int
+    epoch: int
+    #: The lane of each turn, its place when the pass began, and its turns since.
+    turns: list[tuple[int, Place, int]]
+    fills: bool
+
+
+class _Server(StreamServer):
+    def __init__(
+        self, loader: DataLoader[Any], rng: str | None, lanes: int, batch_size: int
+    ) -> None:
+        super().__init__(loader, rng)
+        self._lanes, self._batch_size = lanes, batch_size
+        self._least = batch_size if loader.drop_last else 1
+        self._filler: list[Any] = []
+
+    def stream(self, lane: int) -> Any:
+        return self.dataset.shard(num_shards=self._lanes, index=lane)
+
+    def _filler_rows(self, seed: int, epoch: int) -> list[Any]:
+        for lane in range(self._lanes):
+            self._filler = self._filler or self.open(seed, epoch, lane).take(self._batch_size)
+        return self._filler
+
+    def _turn(self, request: _Request, lane: int, place: Place, turn: int) -> _Turn:
+        seed, epoch, position = request.seed, request.epoch, place.rows + turn * self._batch_size
+        if place.next != "end":
+            reader = self.reader(seed, epoch, place, position, lane)
+            if reader.position == position and reader.has(self._least):
+                self._filler = rows = reader.take(self._batch_size)
+                place = reader.place()
+                more = reader.has(self._least)
+                value = self.collate(list(rows), seed, epoch, position, lane)
+                return _Turn(lane, len(rows), value, place, more)
+            place = Place(reader.position, reader.next_digest())
+        rows = self._filler_rows(seed, epoch) if request.fills else []
+        filler = self.collate(list(rows), seed, epoch, position, lane) if rows else None
+        return _Turn(lane, 0, filler, place, False)
+
+    def __call__(self, request: _Request) -> list[_Turn]:
+        return [self._turn(request, *turn) for turn in request.turns]
+
+
+def _reach(place: Place | None) -> tuple[int, bool]:
+    """Orders the places that ranks know of one lane by how far they have read."""
+    return (-1, False) if place is None else (place.rows, bool(place.next))
+
+
+class LaneFeed(Feed):
+    order = "lanes"
+
+    def __init__(self, loader: DataLoader[Any], rng: str | None, lanes: int, group: Group) -> None:
+        stream: Any = loader.dataset
+        if not (hasattr(stream, "num_shards") and hasattr(stream, "shard")):
+            raise TypeError(
+                f"prepare: lanes need a stream with num_shards and shard(num_shards, index); got a "
+                f"{type(stream).__name__}. Add those, or leave lanes out."
+            )
+        if stream.num_shards < lanes:
+            raise ValueError(
+                f"prepare: each lane needs a file of its own; got {stream.num_shards} files and "
+                f"{lanes} lanes. Use fewer lanes, split the data into more files (or call its "
+                "reshard()), or leave lanes out so that every rank reads the whole stream."
+            )
+        self._lanes, self._group, self._stream = lanes, group, stream
+        self._batch_size = loader.batch_size or 1
+        self._server = _Server(loader, rng, lanes, self._batch_size)
+        self._workers = Workers(loader, self._server, stream=True)
+
+    def size(self, seed: int, epoch: int) -> int:
+        raise TypeError("len: lanes do not know their lengths. Count steps instead.")
+
+    def identity(self, seed: int, epoch: int) -> tuple[int, str]:
+        return -1, f"{self._lanes} lanes of {self._stream.num_shards} files"
+
+    def sample(self, seed: int, epoch: int) -> str:
+        return digest_text(file_names(self._stream))  # So that no row is read twice.
+
+    def is_even(self, leg: Leg) -> bool:
+        return True
+
+    def _round(self, leg: Leg) -> list[list[tuple[int, int]]]:
+        """For each step of a round, this rank's slots and their lanes. All rounds are alike."""
+        length = leg.layout.slots if leg.steps else self._lanes
+        starts = range(leg.start, leg.start + length, leg.layout.slots)
+        return [leg.layout.handle().lanes_at(self._lanes, leg.steps, start) for start in starts]
+
+    def _turns(
+        self, leg: Leg, lanes: list[int], places: list[Place]
+    ) -> Generator[_Turn, None, None]:
+        """This rank's turns without end; `lanes` has those of one round."""
+        workers = max(1, self._workers.count)
+        owner = {lane: i % workers for i, lane in enumerate(dict.fromkeys(lanes))}
+        each = len(lanes) // len(owner)
+        fills = self._group.process_group is not None and not leg.steps
+
+        def request(number: int, turns: list[tuple[int, int]]) -> _Request:
+            own = [(lane, places[lane], number * each + i % each) for i, lane in turns]
+            return _Request(leg.seed, leg.epoch, own, fills)
+
+        turns = list(enumerate(lanes))
+        shares = [[turn] for turn in turns]
+        if self._workers.count > 0:
+            shares = [[t for t in turns if owner[t[1]] == worker] for worker in range(workers)]
+        requests = (request(number, share) for number in count_from() for share in shares)
+        key = make_key(Purpose.EPOCH, leg.seed, leg.epoch, leg.start, -1 - leg.layout.rank)
+        with closing(self._workers.answer(requests, key)) as answers:
+            while self._workers.count == 0:
+                yield from next(answers)
+            while True:
+                ready: list[Iterator[_Turn]] = [iter(next(answers)) for _ in range(workers)]
+                yield from (next(ready[owner[lane]]) for lane in lanes)
+
+    def deliver(self, leg: Leg) -> Generator[Delivery, None, None]:
+        steps = self._round(leg)
+        lanes = [lane for step in steps for _, lane in step]
+        known = self._gathered(leg.place or (Place(),) * self._lanes)
+        if unknown := [lane for lane in lanes if known[lane] is None]:
+            raise ValueError(
+                f"samestep: this rank now reads lane {unknown[0]}, whose place its state does not "
+                "hold. Load the state of the rank that read it, or one from gather_state_dict()."
+            )
+        places = list(known)
+        if self._group.process_group is None:
+            places = [place if lane in lanes else None for lane, place in enumerate(places)]
+        more = {lane: (known[lane] or Place()).next != "end" for lane in lanes}
+        found = False
+        with closing(self._turns(leg, lanes, [place or Place() for place in known])) as turns:
+            for number, position in enumerate(count_from(leg.start, leg.layout.slots)):
+                batches = []
+                for slot, lane in steps[number % len(steps)]:
+                    turn = next(turns)
+                    places[lane], more[lane] = turn.place, turn.more
+                    if turn.samples or turn.value is not None:
+                        rows = turn.samples
+                        batches.append(Batch(slot, position + slot, rows or 1, rows, turn.value))
+                # Each rank says whether it has a real batch in this step, and whether more follow.
+                own = "real " * any(b.real for b in batches) + "more" * any(more.values())
+                cursor = {"epoch": leg.epoch, "position": position}
+                said = self._group.agree("lanes", cursor, IN_STEP, own)
+                real, going = (any(word in text for text in said) for word in ("real", "more"))
+                if not (real or going or found or leg.start or self._group.simulated):
+                    raise ValueError(
+                        f"samestep: the lanes have no row, or with drop_last no batch, in epoch "
+                        f"{leg.epoch}. Check the stream's files."
+                    )
+                found = found or real
+                if real or not going:
+                    end, step = position + leg.layout.slots, batches if real else None
+                    yield Delivery(position, end, not going, step, tuple(places))
+                if not going:
+                    return
+
+    def _gathered(self, places: Places) -> Places:
+        """Collective. A lane's reader is the rank that has got furthest in it."""
+        if self._group.process_group is None:
+            return places
+        self._group.agree("gather_state_dict", {}, "")
+        by_lane = zip(*self._group.gather(places), strict=True)
+        return tuple(max(seen, key=_reach) for seen in by_lane)
+
+    def batch_at(self, leg: Leg, count: int | None) -> Any:
+        if count not in (None, 1):
+            raise ValueError(
+                f"batch_at: a position of lanes is a whole batch; got count {count}. Leave count "
+                "out."
+            )
+        alone = leg.layout._replace(ranks=1, rank=0, slots=leg.layout.slots if leg.steps else 1)
+        steps = self._round(leg._replace(layout=alone, start=0))
+        lanes = [lane for step in steps for _, lane in step]
+        rounds, slot = divmod(leg.start, len(lanes))
+        lane = lanes[slot]
+        row = (rounds * lanes.count(lane) + lanes[:slot].count(lane)) * self._batch_size
+        with serving_here(self._server):
+            reader = self._server.open(leg.seed, leg.epoch, lane)
+            reader.skip_to(row)
+            if not (rows := reader.take(self._batch_size)):
+                raise IndexError(
+                    f"batch_at: position {leg.start} is a gap, since lane {lane} ends after "
+                    f"{reader.position} rows. Pass the position of a batch."
+                )
+            return self._server.collate(rows, leg.seed, leg.epoch, row, lane)
+
+    def save_place(self, place: Any, gather: bool) -> dict[str, Any]:
+        if self._group.process_group is not None and not gather:
+            raise RuntimeError(
+                "state_dict: each rank knows only the places of its own lanes. Call "
+                "gather_state_dict() on every rank, or save_checkpoint()."
+            )
+        return {"places": json.dumps(self._gathered(place or (Place(),) * self._lanes))}
+
+    def load_place(self, state: dict[str, Any]) -> Any:
+        places = parse_places(state, "places")
+        if not isinstance(places, list) or len(places) != self._lanes:
+            raise damaged(f"its places must hold {self._lanes} lanes; got {places!r:.80}")
+        return tuple(None if fields is None else place_from(fields) for fields in places)
