@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -36,25 +37,50 @@ def await_saves(process, count):
         assert process.stdout.readline() == "saving\n"
 
 
+def has_open(process, file):
+    # A descriptor may close while we look, and then the caller looks again.
+    with suppress(OSError):
+        return file in (link.readlink() for link in Path(f"/proc/{process.pid}/fd").iterdir())
+    return False
+
+
+def stop_inside_a_save(process, partial):
+    """Leaves the process stopped between opening `partial` and renaming it.
+
+    That the file exists proves nothing, since an earlier kill may have left it.
+    """
+    while process.poll() is None:
+        if has_open(process, partial):
+            # The save may end before the signal arrives, so only a look after the stop counts.
+            os.kill(process.pid, signal.SIGSTOP)
+            os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+            if has_open(process, partial):
+                return
+            os.kill(process.pid, signal.SIGCONT)
+        # A busy machine wakes a sleeper sooner than it returns to a process that spins.
+        time.sleep(0.0002)
+    pytest.fail(f"the trainer ended, and was never caught writing {partial.name}")
+
+
 @languages
 def test_kills_at_random_moments_change_nothing(language, tmp_path):
     kills = int(os.environ.get("SAMESTEP_SOAK_KILLS", 6 if language == "cpp" else 3))
-    chance, epochs, in_saves = random.Random(8), 4 * kills, 0
-    for _ in range(kills):
+    chance, epochs = random.Random(8), 4 * kills
+    partial = tmp_path.resolve() / "checkpoint.partial"
+    for kill in range(kills):
+        inside_a_save = kill % 2 == 0
         with ranks(
             [*TRAINERS[language], tmp_path, chance.randrange(4), epochs], chance.randint(1, 4)
         ) as processes:
             await_saves(processes[0], chance.randint(1, 4))
-            partial, deadline = tmp_path / "checkpoint.partial", time.monotonic() + 0.02
-            if chance.random() < 0.5:
-                time.sleep(chance.random() * 0.02)
+            if inside_a_save:
+                stop_inside_a_save(processes[0], partial)
             else:
-                while not partial.exists() and time.monotonic() < deadline:
-                    pass
-        in_saves += partial.exists()
+                time.sleep(chance.random() * 0.02)
+        if inside_a_save:
+            assert partial.exists(), "the kill came after the save had ended"
     with ranks([*TRAINERS[language], tmp_path, 1, epochs], 3) as processes:
         assert results(processes[0].stdout.read()) == {undisturbed(language, tmp_path, epochs)}
-    print(f"\n{language}: {kills} kills, {in_saves} of which left a half-written file")
 
 
 def group_is_gone(process):
