@@ -159,23 +159,92 @@ TEST(Ranks, ADeadOrSilentPeerGivesAnError) {
       [](int rank, int /*ranks*/) { return torchrun(rank, 2); });
 }
 
+/// Open MPI's variables, with `per_machine` ranks on each machine. It sets no MASTER_ADDR.
+Launcher mpirun(int per_machine) {
+  return [=](int rank, int ranks) {
+    return std::vector{"OMPI_COMM_WORLD_RANK=" + std::to_string(rank),
+                       "OMPI_COMM_WORLD_SIZE=" + std::to_string(ranks),
+                       "OMPI_COMM_WORLD_LOCAL_RANK=" + std::to_string(rank % per_machine),
+                       "OMPI_COMM_WORLD_LOCAL_SIZE=" + std::to_string(per_machine)};
+  };
+}
+
+/// The variables of srun's tasks, with `per_machine` on each machine. It sets no MASTER_ADDR.
+Launcher srun(int per_machine) {
+  return [=](int rank, int ranks) {
+    return std::vector<std::string>{"SLURM_JOB_ID=7", "SLURM_STEP_ID=0",
+                                    "SLURM_PROCID=" + std::to_string(rank),
+                                    "SLURM_NTASKS=" + std::to_string(ranks),
+                                    "SLURM_LOCALID=" + std::to_string(rank % per_machine)};
+  };
+}
+
+void check_that_two_ranks_meet() {
+  const Group group = cpu_group();
+  EXPECT_EQ(indices_of(group.all_gather(torch::tensor(group.rank()))), range(2));
+}
+
 TEST(Ranks, ComeFromSlurmAndOpenMpi) {
   for (const auto& names : {std::pair("SLURM_PROCID=", "SLURM_NTASKS="),
                             {"OMPI_COMM_WORLD_RANK=", "OMPI_COMM_WORLD_SIZE="}}) {
-    on_ranks(
-        2,
-        [] {
-          const Group group = cpu_group();
-          EXPECT_EQ(indices_of(group.all_gather(torch::tensor(group.rank()))), range(2));
-        },
-        [&](int rank, int ranks) {
-          return std::vector{names.first + std::to_string(rank),
-                             names.second + std::to_string(ranks)};
-        });
+    on_ranks(2, check_that_two_ranks_meet, [&](int rank, int ranks) {
+      return std::vector<std::string>{names.first + std::to_string(rank),
+                                      names.second + std::to_string(ranks),
+                                      "MASTER_ADDR=127.0.0.1"};
+    });
   }
+  on_ranks(2, check_that_two_ranks_meet, [](int rank, int ranks) {
+    std::vector<std::string> variables = srun(/*per_machine=*/1)(rank, ranks);
+    variables.emplace_back("MASTER_ADDR=127.0.0.1");
+    return variables;
+  });
   on_ranks(
       1, [] { EXPECT_TRUE(throws([] { cpu_group(); }, {"RANK", "got 5"})); },
       [](int /*rank*/, int /*ranks*/) { return torchrun(5, 2); });
+}
+
+TEST(Ranks, OfMpirunOnOneMachineMeetWithoutAnAddress) {
+  on_ranks(
+      2,
+      [] {
+        ASSERT_EQ(std::getenv("MASTER_ADDR"), nullptr);
+        check_that_two_ranks_meet();
+      },
+      mpirun(/*per_machine=*/2));
+  // The error of a rank whose peer never comes tells which address the ranks use.
+  on_ranks(
+      1,
+      [] {
+        EXPECT_TRUE(throws<std::runtime_error>([] { cpu_group(std::chrono::seconds(1)); },
+                                               {"did not meet its peers at 127.0.0.1:"}));
+      },
+      [](int rank, int /*ranks*/) { return mpirun(/*per_machine=*/2)(rank, 2); });
+}
+
+TEST(Ranks, ThatMayBeOnSeveralMachinesNeedAnAddress) {
+  const auto check_the_error = [] {
+    EXPECT_TRUE(throws([] { cpu_group(); }, {"2 ranks need MASTER_ADDR", "not set"}));
+  };
+  on_ranks(2, check_the_error, srun(/*per_machine=*/1));
+  on_ranks(2, check_the_error, mpirun(/*per_machine=*/1));
+  // Slurm's first task cannot tell from its variables that the other shares its machine.
+  on_ranks(1, check_the_error,
+           [](int rank, int /*ranks*/) { return srun(/*per_machine=*/2)(rank, 2); });
+}
+
+TEST(Ranks, ASlurmBatchScriptIsAGroupOfOne) {
+  // sbatch gives the script the job's task count, but starts no step and so no other task.
+  on_ranks(
+      1,
+      [] {
+        const Group group = cpu_group();
+        EXPECT_EQ(group.rank(), 0);
+        EXPECT_EQ(group.size(), 1);
+      },
+      [](int /*rank*/, int /*ranks*/) {
+        return std::vector<std::string>{"SLURM_JOB_ID=7", "SLURM_PROCID=0", "SLURM_NTASKS=4",
+                                        "SLURM_LOCALID=0"};
+      });
 }
 
 TEST(Ranks, NeedAGpuEach) {

@@ -3,6 +3,7 @@
 #include <sys/socket.h>
 #include <sys/wait.h>
 
+#include <array>
 #include <cstdlib>
 
 #include "support.h"
@@ -27,11 +28,21 @@ int free_port() {
   return ntohs(address.sin_port);
 }
 
+/// A rank must see only its test's launcher, even when the tests themselves run under another.
+bool is_from_a_launcher(std::string_view variable) {
+  constexpr std::array kPrefixes{
+      "MASTER_", "RANK=", "WORLD_SIZE=", "LOCAL_RANK=", "LOCAL_WORLD_SIZE=", "OMPI_", "SLURM_"};
+  return std::ranges::any_of(kPrefixes,
+                             [&](const char* prefix) { return variable.starts_with(prefix); });
+}
+
 pid_t start(std::vector<std::string> variables) {
   std::vector<std::string> words{"/proc/self/exe", "--gtest_brief=1",
                                  "--gtest_filter=" + test_name()};
   for (char** entry = environ; *entry != nullptr; ++entry) {
-    variables.emplace_back(*entry);
+    if (!is_from_a_launcher(*entry)) {
+      variables.emplace_back(*entry);
+    }
   }
   const auto pointers = [](std::vector<std::string>& strings) {
     std::vector<char*> out(strings.size() + 1);
@@ -48,7 +59,8 @@ pid_t start(std::vector<std::string> variables) {
 }  // namespace
 
 std::vector<std::string> torchrun(int rank, int ranks) {
-  return {"RANK=" + std::to_string(rank), "WORLD_SIZE=" + std::to_string(ranks)};
+  return {"RANK=" + std::to_string(rank), "WORLD_SIZE=" + std::to_string(ranks),
+          "MASTER_ADDR=127.0.0.1"};
 }
 
 bool in_parent() {
@@ -82,7 +94,7 @@ void on_ranks(int ranks, const std::function<void()>& body, const Launcher& laun
     std::vector<std::string> variables = launcher(rank, ranks);
     variables.insert(variables.end(),
                      {"SAMESTEP_TEST_CALL=" + call, "SAMESTEP_TEST_FOLDER=" + shared("").string(),
-                      "MASTER_ADDR=127.0.0.1", "MASTER_PORT=" + port, "GLOO_SOCKET_IFNAME=lo"});
+                      "MASTER_PORT=" + port, "GLOO_SOCKET_IFNAME=lo"});
     processes.push_back(start(variables));
   }
   for (const pid_t process : processes) {

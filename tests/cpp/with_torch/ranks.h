@@ -7,7 +7,8 @@
 #include <string>
 #include <vector>
 
-/// The variables that a launcher sets for a rank.
+/// The variables that a launcher sets for a rank. MASTER_ADDR is unset unless it is among them;
+/// MASTER_PORT is always a free port.
 using Launcher = std::function<std::vector<std::string>(int rank, int ranks)>;
 std::vector<std::string> torchrun(int rank, int ranks);
 
