@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.utils import data
 from torch.utils.data import DataLoader
@@ -187,13 +189,56 @@ def check_ddp_equals_one_big_batch():
     torch.nn.Sequential(wrapped).load_state_dict(torch.nn.Sequential(alone).state_dict())
 
 
-def check_fsdp_keeps_its_dropout_over_a_resume():
-    def losses(state):
-        loader, model = shuffled(Noisy(48), seed_steps=True), fully_shard(make_model())
-        loader.load_state_dict({**loader.state_dict(), **state})
-        return [loss_of(model, batch).item() for batch in loader]
+class ShardedRun:
+    """A run under FSDP, as a process that has just started would set it up."""
 
-    assert losses({})[2:] == losses({"position": 8 * world()})
+    def __init__(self, seed_steps, weights_seed=0):
+        torch.manual_seed(weights_seed)
+        # It has no BatchNorm, whose buffers differ between ranks and are saved from one only.
+        layers = torch.nn.Linear(4, 8), torch.nn.Dropout(0.5), torch.nn.Linear(8, 3)
+        self.model = fully_shard(torch.nn.Sequential(*layers))
+        self.optimizer = torch.optim.Adam(self.model.parameters(), 0.1)
+        self.loader = shuffled(Noisy(16 * world()), seed_steps=seed_steps)
+        torch.manual_seed(0)
+
+    def train(self, steps):
+        for _ in range(steps):
+            self.optimizer.zero_grad()
+            loss_of(self.model, next(iter(self.loader))).backward()
+            self.optimizer.step()
+        return self
+
+    def entries(self):
+        model, optimizer = get_state_dict(self.model, self.optimizer)
+        return {"model": model, "optimizer": optimizer, "loader": self.loader}
+
+    def load(self, folder):
+        dcp.load(entries := self.entries(), checkpoint_id=folder)
+        set_state_dict(
+            self.model,
+            self.optimizer,
+            model_state_dict=entries["model"],
+            optim_state_dict=entries["optimizer"],
+        )
+        return self
+
+    def weights(self):
+        return [parameter.full_tensor().tolist() for parameter in self.model.parameters()]
+
+
+def check_fsdp_keeps_its_dropout_over_a_resume():
+    def resumed(seed_steps):
+        folder = Path(os.environ["FOLDER"]) / f"fsdp-{seed_steps}"
+        first = ShardedRun(seed_steps).train(6)
+        dcp.save(first.entries(), checkpoint_id=folder)
+        second = ShardedRun(seed_steps, weights_seed=1).load(folder)
+        assert (second.loader.epoch, second.loader.position) == (1, 8 * world())
+        assert second.weights() == first.weights() != second.train(4).weights()
+        return second.weights()
+
+    assert resumed(seed_steps=True) == ShardedRun(seed_steps=True).train(10).weights()
+    # Without seed_steps the resumed run draws other masks, so the equality above is its doing.
+    assert resumed(seed_steps=False) != ShardedRun(seed_steps=False).train(10).weights()
     with pytest.raises(ValueError, match="FSDP"):
         samestep.GradientReducer(fully_shard(make_model()))
 
@@ -271,7 +316,7 @@ def check_lanes():
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
-def test_ranks(ranks):
+def test_ranks(ranks, tmp_path):
     checks = [
         check_the_same_weights,
         check_shards_and_metrics,
@@ -287,6 +332,7 @@ def test_ranks(ranks):
             3: [],
             4: [check_lanes, check_sub_groups],
         }[ranks],
+        folder=tmp_path,
     )
 
 
