@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import samestep
+import surface
 from support import ROOT, need
 
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
@@ -42,5 +43,24 @@ def test_links_lead_somewhere():
                 ]
 
 
+def names_in_code(text):
+    """The whole identifiers in code blocks and code spans, apart from comments and torch's own."""
+    pieces = ("".join(found) for found in re.findall(r"```\w*\n(.*?)```|`([^`]+)`", text, re.S))
+    code = re.sub(r"#.*|\btorch\.[\w.]+", "", "\n".join(pieces))
+    return set(re.findall(r"\w+", code))
+
+
 def test_the_reference_names_everything_public():
-    assert [name for name in samestep.__all__ if name not in PAGES["python.md"].read_text()] == []
+    assert set(samestep.__all__) - names_in_code(PAGES["python.md"].read_text()) == set()
+
+
+def test_the_reference_names_each_member_beside_its_class():
+    sections = re.split(r"^## ", PAGES["python.md"].read_text(), flags=re.M)
+    instances, missing = surface.instances(), []
+    for name in (name for name in samestep.__all__ if isinstance(getattr(samestep, name), type)):
+        assert name in instances, f"surface.instances() needs a {name}"
+        # Names such as `epoch` recur, so only the sections about this class count.
+        own = [text for text in sections if name in {text.split()[0], *names_in_code(text)}]
+        named = names_in_code("".join(own))
+        missing += [f"{name}.{m}" for m in surface.members(instances[name]) if m not in named]
+    assert missing == []
