@@ -123,6 +123,13 @@ TEST(Plan, HoldsAtTheLimits) {
   EXPECT_EQ(plan.parts(3).at(0).real, rules.batch_size - 1);
 }
 
+TEST(Plan, LanesCountBatchesButStepsAreSizedInSamples) {
+  const Layout layout = step_layout({.batch_size = 3, .lanes = 2}, 12);
+  EXPECT_EQ(std::pair(layout.batch_size, layout.slots), (std::pair<int64_t, int64_t>(1, 4)));
+  EXPECT_EQ(lane_of(layout, 2, /*steps=*/true, 0, 1), 0);
+  EXPECT_EQ(lane_of(layout, 2, /*steps=*/false, 3, 0), 1);
+}
+
 TEST(Plan, RefusesBadRules) {
   EXPECT_TRUE(throws(
       [] {

@@ -1,0 +1,129 @@
+// How a prepared loader and its sampler move the cursor. tests/python/test_progress.py has the
+// same.
+#include "histories.h"
+#include "with_torch/fixtures.h"
+
+namespace samestep {
+namespace {
+
+/// A real loader, steered through its sampler, behind the methods of PlainLoader.
+class Steered {
+ public:
+  explicit Steered(const HistoryRules& rules)
+      : rules_(rules),
+        sampler_(rules.shuffle ? random_order(rules.size) : sequential_order(rules.size), 7),
+        loader_(prepare(Noise(rules.size), Group(),
+                        {.batch_size = rules.batch_size,
+                         .sampler = sampler_,
+                         .workers = rules.size % 2,
+                         .drop_last = rules.drop_last})) {}
+
+  Spot state() const { return {loader_.state_dict().epoch, loader_.state_dict().position}; }
+  Spot next() const { return {loader_.epoch(), loader_.position()}; }
+  void set_epoch(int64_t epoch) { sampler_.set_epoch(epoch); }
+  void seek(int64_t position) { sampler_.seek(position); }
+
+  void load(const Spot& saved) {
+    State state = loader_.state_dict();
+    std::tie(state.epoch, state.position) = saved;
+    loader_.load_state_dict(state);
+  }
+
+  void begin(size_t pass, bool steps) {
+    const auto over = [](auto at, auto indices_in) {
+      return [=]() mutable {
+        Indices found;
+        if (at != std::default_sentinel) {
+          found = indices_in(*at);
+          ++at;
+        }
+        return found;
+      };
+    };
+    if (steps) {
+      passes_.at(pass) = over(loader_.steps(rules_.batch_size).begin(),
+                              [](auto& step) { return indices_of(step.batches.at(0).target); });
+    } else {
+      passes_.at(pass) =
+          over(loader_.begin(), [](auto& batch) { return indices_of(batch.target); });
+    }
+  }
+
+  std::optional<Spot> take(size_t pass) {
+    const int64_t epoch = loader_.epoch();
+    const Indices found = passes_.at(pass)();
+    if (found.empty()) {
+      return std::nullopt;
+    }
+    const Indices order = rules_.shuffle ? randperm(rules_.size, 7 + epoch) : range(rules_.size);
+    return Spot(epoch, std::ranges::search(order, found).begin() - order.begin());
+  }
+
+ private:
+  HistoryRules rules_;
+  OrderSampler sampler_;
+  Loader<Example> loader_;
+  std::array<std::function<Indices()>, 2> passes_;
+};
+
+TEST(Loader, FollowsThePlainModelThroughRandomHistories) {
+  for (uint32_t seed = 0; seed < 300; ++seed) {
+    ASSERT_EQ(play_history<Steered>(seed), play_history<PlainLoader>(seed)) << "seed " << seed;
+  }
+}
+
+TEST(Loader, APassFollowsARollbackOnItsLastBatch) {
+  auto loader = prepare(Noise(6), Group(), {.batch_size = 2, .shuffle = true, .seed = 7});
+  Indices seen;
+  State saved;
+  for (auto& batch : loader) {
+    append(seen, indices_of(batch.target));
+    if (seen.size() == 2) {
+      saved = loader.state_dict();
+    } else if (seen.size() == 6) {
+      loader.load_state_dict(saved);
+    }
+  }
+  Indices expected = randperm(6, 7);
+  append(expected, part(randperm(6, 7), 2, 6));
+  EXPECT_EQ(seen, expected);
+}
+
+TEST(Loader, ASeekStaysInTheLoadersEpoch) {
+  SeedableRandomSampler sampler(8, 7);
+  auto loader = prepare(Noise(8), Group(), {.batch_size = 2, .sampler = sampler});
+  take(loader);
+  take(loader);
+  sampler.seek(4);
+  EXPECT_EQ(sampler.epoch(), 2);
+  EXPECT_EQ(take(loader), part(randperm(8, 7 + 2), 4, 8));
+}
+
+TEST(Loader, TakesTheSeedThatIsLoadedIntoItsSampler) {
+  SeedableRandomSampler saved(8, 1);
+  saved.set_epoch(2);
+  saved.seek(2);
+  std::stringstream file;
+  torch::save(saved, file);
+  SeedableRandomSampler sampler(8, 99);
+  auto loader = prepare(Noise(8), Group(), {.batch_size = 2, .sampler = sampler});
+  auto with_own_seed = prepare(Noise(8), Group(), {.batch_size = 2, .sampler = sampler, .seed = 5});
+  torch::load(sampler, file);
+  EXPECT_EQ(take(loader), part(randperm(8, 1 + 2), 2, 8));
+  EXPECT_EQ(take(with_own_seed), part(randperm(8, 5 + 2), 2, 8));
+  auto later = prepare(Noise(8), Group(), {.batch_size = 2, .sampler = sampler});
+  EXPECT_EQ(take(later), part(randperm(8, 1 + 2), 2, 8));
+}
+
+TEST(Checkpoint, WarnsOfAnotherBatchSize) {
+  const Folder folder;
+  auto saved = prepare(Noise(8), Group(), {.batch_size = 2});
+  auto other = prepare(Noise(8), Group(), {.batch_size = 4});
+  save_checkpoint(folder / "file", Group(), {{"loader", &saved}});
+  const Warnings warnings;
+  load_checkpoint(folder / "file", Group(), {{"loader", &other}});
+  EXPECT_NE(warnings.text.find("batch_size is 2, and this run's is 4"), std::string::npos);
+}
+
+}  // namespace
+}  // namespace samestep
