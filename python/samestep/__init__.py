@@ -1,6 +1,28 @@
-"""Same step, same samples, same weights: on a rerun, after a crash, on another number of ranks."""
+"""Same step, same samples, same weights: on a rerun, after a crash, on another number of ranks.
 
-# First, so that `samestep check`, which waits for torch, finds no module of ours half loaded.
+Start with `prepare`. The docstrings use these words:
+
+    run: A training run.
+    order: For one seed and epoch, the map from position to dataset index.
+    position: An index into the epoch's order. It means the same on every rank.
+    step: The consecutive positions that all ranks take together.
+    slot: A micro-batch's number in its step.
+    cursor: The epoch and position up to which batches were handed out.
+    pass: One `for` loop over a loader.
+    key: A seed derived from the loader's seed, an epoch and a position.
+    digest: A hash of contents.
+    state: What `state_dict()` gives.
+    group: The ranks that work together.
+    collective: Every rank of the group must make the call, or the others wait for it.
+
+The examples are for one process, and assume these imports:
+
+    import samestep, torch
+    from torch.utils.data import DataLoader
+"""
+
+# Import torch before any module of ours. `samestep check` imports samestep._trace as soon as torch
+# has loaded, which would fail if a module that it needs were still half loaded, waiting for torch.
 import torch as _torch  # noqa: F401
 
 from samestep._checkpoint.checkpoint import load_checkpoint, save_checkpoint

@@ -1,4 +1,7 @@
-"""Turns what callers pass into what the C++ library takes."""
+"""Turns what callers pass into what the C++ library takes.
+
+An error names `who`, the public function that was called, and `name`, the argument at fault.
+"""
 
 import operator
 import os
@@ -13,6 +16,7 @@ MAX_SIZE = 2**62
 
 
 def _whole(who: str, name: str, value: Any) -> int:
+    """Accepts NumPy's integers and 0-d tensors too, but not a bool, which is likely a mistake."""
     with suppress(TypeError):
         if not isinstance(value, bool):
             return operator.index(value)
@@ -30,17 +34,17 @@ def integer(who: str, name: str, value: Any, low: int = 0, high: int = MAX_SIZE)
 
 
 def optional(who: str, name: str, value: Any, high: int = MAX_SIZE) -> int | None:
-    """None, or an integer from 1 to `high`."""
+    """Returns None for None, and otherwise checks for an integer from 1 to `high`."""
     return None if value is None else integer(who, name, value, 1, high)
 
 
 def seed_of(who: str, name: str, value: Any) -> int:
-    """Seeds count modulo 2^64."""
+    """Returns any integer as an unsigned 64-bit seed: seeds count modulo 2^64."""
     return _whole(who, name, value) % 2**64
 
 
 def signed(value: int) -> int:
-    """The same 64 bits, as the ops take them."""
+    """Returns the same 64 bits as a signed integer, because ops take no unsigned ones."""
     return (value + 2**63) % 2**64 - 2**63
 
 
@@ -58,7 +62,10 @@ def choice(who: str, name: str, value: Any, allowed: Collection[str | None]) -> 
 
 
 def keeps(dataset: Any, kind: type, *methods: str) -> bool:
-    """Whether it is a `kind` that has overridden none of the methods."""
+    """Tells whether the object is a `kind` whose class overrides none of `methods`.
+
+    A fast path may bypass those methods only then, or it would skip the code of a subclass.
+    """
     kept = (getattr(type(dataset), name, None) is getattr(kind, name, None) for name in methods)
     return isinstance(dataset, kind) and all(kept)
 
@@ -88,7 +95,11 @@ def path_of(who: str, value: Any) -> bytes:
 
 
 def numbers(who: str, name: str, values: Any, *, whole: bool) -> torch.Tensor:
-    """A flat CPU tensor: int64 if `whole`, else float32 as it is or float64."""
+    """Returns a flat CPU tensor, which may share memory with `values`.
+
+    It is int64 if `whole`. Otherwise float32 stays as it is, bfloat16 becomes float32, and anything
+    else becomes float64.
+    """
     rule = f"{who}: {name} must be a flat sequence of {'integers' if whole else 'real numbers'}"
     if isinstance(values, torch.Tensor):
         values = values.detach().cpu()

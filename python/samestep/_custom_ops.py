@@ -10,7 +10,12 @@ from torch._ops import OpOverload
 
 @contextmanager
 def custom_ops_observed() -> Iterator[None]:
-    """Newer torch calls such ops by a short cut that no observer sees. This closes it."""
+    """Sends ops that are written in Python through torch's dispatcher, within the block.
+
+    Some versions of torch call such ops by a short cut that no observer sees, so the guard and
+    traces would miss them. This closes the short cut for existing ops and for ops defined within
+    the block, and opens it again for the former afterwards.
+    """
     kind: Any = OpOverload
     if (can_take_it := getattr(kind, "_can_enable_pyobj_dispatch", None)) is None:
         yield

@@ -1,7 +1,7 @@
 """The module names under which release 0.1.0 pickled samplers, Packed and steps.
 
 A pickle names the module of each class in it. Importing this one, as loading such a pickle does,
-makes those names lead to the modules that hold the classes now.
+makes those names lead to the modules that define the classes.
 """
 
 import sys

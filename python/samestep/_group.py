@@ -20,12 +20,13 @@ class Group:
 
     rank: int = 0
     size: int = 1
-    #: None where there is nobody to talk to: alone, or with num_processes and process_index.
+    #: None if there is no communication: in a group of one, and in a group that prepare() simulates
+    #: from num_processes and process_index.
     process_group: dist.ProcessGroup | None = None
 
     @property
     def name(self) -> str:
-        """What the ops know the group by."""
+        """The name by which the ops find the process group; empty if there is none."""
         return "" if self.process_group is None else self.process_group.group_name
 
     @property
@@ -34,16 +35,20 @@ class Group:
         return self.size > 1 and self.process_group is None
 
     def agree(self, who: str, fields: Mapping[str, Any], remedy: str, own: str = "") -> list[str]:
-        """Collective. Raises ValueError on all ranks unless their `fields` are equal.
+        """Raises ValueError on all ranks unless their `fields` are equal. Collective.
 
-        Returns every rank's `own`, which may differ.
+        `remedy` ends the error message. `own` is a text that may differ between ranks, and the
+        result holds that of every rank.
         """
         texts = {name: str(value) for name, value in fields.items()}
         return ops._agree(self.name, who, texts, remedy, own)
 
     @contextmanager
     def failing_together(self, who: str, same_type: bool = True) -> Iterator[None]:
-        """If the block raises on this rank, the others raise in their next `agree(who, ...)`.
+        """Makes a failure of the block on this rank raise on the others too.
+
+        They raise in their next `agree(who, ...)`, or in an op that makes that call, which must
+        therefore follow the block. Without this they would wait for a rank that has left.
 
         This rank keeps its own exception. The others get its text, as a TypeError or ValueError if
         it was one and `same_type` is on, and else as a RuntimeError.
@@ -52,13 +57,14 @@ class Group:
             yield
         except Exception as error:
             kind, text = (type(error).__name__, str(error)) if same_type else ("", "")
+            # A failure to reach the other ranks must not hide the error that is being reported.
             with suppress(Exception):
                 message = (text or repr(error)).encode(errors="backslashreplace")
                 ops._fail_together(self.name, who, kind, message)
             raise
 
     def gather(self, value: Any) -> list[Any]:
-        """Collective. Every rank's value."""
+        """Returns every rank's value, by rank. Collective."""
         if self.process_group is None:
             return [value]
         values: list[Any] = [None] * self.size
@@ -66,7 +72,7 @@ class Group:
         return values
 
     def scatter(self, values: list[Any] | None) -> Any:
-        """Collective. Rank r gets rank 0's `values[r]`."""
+        """Gives rank r rank 0's `values[r]`; the other ranks pass None. Collective."""
         if self.process_group is None:
             assert values is not None
             return values[0]
@@ -76,7 +82,7 @@ class Group:
 
 
 def choose_device(wanted: Any) -> torch.device:
-    """This rank's device; csrc/distributed/launcher.h has the rule."""
+    """Returns this rank's device, by the rule in csrc/distributed/launcher.h."""
     try:
         device = None if wanted is None else torch.device(wanted)
     except (RuntimeError, TypeError):
@@ -104,6 +110,10 @@ def _stop() -> None:
 
 
 def _start(rank: int, size: int, device: torch.device, timeout: timedelta) -> None:
+    """Starts torch's default process group, and has it destroyed when the process exits.
+
+    It always has Gloo for CPU tensors, and on a GPU also NCCL.
+    """
     store: dist.Store = dist.HashStore()
     if size > 1:
         host, port, serves, prefix = ops._choose_store()
@@ -126,7 +136,11 @@ def join(
     device: torch.device | None = None,
     timeout: timedelta | None = None,
 ) -> Group:
-    """The group's ranks, by default all. Under a launcher it starts torch's if there is none."""
+    """Returns the Group of a process group, or by default that of all ranks.
+
+    If a launcher started this process and torch has no process group, it starts one, which is
+    collective. `device` and `timeout` matter only then.
+    """
     if group is None:
         if not dist.is_initialized() and (launch := ops._launch()):
             _start(*launch, device or choose_device(None), timeout or timedelta(minutes=10))
@@ -135,14 +149,14 @@ def join(
         group = dist.group.WORLD
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(
-            f"{who}: group must be a process group that holds this rank; got {group!r}. Pass this "
-            "rank's own."
+            f"{who}: group must be a process group that holds this rank; got {group!r}. "
+            "Pass this rank's own."
         )
     return Group(group.rank(), group.size(), group if group.size() > 1 else None)
 
 
 def own_rank() -> tuple[int, int]:
-    """This process's rank and the number of all, without starting anything."""
+    """Returns this process's rank and the number of ranks, without starting a process group."""
     if dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     return ops._launch() or (0, 1)

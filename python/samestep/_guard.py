@@ -15,21 +15,41 @@ from samestep._native import FindingFields, GuardHandle, ops
 
 @dataclass(frozen=True)
 class Finding:
+    """An op, or a fault in the set-up, that `deterministic` has found.
+
+    Attributes:
+        op: Its name, such as "aten::put_".
+        reason: Why it threatens reproducibility.
+        count: How often it was seen.
+        advice: What to do about it.
+
+    Example:
+        >>> with samestep.deterministic(audit=True) as guard:
+        ...     image = torch.rand(1, 3, 8, 8, requires_grad=True)
+        ...     torch.nn.functional.adaptive_avg_pool2d(image, 3).sum().backward()
+        >>> finding = guard.findings[-1]
+        >>> finding.op, finding.count
+        ('aten::_adaptive_avg_pool2d_backward', 1)
+    """
+
     op: str
     reason: str
     count: int
     advice: str
 
 
-#: NCCL groups that a guard has outlived: they were made under it, or it has reported them.
+#: The ids of the NCCL groups that existed when a guard ended. Each was either made under that guard
+#: or reported by it, so a later guard must not report it as having started too early.
 _guarded_groups: set[int] = set()
 
 
 def _nccl_group() -> int | None:
+    """Returns the id of the default process group if it uses NCCL, and otherwise None."""
     return id(dist.group.WORLD) if dist.is_initialized() and "nccl" in dist.get_backend() else None
 
 
 def _op_name(op: Any) -> str:
+    """Returns the name of an op that was given as a name or as a member of `torch.ops`."""
     if isinstance(op, OpOverload):
         op = op.overloadpacket
     name = op._qualified_op_name if isinstance(op, OpOverloadPacket) else op
@@ -41,11 +61,33 @@ def _op_name(op: Any) -> str:
 
 
 class deterministic(ContextDecorator):
-    """Turns on torch's, cuDNN's and cuBLAS's determinism, and restores the switches afterwards.
+    """A context manager and decorator that turns on torch's, cuDNN's and cuBLAS's determinism.
 
-    In "error" mode a nondeterministic kernel raises; in "warn" mode it runs and is listed.
-    `threads` pins the intra-op thread count, `allow` exempts ops by name, and `audit` also lists
-    the ops that would be nondeterministic on CUDA. Enter it before CUDA and any group start.
+    Enter it before CUDA and the process group start; otherwise it warns, and lists that as a
+    finding. The switches belong to the process. Guards may nest: the newest decides mode and
+    exemptions, all collect findings, and the last to end restores the switches.
+    CUBLAS_WORKSPACE_CONFIG stays set, since cuBLAS may have read it. `print(guard)` shows the
+    findings as a table.
+
+    Args:
+        mode: With "error", a nondeterministic kernel raises. With "warn", it executes and is
+            listed, and equal bits are not promised.
+        threads: Pins the intra-op thread count, which changes CPU results; from 1 to 4096. None
+            leaves it as it is.
+        allow: Ops that neither raise nor are listed, as names such as "aten::put_" or as members of
+            `torch.ops`.
+        audit: Whether to list also the ops that would be nondeterministic on CUDA, so that a run on
+            the CPU finds them. Those never raise.
+
+    Raises:
+        ValueError: If `mode` is unknown, or `threads` is out of range.
+        TypeError: If `allow` holds something other than ops, or another argument has the wrong
+            type.
+
+    Example:
+        >>> with samestep.deterministic(threads=1):
+        ...     torch.are_deterministic_algorithms_enabled(), torch.get_num_threads()
+        (True, 1)
     """
 
     def __init__(
@@ -63,25 +105,29 @@ class deterministic(ContextDecorator):
             [_op_name(op) for op in (allow if several else [allow])],
             flag("deterministic", "audit", audit),
         )
+        #: One entry for each `with` block that is open, since one object may be entered again.
         self._open: list[tuple[GuardHandle, ExitStack]] = []
         self._last_report: tuple[list[FindingFields], str] = ([], "The guard has not been entered.")
 
     def __enter__(self) -> "deterministic":
-        # Slow to import, so not before it is needed.
+        # Inductor is slow to import, so only programs that enter a guard should pay for it.
         from torch._inductor import config
 
+        # C++ cannot see a process group that Python started, so tell it of one that came too early.
         if _nccl_group() not in (None, *_guarded_groups):
             ops._note_nccl_group()
         handle, stack = ops._guard(*self._options), ExitStack()
         stack.callback(handle.stop)
         stack.enter_context(config.patch(deterministic=True))
-        if self._options[2]:  # `allow` may name one.
+        # `allow` may name an op written in Python, which the guard must see in order to exempt it.
+        if self._options[2]:
             stack.enter_context(custom_ops_observed())
         self._open.append((handle, stack))
         return self
 
     def __exit__(self, *exception: object) -> None:
         handle, stack = self._open.pop()
+        # Take the report first, because a guard that has stopped reports nothing.
         self._last_report = handle.report()
         if (group := _nccl_group()) is not None:
             _guarded_groups.add(group)
@@ -92,7 +138,7 @@ class deterministic(ContextDecorator):
 
     @property
     def findings(self) -> list[Finding]:
-        """Each offending op once, from any thread. They stay after the guard has ended."""
+        """One `Finding` for each offending op, from any thread. They stay after the guard ends."""
         return [Finding(*fields) for fields in self._report()[0]]
 
     def __str__(self) -> str:

@@ -11,7 +11,11 @@ from samestep._group import Group
 
 
 class _SameKeys(DistributedDataParallel):
-    """DDP whose state_dict() has the keys of the model inside it."""
+    """DDP whose state has the names of the model inside it, without the prefix "module.".
+
+    A model is wrapped only on several ranks. With the prefix, a state saved on one rank would not
+    load on several, nor the reverse.
+    """
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.module.state_dict(*args, **kwargs)
@@ -24,7 +28,9 @@ class _SameKeys(DistributedDataParallel):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
-        # Reached as part of another module, such as torch.compile's wrapper.
+        # When this is part of another module, such as torch.compile's wrapper, torch bypasses
+        # load_state_dict() and descends into `self.module`. The names need their "module." for
+        # that.
         own = {key: state_dict.pop(key) for key in list(state_dict) if key.startswith(prefix)}
         state_dict.update({f"{prefix}module.{key[len(prefix) :]}": own[key] for key in own})
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
@@ -33,6 +39,10 @@ class _SameKeys(DistributedDataParallel):
 def prepare_model(
     model: nn.Module, group: Group, device: torch.device, ddp_kwargs: Mapping[str, Any]
 ) -> nn.Module:
+    """Moves a model to the device, and wraps it in DDP if there are gradients to exchange.
+
+    A model without a trainable parameter stays unwrapped, because DDP would refuse it.
+    """
     model = model.to(device)
     if group.process_group is None or not any(p.requires_grad for p in model.parameters()):
         return model
@@ -43,7 +53,19 @@ def prepare_model(
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """The model inside DDP; any other model as it is."""
+    """Takes a model out of the DDP wrapper that `prepare` puts around it on several ranks.
+
+    Args:
+        model: Any module.
+
+    Returns:
+        The module inside DistributedDataParallel, or `model` itself if it is not wrapped.
+
+    Example:
+        >>> model = torch.nn.Linear(2, 1)
+        >>> samestep.unwrap(samestep.prepare(model)) is model
+        True
+    """
     while isinstance(model, DistributedDataParallel):
         model = model.module
     return model

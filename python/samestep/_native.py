@@ -15,8 +15,8 @@ from torch import Tensor
 _LIB = Path(__file__).parent / "lib"
 _REBUILD = "pip install --no-build-isolation --no-cache-dir --force-reinstall --no-deps SOURCE"
 
-#: For CMAKE_PREFIX_PATH, so that find_package(samestep) finds the library in this package.
 cmake_prefix_path = str(_LIB / "cmake")
+"""The folder for CMAKE_PREFIX_PATH, so that find_package(samestep) finds this package's library."""
 library_path = str(_LIB / "libsamestep.so")
 
 try:
@@ -25,7 +25,8 @@ except FileNotFoundError:
     raise ImportError(
         f"samestep: the C++ library is missing from {_LIB}. Install the package: {_REBUILD}"
     ) from None
-# torch's C++ interface changes with every build, and a mismatch would crash.
+# Compare the versions before loading the library: torch's C++ interface changes with every build,
+# and a mismatch would crash the process instead of raising.
 if _built_for != str(torch.__version__):
     raise ImportError(
         f"samestep was built for torch {_built_for}, and this is torch {torch.__version__}. "
@@ -89,13 +90,21 @@ class RulesHandle(Protocol):
 
 
 class LayoutHandle(Protocol):
-    """The shape of a step; see csrc/order/plan.h. A pass covers positions `start` to `size`."""
+    """The shape of a step; see csrc/order/plan.h. A leg covers positions `start` to `size`."""
 
     def count_steps(self, size: int, start: int) -> tuple[int, int, bool]:
-        """All steps, those in which this rank has a part, and whether all ranks have as many."""
+        """Returns three facts about the positions from `start` to `size`.
+
+        They are the number of steps, the number in which this rank has a part, and whether every
+        rank has a part in every step.
+        """
 
     def plan_steps(self, size: int, start: int, first: int, count: int) -> tuple[Tensor, Tensor]:
-        """Each step's position, end and number of parts, and then the fields of all those parts."""
+        """Plans `count` steps from step number `first`, and returns two tables.
+
+        The first has each step's position, end and number of parts on this rank. The second has the
+        fields of all those parts.
+        """
 
     def count_replay(self, who: str, size: int, position: int, count: int) -> int:
         """Checks a request to see `count` positions again, and returns how many there are."""
@@ -131,7 +140,11 @@ class HandedHandle(Protocol):
     """The batch or step that a loader handed out last; see csrc/data/metrics.h."""
 
     def rows_to_keep(self, group: str, rows: list[int], form: str) -> list[int]:
-        """Collective. For values of so many rows each, how many of those are not padding."""
+        """Returns how many rows of each value are not padding. Collective.
+
+        `rows` has each value's length, or -1 for a scalar. `form` describes the structure around
+        the values, which must be equal on all ranks.
+        """
 
 
 class ReductionHandle(Protocol):
@@ -240,7 +253,7 @@ class Ops(Protocol):
         """This process's rank and the number of ranks, if a launcher started it."""
 
     def _choose_store(self) -> tuple[str, int, bool, str]:
-        """The host and port, whether this process serves the store, and a prefix for its keys."""
+        """The store's host and port, whether this process serves it, and a prefix for entries."""
 
     def _choose_device(self, who: str, wanted: torch.device | None) -> torch.device: ...
     def _agree(

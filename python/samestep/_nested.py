@@ -14,7 +14,7 @@ _PLAIN = (str, bytes, int, float, bool, complex, type(None))
 
 
 def children(value: Any) -> dict[Any, Any] | None:
-    """A container's items by key, or None for a leaf."""
+    """Returns a container's items by index or name, or None for a leaf."""
     if isinstance(value, Mapping):
         return dict(value.items())
     if isinstance(value, (list, tuple)):
@@ -26,7 +26,7 @@ def children(value: Any) -> dict[Any, Any] | None:
 
 
 def rebuilt(value: Any, items: dict[Any, Any]) -> Any:
-    """A container like `value`, with other items."""
+    """Returns a container of the type of `value` that holds `items`, as children() gives them."""
     if type(value) is dict:
         return items
     if isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -40,17 +40,23 @@ def rebuilt(value: Any, items: dict[Any, Any]) -> Any:
         if isinstance(value, MutableMapping):
             clone[key] = item
         else:
+            # A frozen dataclass would refuse a plain assignment.
             object.__setattr__(clone, key, item)
     return clone
 
 
 def map_tensors(function: Callable[[Any], Any], value: Any, *, movables: bool = False) -> Any:
-    """Containers in which nothing changes are kept. `movables` are other leaves with `.to()`."""
+    """Applies `function` to every tensor in a nested value.
+
+    With `movables`, it also applies to other objects that have a `.to()`. A container in which
+    nothing changes is returned as it is, so its type need not be one that can be rebuilt.
+    """
     if isinstance(value, torch.Tensor):
         return function(value)
     if isinstance(value, _PLAIN):
         return value
-    # A PackedSequence keeps one of its tensors on the CPU, which its own .to() knows.
+    # Prefer an object's own .to() to walking its items. A PackedSequence, for example, is a tuple
+    # of tensors of which one must stay on the CPU.
     if movables and not isinstance(value, Mapping) and callable(getattr(value, "to", None)):
         moved = function(value)
         return value if moved is None else moved
@@ -71,6 +77,11 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 
 def _flatten(value: Any, tensors: list[torch.Tensor], words: list[str], depth: int) -> None:
+    """Adds a value's tensors to `tensors`, and a description of all the rest to `words`.
+
+    Nothing may depend on the process, so a set is described by its items' sorted digests.
+    Containers below a depth of 16 are left out, so that one which holds itself has a digest too.
+    """
     if isinstance(value, torch.Tensor):
         tensors.append(value)
     elif type(value) in _PLAIN or (type(value) is list and all(type(v) is int for v in value)):
@@ -95,7 +106,8 @@ def _flatten(value: Any, tensors: list[torch.Tensor], words: list[str], depth: i
     elif isinstance(value, _PLAIN):
         words.append(ascii(value))
     else:
-        # Its repr may hold an address, and its other attributes anything; its tensors are data.
+        # Describe an unknown object by its type and its tensors alone. Its repr may hold an
+        # address, and its other attributes anything, so equal samples would get different digests.
         words.append(type(value).__name__)
         for item in getattr(value, "__dict__", {}).values():
             if isinstance(item, (torch.Tensor, np.ndarray)):
@@ -103,7 +115,7 @@ def _flatten(value: Any, tensors: list[torch.Tensor], words: list[str], depth: i
 
 
 def digest(value: Any) -> int:
-    """A hash of a sample's or batch's contents that is equal in every process. It is signed."""
+    """Returns a signed 64-bit hash of a value's contents that is equal in every process."""
     tensors: list[torch.Tensor] = []
     words: list[str] = []
     _flatten(value, tensors, words, 0)
@@ -111,5 +123,5 @@ def digest(value: Any) -> int:
 
 
 def digest_text(value: Any) -> str:
-    """The digest as states hold it."""
+    """Returns the digest as states hold it: "h" and 16 hexadecimal digits."""
     return f"h{digest(value) % 2**64:016x}"

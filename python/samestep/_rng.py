@@ -18,11 +18,16 @@ from numpy.random.mtrand import get_bit_generator, set_bit_generator
 from samestep._checks import seed_of
 from samestep._native import ops
 
-# This op runs for every sample. Calling its overload skips torch's search for one.
+# This op is called for every sample. Naming its overload skips torch's search for one.
 _key_twisters = ops._key_twisters.default  # type: ignore[attr-defined]
 
 
 class Purpose(IntEnum):
+    """What a key is for. It is hashed into the key, so that two uses of one position differ.
+
+    The numbers must equal those in C++; docs/formats.md lists them.
+    """
+
     SAMPLE = 1
     BATCH = 2
     STEP = 3
@@ -30,6 +35,8 @@ class Purpose(IntEnum):
 
 
 class _Current(threading.local):
+    """The key that sample_seed() reports on this thread; None outside a keyed fetch."""
+
     key: int | None = None
 
 
@@ -37,13 +44,22 @@ current = _Current()
 
 
 def make_key(purpose: Purpose, seed: int, epoch: int, position: int, slot: int = 0) -> int:
-    """As a signed integer, which is how keys cross to C++."""
+    """Derives a key. Both `seed` and the result are signed, which is how they cross to C++.
+
+    `slot` is the formula's last word, which tells apart keys of one purpose and position. Callers
+    put other numbers than a micro-batch's there, such as a lane; docs/formats.md lists them.
+    """
     return ops._key(int(purpose), seed, epoch, position, slot)
 
 
 @lru_cache(maxsize=1)
 def _twister_of(generator: Any) -> torch.Tensor | None:
-    """The 624 words of NumPy's twister, in place: its own seeding takes ten times as long."""
+    """Returns a tensor that shares the 624 words of NumPy's Mersenne Twister, if it uses one.
+
+    C++ writes a key's words straight into it, because NumPy's own seeding takes ten times as long
+    and is needed for every sample. That relies on NumPy's memory layout, so the words are first
+    compared with those that NumPy reports.
+    """
     if type(generator) is not MT19937:
         return None
     words = ctypeslib.as_array((ctypes.c_int32 * 624).from_address(generator.ctypes.state_address))
@@ -55,32 +71,40 @@ def _twister_of(generator: Any) -> torch.Tensor | None:
 
 
 def key_numpy_and_random(key: int, torch_too: bool = False) -> None:
+    """Seeds NumPy's global generator and `random` from a key; with `torch_too`, torch's CPU one."""
     random.seed(key % 2**64)
     generator = get_bit_generator()
     if (words := _twister_of(generator)) is not None:
-        np.random.seed(0)  # Only to reset its position and its spare normal draw.
+        # C++ overwrites the words below. This call resets the rest: NumPy's index into them, and
+        # its cached normal draw, through which earlier samples would affect this one.
+        np.random.seed(0)
     else:
         np.random.seed(key % 2**64)
-        set_bit_generator(generator)  # This drops the spare draw.
+        # Setting the generator again drops the cached normal draw of an earlier sample.
+        set_bit_generator(generator)
+        # The op writes a twister's words in any case, and this generator has no use for them.
         words = torch.empty(624, dtype=torch.int32, device="cpu")
     _key_twisters(key, words, torch_too)
 
 
 def key_fetch(key: int) -> None:
-    """Keys the CPU's generators, and sample_seed()."""
+    """Seeds the CPU's global generators from a key, and makes sample_seed() return it."""
     current.key = key
     key_numpy_and_random(key, torch_too=True)
 
 
 def key_caller(device: torch.device, key: int) -> None:
+    """Seeds the generators that the training loop draws from, including that of `device`."""
     ops._key_generators(device, key)
     key_numpy_and_random(key)
 
 
 @contextmanager
 def numpy_and_random_kept() -> Iterator[None]:
+    """Restores NumPy's global generator and `random` when the block ends."""
     numpy_state: Any = np.random.get_state(legacy=False)
-    if numpy_state["bit_generator"] == "MT19937":  # A list is restored far faster than an array.
+    # NumPy restores the words far faster from a list than from an array.
+    if numpy_state["bit_generator"] == "MT19937":
         numpy_state["state"]["key"] = numpy_state["state"]["key"].tolist()
     python_state = random.getstate()
     try:
@@ -92,7 +116,11 @@ def numpy_and_random_kept() -> Iterator[None]:
 
 @contextmanager
 def as_in_a_worker() -> Iterator[None]:
-    """Runs on one intra-op thread, and gives the caller its generators back afterwards."""
+    """Gives the block one intra-op thread, and gives the caller its generators back afterwards.
+
+    A worker process has one thread and generators of its own. Fetching in the caller's process must
+    match that, or the samples' bits and the caller's later draws would depend on `num_workers`.
+    """
     state, key = torch.default_generator.get_state(), current.key
     threads = ops._set_own_threads(1)
     try:
@@ -105,15 +133,54 @@ def as_in_a_worker() -> Iterator[None]:
 
 
 def set_seed(seed: int) -> None:
-    """Seeds torch on all devices, NumPy and `random`. Any integer counts, modulo 2^64."""
+    """Seeds torch on all devices, NumPy and `random`. Call it before you build the model.
+
+    Args:
+        seed: Any integer; it counts modulo 2^64. The rank is not mixed in.
+
+    Raises:
+        TypeError: If `seed` is not an integer.
+
+    Example:
+        >>> samestep.set_seed(0)
+        >>> first = torch.rand(3)
+        >>> samestep.set_seed(0)
+        >>> torch.equal(torch.rand(3), first)
+        True
+    """
     seed = seed_of("set_seed", "seed", seed)
     torch.manual_seed(seed)
+    # NumPy refuses an integer seed above 32 bits, but takes a sequence of 32-bit words.
     np.random.seed(seed if seed < 2**32 else (seed & 0xFFFFFFFF, seed >> 32, 1))
     random.seed(seed)
 
 
 def sample_seed() -> int:
-    """The key of the sample being fetched, from 0 to 2^64 - 1, for private generators."""
+    """Returns the key of the sample being fetched, to seed a generator of your own.
+
+    Call it in a dataset's `__getitem__`. The global generators of torch's CPU, NumPy and `random`
+    are keyed already, and do not need it. In `collate_fn` and `__getitems__` it gives the batch's
+    key.
+
+    Returns:
+        An integer from 0 to 2^64 - 1 that depends on the seed, the epoch and the position, and not
+            on the rank or worker.
+
+    Raises:
+        RuntimeError: If no prepared loader is fetching here, or if it has `rng=None`.
+
+    Example:
+        >>> class Noisy(torch.utils.data.Dataset):
+        ...     def __len__(self):
+        ...         return 4
+        ...
+        ...     def __getitem__(self, index):
+        ...         generator = torch.Generator().manual_seed(samestep.sample_seed())
+        ...         return index + torch.rand((), generator=generator)
+        >>> loader = samestep.prepare(DataLoader(Noisy(), batch_size=2), seed=0)
+        >>> torch.equal(next(iter(loader)), loader.batch_at(0, 0))
+        True
+    """
     if current.key is None:
         raise RuntimeError(
             "sample_seed: no keyed sample is being fetched here. Call it in a dataset's "

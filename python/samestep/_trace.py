@@ -28,11 +28,15 @@ from samestep._native import TraceHandle, library_path, ops
 from samestep._nested import digest, digest_text
 
 _LIBRARIES = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
+#: The C strings that _locate() has returned. They are kept so that their addresses stay valid.
 _sources: dict[tuple[str, int], Any] = {}
 
 
 def _locate() -> int | None:
-    """The address of "file:line" for the innermost frame outside torch and samestep."""
+    """Returns the address of "file:line" for the innermost frame outside torch and samestep.
+
+    C++ calls this to learn which line of the caller's program an op comes from.
+    """
     frame: FrameType | None = sys._getframe().f_back
     while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
@@ -49,8 +53,10 @@ _locator = ctypes.CFUNCTYPE(ctypes.c_void_p)(_locate)
 
 
 def _generators() -> dict[str, str]:
+    """Returns digests of NumPy's global generator and `random`, which C++ cannot see."""
     numpy_state = np.random.get_state(legacy=False)
-    python_state = f"{hash(random.getstate()[1]):x}"  # Integers hash alike in every process.
+    # hash() is safe here: unlike that of a string, that of integers is equal in every process.
+    python_state = f"{hash(random.getstate()[1]):x}"
     return {"numpy": digest_text(numpy_state), "random": python_state}
 
 
@@ -59,17 +65,22 @@ def _weights(optimizer: Optimizer) -> list[torch.Tensor]:
 
 
 def _local(tensor: Any) -> Any:
-    """A sharded tensor counts by this rank's part."""
+    """Returns this rank's part of a sharded tensor, and any other value as it is."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
 class _Hooks:
-    """Installed while any trace is open."""
+    """The patches and hooks through which traces see batches and optimizer steps.
+
+    They are global to the process, so all open traces share them: the first installs them, and the
+    last removes them.
+    """
 
     def __init__(self) -> None:
         self.traces = 0
         self._installed = ExitStack()
-        #: How deep in step() calls the outermost optimizer is: wrappers and subclasses nest them.
+        #: How many optimizer.step() calls are in progress. Wrappers and subclasses nest them, and
+        #: only the outermost may count as a step of the trace.
         self._depth = 0
 
     def open(self, folder: bytes | None, level: str) -> TraceHandle:
@@ -86,6 +97,9 @@ class _Hooks:
         handle.close()
 
     def batch(self, batch: Any, epoch: int | None = None, position: int = 0) -> None:
+        """Records a batch. Only a prepared loader knows its epoch and position."""
+        # A step() that raised never reached its post hook. Reset the depth, or every later step()
+        # would count as nested in it.
         self._depth = 0
         ops._trace_batch(digest(batch), epoch, position)
 
@@ -94,6 +108,8 @@ class _Hooks:
 
         def traced_next(iterator: Any) -> Any:
             batch = stock_next(iterator)
+            # Skip the DataLoader inside a prepared loader. The prepared loader reports its batches
+            # itself, through `observers`, so they would be recorded twice.
             if not hasattr(iterator._dataset, "_samestep_server"):
                 self.batch(batch)
             return batch
@@ -112,6 +128,11 @@ class _Hooks:
         ops._trace_generators(_generators())
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        """Records the weights and gradients that go into an update.
+
+        If step() was given a closure, the gradients exist only once that has been called. This then
+        returns arguments with a closure that records them after its first call.
+        """
         self._depth += 1
         if self._depth > 1:
             return None
@@ -145,10 +166,29 @@ hooks = _Hooks()
 
 
 class trace:
-    """Writes this rank's trace into `folder`: digests, names and settings, never sample contents.
+    """A context manager that writes this rank's trace, for `samestep diff` to compare.
 
-    A step ends at `optimizer.step()`. Level "step" records batches, gradients, weights and the
-    generators' states; "op" adds each outermost op's inputs and outputs.
+    A trace holds digests, op names, shapes, source lines and settings, never sample contents. Each
+    `optimizer.step()` ends one of its steps. It is written as the run goes, so it is readable after
+    a kill.
+
+    Args:
+        folder: Where the trace goes. All ranks may use one folder, and a resumed run may add to it.
+        level: "step" records batches, gradients, weights and the global generators. "op" adds each
+            outermost op's inputs and outputs, and is slower.
+
+    Raises:
+        ValueError: If `level` is unknown, or `folder` is empty or holds NUL.
+        TypeError: If `folder` is not a path.
+
+    Example:
+        >>> model = torch.nn.Linear(3, 1)
+        >>> optimizer = torch.optim.SGD(model.parameters())
+        >>> with samestep.trace("trace-a"):
+        ...     for batch in DataLoader(torch.ones(4, 3), batch_size=2):
+        ...         optimizer.zero_grad()
+        ...         model(batch).sum().backward()
+        ...         optimizer.step()
     """
 
     def __init__(
@@ -166,7 +206,20 @@ class trace:
         hooks.close(self._handles.pop())
 
     def record(self, name: str, value: Any) -> None:
-        """Adds the digest of a tensor, a number or a nested value to this step."""
+        """Adds the digest of a value to the current step, so that a difference in it is named.
+
+        Args:
+            name: What a comparison calls the value.
+            value: A tensor, a number, or a container of those.
+
+        Raises:
+            TypeError: If `name` is not a str.
+            RuntimeError: Outside the `with` block.
+
+        Example:
+            >>> with samestep.trace("trace-a") as trace:
+            ...     trace.record("loss", torch.tensor(0.25))
+        """
         if not isinstance(name, str):
             raise TypeError(f"record: name must be a str; got {name!r:.80}. Pass the name first.")
         if not self._handles:
@@ -175,13 +228,14 @@ class trace:
 
 
 def trace_this_process() -> None:
-    """Starts the trace that `samestep check` asks for."""
+    """Starts the trace that `samestep check` asks for, and keeps it open until the process ends."""
     handles = [hooks.open(None, "step")]
     atexit.register(lambda: hooks.close(handles.pop()))
     start_group: Callable[..., None] = dist.init_process_group
     opened_as = [(os.getpid(), own_rank())]
 
-    # A process of torch.multiprocessing.spawn learns its rank only now.
+    # A process of torch.multiprocessing.spawn learns its rank only when it starts its process
+    # group. Open the trace again at that point, or every such process would be traced as rank 0.
     @functools.wraps(start_group)
     def start_group_and_follow(*args: Any, **kwargs: Any) -> None:
         start_group(*args, **kwargs)

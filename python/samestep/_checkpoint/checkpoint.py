@@ -23,7 +23,11 @@ def _is_stateful(value: Any) -> bool:
 
 
 def _bare(value: Any) -> Any:
-    """Without DDP's and torch.compile's wrappers, whose keys would tie a checkpoint to them."""
+    """Removes DDP's and torch.compile's wrappers from a model.
+
+    They prefix the names in its state, so the checkpoint would load only into a model that is
+    wrapped in the same way.
+    """
     while isinstance(value, nn.Module):
         if (inner := getattr(value, "_orig_mod", unwrap(value))) is value:
             break
@@ -32,7 +36,7 @@ def _bare(value: Any) -> Any:
 
 
 def _meet(who: str, objects: dict[str, Any]) -> Group:
-    """Collective. Checks the objects' names, and returns the group of all ranks."""
+    """Checks that all ranks pass the same valid names, and returns their group. Collective."""
     for name in objects:
         ops._check_name(who, name.encode(errors="surrogatepass"))
     group = join(who)
@@ -41,6 +45,7 @@ def _meet(who: str, objects: dict[str, Any]) -> Group:
 
 
 def _note_loaders(checkpoint: CheckpointHandle, objects: dict[str, Any]) -> None:
+    """Adds the loaders' batch sizes to the settings, so that a load can warn of a change."""
     for name, item in objects.items():
         if isinstance(item, PreparedLoader):
             rules = item._rules
@@ -53,21 +58,41 @@ def _raise_if(code: int, message: str) -> None:
 
 
 def save_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> None:
-    """Collective. Saves anything with state_dict(), and plain values, in one file.
+    """Saves rank 0's objects and plain values in one file. Collective over all ranks.
 
-    Rank 0 writes, and replaces `path` only once the new file is whole. If that fails, every rank
-    raises.
+    Rank 0 writes PATH.partial, syncs it and renames it, so a kill or a full disk leaves the
+    previous checkpoint whole. Save after `optimizer.step()`, because the loader's cursor has
+    already moved past the step. Sharded models belong in torch.distributed.checkpoint.
+
+    Args:
+        path: The file, on storage that all ranks can read.
+        **objects: What to save, under the same names on every rank: anything with `state_dict()`,
+            and tensors, NumPy arrays, numbers, strings, bytes, paths and containers of those. A
+            model is saved without its DDP or torch.compile wrapper.
+
+    Raises:
+        OSError: On every rank, if the file cannot be written.
+        TypeError: If a value is of another type, or `path` is not a path.
+        ValueError: If the ranks pass different names, or a name is empty or holds "/".
+
+    Example:
+        >>> model = torch.nn.Linear(2, 1)
+        >>> samestep.save_checkpoint("run.samestep", model=model, steps=100)
+        >>> samestep.load_checkpoint("run.samestep", model=model)
+        {'steps': 100}
     """
     who = "save_checkpoint"
     file, group = path_of(who, path), _meet(who, objects)
     checkpoint, encoder, texts = ops._checkpoint(), Encoder(), {}
     _note_loaders(checkpoint, objects)
-    # A loader's state may be collective, so all are taken before anything can fail on one rank.
+    # Take the loaders' states first. With lanes that is collective, so a rank that had already
+    # failed on another object would leave the others waiting here.
     for name, item in objects.items():
         if isinstance(item, PreparedLoader):
             state, global_batch = item.gather_state_dict(), item._progress.handle.global_batch()
             texts[f"objects/{name}"] = ops._loader_text(json.dumps(state), global_batch)
-    # Every rank asks for the other states, although only rank 0 writes: some objects gather theirs.
+    # Only rank 0 writes, but every rank must call state_dict(), because for some objects that is
+    # collective. If one rank fails here, the others raise in write().
     with group.failing_together(who):
         for name, item in objects.items():
             entry = f"objects/{name}" if _is_stateful(item) else f"values/{name}"
@@ -78,13 +103,15 @@ def save_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> None:
 
 
 def _decoded(name: str, texts: dict[str, str], tensors: dict[str, torch.Tensor]) -> Any:
+    """Returns the value of one entry, whether Python or C++ wrote it."""
     if name not in texts:
         return tensors[name]
     try:
         node = json.loads(texts[name])
         if "loader" in node:
             return {**json.loads(node["loader"]), "global_batch": int(node["global_batch"])}
-        if "flat" in node:  # A C++ module.
+        # C++ saves a module as its tensors alone, each in an entry below the module's name.
+        if "flat" in node:
             inside = (key for key in tensors if key.startswith(f"{name}/"))
             return {key[len(name) + 1 :]: tensors[key] for key in inside}
         return decode(node, tensors)
@@ -96,19 +123,46 @@ def _decoded(name: str, texts: dict[str, str], tensors: dict[str, torch.Tensor])
 
 
 def load_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> dict[str, Any]:
-    """Collective. Restores the objects, and returns the plain values, with tensors on the CPU.
+    """Restores objects from a checkpoint, on any number of ranks. Collective over all ranks.
 
-    A file that is damaged or does not fit raises ValueError and changes nothing. It warns if the
-    torch build, the device model, the thread count or a batch size is not the saved one.
+    If the file is damaged, or any object does not fit on any rank, nothing changes. No code from
+    the file is executed. It warns if the torch build, the CPU instruction set, the GPU model, the
+    thread count or a loader's `batch_size` is not the saved one.
+
+    Args:
+        path: A file from `save_checkpoint`. Every rank reads it.
+        **objects: Objects with `load_state_dict()`, under the names that they were saved with.
+            Saved objects may be left out.
+
+    Returns:
+        The plain values that were saved, by name, with tensors on the CPU. A subclass of tuple,
+            list or dict of your own comes back as the plain type.
+
+    Raises:
+        OSError: If the file cannot be read.
+        ValueError: If the file is damaged, an object is missing from it or does not fit, or the
+            ranks pass different names.
+        TypeError: If an object has no `load_state_dict()`, or `path` is not a path.
+
+    Example:
+        >>> loader = samestep.prepare(DataLoader(range(8), batch_size=2, shuffle=True), seed=0)
+        >>> samestep.save_checkpoint("run.samestep", loader=loader, best=0.5)
+        >>> batch = next(iter(loader))
+        >>> samestep.load_checkpoint("run.samestep", loader=loader)
+        {'best': 0.5}
+        >>> loader.position
+        0
     """
     who = "load_checkpoint"
     file, group, checkpoint = path_of(who, path), _meet(who, objects), ops._checkpoint()
     _raise_if(*checkpoint.read(group.name, file))
     _note_loaders(checkpoint, objects)
+    # A load must change all objects on all ranks, or none. So first load what can be undone and
+    # check the rest, and keep the changes only once every rank has got that far.
     with ExitStack() as undo:
         with group.failing_together(who):
             texts, tensors = checkpoint.contents()
-            changes, values, steps = checkpoint.changed_settings(), {}, []
+            changes, values, loads = checkpoint.changed_settings(), {}, []
             for entry in {**texts, **tensors}:
                 if entry.startswith("values/") and entry.count("/") == 1:
                     values[entry.removeprefix("values/")] = _decoded(entry, texts, tensors)
@@ -119,11 +173,11 @@ def load_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> dict[str
                         f"{type(item).__name__}. Take plain values from the dict that is returned."
                     )
                 state = _decoded(checkpoint.object_entry(name), texts, tensors)
-                steps.append(plan_load(name, _bare(item), state, undo))
+                loads.append(plan_load(name, _bare(item), state, undo))
         group.agree(who, {}, "")
         undo.pop_all()
-    for step in filter(None, steps):
-        step()
+    for load in filter(None, loads):
+        load()
     for change in changes:
         warnings.warn(change, stacklevel=2)
     return values

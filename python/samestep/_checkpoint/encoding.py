@@ -10,18 +10,22 @@ from typing import Any
 import numpy as np
 import torch
 
-# torch.Size is a tuple, so it must be tried first.
+# torch.Size must come before tuple: it is a subclass, and would otherwise come back as a tuple.
 _SEQUENCES = {kind.__name__.lower(): kind for kind in (torch.Size, list, tuple, set, frozenset)}
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
 
 
 class Encoder:
-    """Each node is a JSON object whose first key names its type."""
+    """Turns values into JSON nodes, and collects their tensors by name in `tensors`.
+
+    Each node is a JSON object whose first field names its type.
+    """
 
     def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
 
     def encode(self, value: Any, path: str) -> dict[str, Any]:
+        """Returns the node for a value. `path` names its tensors, and the value in an error."""
         if isinstance(value, torch.Tensor):
             return self._tensor(value, path)
         if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufcSUMm":
@@ -50,7 +54,8 @@ class Encoder:
             [self.encode(k, f"{path}/key"), self.encode(v, f"{path}/{k}")] for k, v in value.items()
         ]
         node: dict[str, Any] = {tag: pairs}
-        if isinstance(value, OrderedDict) and hasattr(value, "_metadata"):  # Modules' versions.
+        # A module's state has its layers' versions in `_metadata`, which they consult as they load.
+        if isinstance(value, OrderedDict) and hasattr(value, "_metadata"):
             node["metadata"] = self.encode(value._metadata, f"{path}/metadata")
         if isinstance(value, defaultdict) and value.default_factory in _FACTORIES.values():
             node["default"] = getattr(value.default_factory, "__name__", None)
@@ -61,11 +66,15 @@ class Encoder:
             parts = [value._indices(), value._values(), value.shape, value.is_coalesced()]
             return {"sparse": self.encode(parts, path)}
         path = path.encode(errors="backslashreplace").decode()
-        path += "/tensor" if path.count("/") == 1 else ""  # That name is its description's.
+        # A path such as "values/x" already names the entry with the JSON, so the tensor needs
+        # another.
+        path += "/tensor" if path.count("/") == 1 else ""
+        # Different items can have one path, as those of {1: a, "1": b} do.
         while path in self.tensors:
             path += "'"
         self.tensors[path] = value.detach()
-        # Strides decide which kernels an optimizer's state runs through.
+        # Record how the dimensions lie in memory. Strides decide which kernels an optimizer uses,
+        # so a tensor that came back contiguous could change the bits of a resumed run.
         dense = not value.is_contiguous() and value.layout == torch.strided
         order = sorted(range(value.dim()), key=lambda d: -value.stride()[d]) if dense else None
         return {"tensor": path} if order is None else {"tensor": path, "layout": order}
@@ -110,7 +119,11 @@ def _decode_mapping(node: Any, tag: str, tensors: Mapping[str, torch.Tensor]) ->
 
 
 def decode(node: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
-    """A malformed node raises some Exception, which the caller puts in context."""
+    """Returns the value of a node.
+
+    A malformed node may raise any Exception. The caller turns that into an error that names the
+    entry.
+    """
     tag, body = next(iter(node.items()))
     if tag in _PARSERS:
         return _PARSERS[tag](body)

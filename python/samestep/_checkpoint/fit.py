@@ -15,12 +15,13 @@ from samestep._native import ops
 
 
 def _form(value: Any) -> str:
-    """A tensor's shape. Its dtype is left out, because torch converts that as it loads."""
+    """Describes a tensor's shape. Its dtype is left out, since torch converts that as it loads."""
     shaped = isinstance(value, torch.Tensor) and not is_lazy(value)
     return f"of shape {tuple(value.shape)}" if shaped else ""
 
 
 def _plan_module(name: str, module: nn.Module, state: Any, undo: ExitStack) -> Callable[[], Any]:
+    """Checks a module's state, tries all but its parameters, and returns what loads the whole."""
     own = module.state_dict(keep_vars=True)
     small = {key: value for key, value in own.items() if not isinstance(value, nn.Parameter)}
     saved = state if isinstance(state, dict) else {}
@@ -28,6 +29,7 @@ def _plan_module(name: str, module: nn.Module, state: Any, undo: ExitStack) -> C
     forms = [(key, "" if key in small else _form(value)) for key, value in own.items()]
     ops._check_module(name, [(str(key), _form(value)) for key, value in saved.items()], forms)
     # Parameters are too large to copy for an undo, but after that check they cannot fail to load.
+    # Buffers and extra state still can, so load those here, where a failure can be undone.
     if not any(is_lazy(value) for value in small.values()):
         undo.callback(module.load_state_dict, copy.deepcopy(small), strict=False)
         module.load_state_dict({key: state[key] for key in small}, strict=False)
@@ -35,10 +37,15 @@ def _plan_module(name: str, module: nn.Module, state: Any, undo: ExitStack) -> C
 
 
 def _check_optimizer(optimizer: Optimizer, state: Any) -> None:
-    """torch would take another optimizer's state, or another model's, and fail at the next step."""
+    """Refuses the state of another kind of optimizer, or of one for another model.
+
+    torch's load_state_dict() accepts both, and the run would fail only at its next step.
+    """
     kind = type(optimizer)
+    # A state does not name its optimizer, but these hyperparameters tell the common kinds apart.
     telling = optimizer.defaults.keys() & {"betas", "momentum", "alpha", "lr_decay", "rho"}
-    # The optimizers of other libraries may use these names for tensors of other shapes.
+    # Compare shapes for torch's own optimizers only. Those of other libraries may use the same
+    # names for tensors that do not have their parameter's shape.
     stock = kind.__module__.startswith("torch.")
     for own, saved in zip(optimizer.param_groups, state["param_groups"], strict=False):
         if missing := telling - saved.keys():
@@ -51,9 +58,10 @@ def _check_optimizer(optimizer: Optimizer, state: Any) -> None:
 
 
 def plan_load(name: str, item: Any, state: Any, undo: ExitStack) -> Callable[[], Any] | None:
-    """Loads what `undo` can take back. The rest it checks, and returns the function that loads it.
+    """Does the part of a load that can fail, and returns a function for the rest, or None.
 
-    Raises ValueError if `state` does not fit `item`.
+    Whatever it changes, it registers the reverse with `undo`. The caller calls the function only
+    once all objects are known to fit. Raises ValueError if `state` does not fit `item`.
     """
     if isinstance(item, PreparedLoader):
         global_batch = state.get("global_batch", 0) if isinstance(state, dict) else 0

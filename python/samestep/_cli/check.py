@@ -1,4 +1,4 @@
-"""samestep check: runs a command under a trace, and narrows down where two runs part."""
+"""samestep check: starts a command twice under a trace, and narrows down where the runs part."""
 
 import os
 import shlex
@@ -10,16 +10,17 @@ from pathlib import Path
 
 from samestep._cli.verdict import DIFFERENT, EQUAL, NO_VERDICT, Verdict, compare
 
-#: A step-level trace shows only the effect of these.
+#: With these causes, a step-level trace shows only an effect. Finding the op takes an op-level one.
 _NEED_OPS = ("value", "gradients", "weights", "generator")
-#: Iterating over a set of strings shows as one of these.
+#: These causes may come from iterating over a set of strings, which differs between processes.
 _MAY_BE_HASHING = ("batch", "initial_weights")
-#: Ops are recorded from this many steps before the difference, since a flaky one may come sooner.
+#: Ops are recorded from this many steps before the difference, because an op that differs only at
+#: times may do so at an earlier step in the next two runs.
 _LOOK_BACK = 100
 
 
 class _NoVerdictError(Exception):
-    pass
+    """A run gave no trace to compare. The text is the reason, to be set into a sentence."""
 
 
 def _say(message: str) -> None:
@@ -27,7 +28,11 @@ def _say(message: str) -> None:
 
 
 def _wait(process: subprocess.Popen[bytes]) -> int:
-    """The command has a session of its own, so Ctrl-C and SIGTERM are passed on from here."""
+    """Returns the command's exit status, and leaves none of its processes behind.
+
+    The command has a session of its own, so that all its processes can be stopped together. The
+    terminal's Ctrl-C does not reach it there, so Ctrl-C and SIGTERM are passed on as SIGINT.
+    """
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         return process.wait()
@@ -38,17 +43,20 @@ def _wait(process: subprocess.Popen[bytes]) -> int:
         raise _NoVerdictError("it was interrupted") from None
     finally:
         signal.signal(signal.SIGTERM, before)
-        # A run that is stopped early leaves its loader's workers behind.
+        # Kill what is left, since a run that is stopped early leaves its loader's workers behind.
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
 
 
 class _Runner:
+    """Starts the command's runs, each with a trace and a `{run}` folder of its own."""
+
     def __init__(self, command: list[str], folder: Path) -> None:
         self._command, self._folder, self._runs = command, folder, 0
 
     def _run(self, purpose: str, variables: dict[str, str]) -> Path:
+        """Makes one run with these extra environment variables, and returns its trace's folder."""
         self._runs += 1
         trace, fresh = (self._folder / f"{name}-{self._runs}" for name in ("trace", "run"))
         fresh.mkdir()
@@ -78,12 +86,14 @@ class _Runner:
         return trace
 
     def twice(self, purpose: str, steps: int | None, **variables: str) -> Verdict:
+        """Makes two runs of at most `steps` steps, and compares their traces."""
         if steps is not None:
             variables["SAMESTEP_TRACE_STEPS"] = str(steps)
         return compare(self._run(purpose, variables), self._run(purpose, variables), rerun=True)
 
 
 def _narrow(runner: _Runner, verdict: Verdict, steps: int | None) -> Verdict:
+    """Makes two more runs, up to the step that differed, if they can tell more about the cause."""
     until = min(verdict.step + 1, steps or verdict.step + 1)
     if verdict.cause in _NEED_OPS:
         first = str(max(0, verdict.step - _LOOK_BACK))
@@ -109,6 +119,7 @@ def _narrow(runner: _Runner, verdict: Verdict, steps: int | None) -> Verdict:
 
 
 def check(command: list[str], steps: int | None, folder: Path) -> Verdict:
+    """Returns the verdict on two runs of `command`. Their traces go into `folder`."""
     _say("the command runs twice, and if the runs differ up to 4 times in all")
     runner = _Runner(command, folder)
     try:

@@ -11,7 +11,7 @@ import torch
 import samestep
 from samestep._native import ops
 
-#: Variables that change results when they are set to anything but the values given.
+#: For each variable that can change results: its harmless values, and the effect of any other.
 _VARIABLES = {
     "OMP_DYNAMIC": (("false",), "lets the thread count follow the machine's load"),
     "MKL_DYNAMIC": (("false",), "lets MKL choose its thread count"),

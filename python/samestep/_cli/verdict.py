@@ -12,6 +12,12 @@ EQUAL, DIFFERENT, NO_VERDICT = 0, 1, 2
 
 @dataclass
 class Verdict:
+    """The result of comparing two traces. `status` is also the command's exit status.
+
+    A field that does not apply is "" or -1, and null in JSON. compare() fills the fields in the
+    sequence in which C++ returns them.
+    """
+
     status: int
     summary: str
     cause: str = ""

@@ -11,6 +11,7 @@ from samestep._nested import map_tensors
 
 
 def _share(leg: Leg, whole: Delivery, rank: int, slice_fn: Callable[..., Any] | None) -> Delivery:
+    """Returns one rank's part of a step that rank 0 has read whole."""
     if whole.batches is None:
         return whole
     parts = leg.layout._replace(rank=rank).parts(whole.position, whole.end)
@@ -21,7 +22,7 @@ def _share(leg: Leg, whole: Delivery, rank: int, slice_fn: Callable[..., Any] | 
     for part in parts:
         rows = slice(part.position - whole.position, part.position - whole.position + part.length)
         value = slice_fn(collated, rows, process_index=rank, num_processes=leg.layout.ranks)
-        # A view would travel with all of its storage.
+        # Clone the slices, because pickling a view would send the storage of the whole step.
         batches.append(Batch(*part, map_tensors(lambda tensor: tensor.clone(), value)))
     return whole._replace(batches=batches)
 
@@ -29,7 +30,10 @@ def _share(leg: Leg, whole: Delivery, rank: int, slice_fn: Callable[..., Any] | 
 def dispatched(
     feed: Feed, leg: Leg, group: Group, slice_fn: Callable[..., Any] | None
 ) -> Generator[Delivery, None, None]:
-    """With `slice_fn`, a step is collated as one batch, which that function then cuts."""
+    """Yields this rank's deliveries of a leg, which rank 0 alone reads. Each is collective.
+
+    With `slice_fn`, a step is collated as one batch, which that function then cuts.
+    """
     layout = leg.layout._replace(ranks=1, rank=0)
     if slice_fn is not None:
         layout = layout._replace(batch_size=layout.step_size, slots=1)
@@ -40,6 +44,8 @@ def dispatched(
                 if group.rank == 0:
                     whole = next(deliveries)
                     shares = [_share(leg, whole, rank, slice_fn) for rank in range(group.size)]
+            # A rank whose cursor differs would get batches for the wrong positions. This is also
+            # where the other ranks raise if rank 0 has failed to read.
             cursor = {"epoch": leg.epoch, "position": leg.start}
             group.agree("dispatch_batches", cursor, IN_STEP)
             own = group.scatter(shares)

@@ -12,34 +12,47 @@ IN_STEP = "Take the same batches on every rank."
 
 
 class Leg(NamedTuple):
+    """A stretch of a pass during which nobody else moves the cursor. It begins at `start`.
+
+    A pass is one leg, unless set_epoch(), a load or another pass moves the cursor under it. What
+    was fetched ahead is then useless, and the pass goes on with a new leg or ends.
+    """
+
     seed: int
     epoch: int
     start: int
     layout: Layout
+    #: Whether the pass is over steps(), as opposed to plain iteration.
     steps: bool
-    #: That of the last delivery, if it ended at `start`.
+    #: Where the stream stands at `start`, if the last delivery or a loaded state tells that.
     place: Any = None
 
 
 class Feed(ABC):
+    """Fetches the data for a prepared loader, which itself knows only the cursor.
+
+    There is one kind for map-style datasets, one for whole streams and one for lanes. A feed never
+    moves the cursor, so it may fetch ahead freely.
+    """
+
     #: The name of the order, as states hold it.
     order: str
 
     @abstractmethod
     def deliver(self, leg: Leg) -> Generator[Delivery, None, None]:
-        """The rest of an epoch. The last delivery has `ended` set."""
+        """Yields the epoch's steps from `leg.start`. The last delivery has `ended` set."""
 
     @abstractmethod
     def size(self, seed: int, epoch: int) -> int:
-        """An epoch's positions. Raises TypeError where they are unknown."""
+        """Returns the number of positions in an epoch, for len(). Raises TypeError if unknown."""
 
     def identity(self, seed: int, epoch: int) -> tuple[int, str]:
-        """The state's size and digest. A stream's size is -1."""
+        """Returns the size and digest that identify the order in a state. A stream's size is -1."""
         return -1, ""
 
     @abstractmethod
     def sample(self, seed: int, epoch: int) -> str:
-        """A digest of the epoch's start, for ranks to compare."""
+        """Returns a digest of the epoch's start, by which ranks notice that their data differs."""
 
     @abstractmethod
     def batch_at(self, leg: Leg, count: int | None) -> Any:
@@ -53,12 +66,15 @@ class Feed(ABC):
         return leg.layout.count_steps(self.size(leg.seed, leg.epoch), leg.start)[2]
 
     def set_epoch(self, epoch: int) -> None:  # noqa: B027
-        """Hears of the caller's set_epoch()."""
+        """Passes the caller's set_epoch() on to a sampler or stream that may depend on it."""
 
     def save_place(self, place: Any, gather: bool) -> dict[str, Any]:
-        """The state's further fields, from the last delivery's place."""
+        """Returns the fields that record a stream's place in a state.
+
+        `place` is None if it is unknown. `gather` says whether the call may be collective.
+        """
         return {}
 
     def load_place(self, state: dict[str, Any]) -> Any:
-        """The reverse. It raises ValueError for damage, and changes nothing."""
+        """Returns the place in a state, and changes nothing. Raises ValueError if it is damaged."""
         return None

@@ -14,7 +14,7 @@ from samestep._loader.workers import raise_at
 from samestep._native import ops
 from samestep._rng import current, key_fetch
 
-#: Seed, epoch, position and indices.
+#: What is needed to fetch a batch: the seed, the epoch, its first position and its indices.
 Request = tuple[int, int, int, list[Any]]
 
 
@@ -24,7 +24,10 @@ def _own_batches(dataset: Any) -> Callable[[Any, list[Any]], Any] | None:
 
 
 def _draws_nothing(dataset: Any) -> bool:
-    """Whether it is known that fetching uses no generator, so that keys cannot matter."""
+    """Tells whether fetching is known to use no generator.
+
+    The samples' keys cannot matter then, so `__getitems__` may fetch them all at once.
+    """
     if _own_batches(dataset) is not None:
         return True
     table = keeps(dataset, class_named("Dataset"), "__getitem__", "__getitems__", "_getitem")
@@ -37,7 +40,10 @@ def _select(dataset: TensorDataset, indices: list[int]) -> list[torch.Tensor]:
 
 
 def _whole_batch(dataset: Any) -> Callable[[Any, list[Any]], Any] | None:
-    """A function that gives what the default collate would, without a sample at a time."""
+    """Returns a function that makes a batch in one go, or None if the dataset has none.
+
+    The batch equals what the default collate would make of the single samples.
+    """
     if keeps(dataset, TensorDataset, "__getitem__", "__getitems__"):
         plain = all(type(t) is torch.Tensor and t.layout == torch.strided for t in dataset.tensors)
         return _select if plain else None
@@ -45,6 +51,12 @@ def _whole_batch(dataset: Any) -> Callable[[Any, list[Any]], Any] | None:
 
 
 class Fetcher:
+    """Turns a Request into a collated batch, in a worker or in the caller's process.
+
+    With rng="sample", the generators are seeded for each sample and again for `collate_fn`. With
+    "batch" they are seeded once, though sample_seed() still gives each `__getitem__` its own key.
+    """
+
     def __init__(self, loader: DataLoader[Any], rng: str | None, batched: bool) -> None:
         self.dataset: Any = loader.dataset
         self._collate = loader.collate_fn
@@ -67,13 +79,17 @@ class Fetcher:
             try:
                 return self._whole(self.dataset, indices)
             except (IndexError, OverflowError, RuntimeError, TypeError, ValueError):
-                pass  # The slow way takes negative indices and any dtype, and names a bad index.
+                # Fall back on fetching sample by sample, which accepts negative indices and any
+                # dtype, and whose error names the index at fault.
+                pass
         dataset = self.dataset
         keys = None
         if self.keys:
+            # There is one key for each sample, and then one for the batch.
             keys = ops._batch_keys(seed, epoch, position, len(indices), self._batched)
         each = keys is not None and self._rng == "sample"
-        #: While samples are fetched one by one, those still to come.
+        #: While samples are fetched one by one, this holds the indices still to come. Their number
+        #: tells which sample raised an error, at no cost to the loop that fetches them.
         rest: Iterator[Any] | None = None
         try:
             if keys is not None and not (each and self._collates):
@@ -91,9 +107,9 @@ class Fetcher:
         except Exception as error:
             if rest is None:
                 raise_at(error, f"fetching the batch at epoch {epoch}, position {position}")
-            slot = len(indices) - length_hint(rest) - 1
-            position += 0 if self._batched else slot
-            what = f"dataset index {indices[slot]!r}"
+            offset = len(indices) - length_hint(rest) - 1
+            position += 0 if self._batched else offset
+            what = f"dataset index {indices[offset]!r}"
             raise_at(error, f"fetching {what} at epoch {epoch}, position {position}")
 
     def _fetch_each(self, indices: Iterator[Any], keys: list[int] | None) -> list[Any]:

@@ -20,6 +20,8 @@ from samestep._samplers.samplers import NativeOrder
 
 
 class IndexedFeed(Feed):
+    """Reads each batch's indices from an order, and has the workers fetch them."""
+
     def __init__(
         self, loader: DataLoader[Any], order: NativeOrder | UserOrder, rng: str | None
     ) -> None:
@@ -31,7 +33,11 @@ class IndexedFeed(Feed):
         self._dataset_size = self._size_of_dataset()
 
     def _size_of_dataset(self) -> int | None:
-        """Only where the order was made from it: a sampler of the caller's runs in each epoch."""
+        """Returns the dataset's size if it must stay the same, and otherwise None.
+
+        An order in C++ is made once, for one size. A sampler of the caller's own is read again in
+        each epoch, so it can follow a dataset that grows.
+        """
         dataset = self._fetcher.dataset
         fixed = isinstance(self._order, NativeOrder) and isinstance(dataset, Sized)
         return len(dataset) if fixed else None
@@ -48,7 +54,8 @@ class IndexedFeed(Feed):
     def sample(self, seed: int, epoch: int) -> str:
         order = self._order
         if isinstance(order, NativeOrder):
-            return ""  # Its identity and the seed tell all.
+            # The state, which ranks compare too, determines every index of an order in C++.
+            return ""
         return digest_text(order.read(seed, epoch, _span(0, min(4096, order.size(seed, epoch)))))
 
     def set_epoch(self, epoch: int) -> None:
@@ -63,6 +70,7 @@ class IndexedFeed(Feed):
             )
         seed, epoch, end = leg.seed, leg.epoch, leg.start
         size = self._order.size(seed, epoch)
+        # The workers take requests ahead of the loop below, so each needs its own view of the plan.
         plan, ahead = tee(leg.layout.plan(size, end, partial(self._order.read, seed, epoch)))
         requests = ((seed, epoch, part[1], own) for _, _, parts in ahead for part, own in parts)
         key = make_key(Purpose.EPOCH, seed, epoch, leg.start, -1 - leg.layout.rank)
@@ -76,6 +84,8 @@ class IndexedFeed(Feed):
                     unpadded = samples if real == length else real
                     batches.append(Batch(slot, first, samples, unpadded, next(answers)))
                 yield Delivery(position, end, end == size, batches)
+        # If no step reached the epoch's end, because none was left or drop_last dropped it, an
+        # empty delivery must still move the cursor there.
         if end < size or leg.start == size:
             yield Delivery(end, size, True, None)
 
@@ -90,8 +100,8 @@ class IndexedFeed(Feed):
     def batch_at(self, leg: Leg, count: int | None) -> Any:
         if (self._order.batched or not self._collates) and count not in (None, 1):
             raise ValueError(
-                f"batch_at: a position of this loader is a whole batch; got count {count}. Leave "
-                "count out."
+                f"batch_at: a position of this loader is a whole batch; got count {count}. "
+                "Leave count out."
             )
         request = leg.seed, leg.epoch, leg.start, self._indices("batch_at", leg, count)
         with serving_here(self._fetcher):

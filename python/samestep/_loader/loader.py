@@ -23,17 +23,34 @@ from samestep._nested import to_device
 from samestep._rng import Purpose, key_caller, make_key
 from samestep._samplers.layout import Layout, Rules
 
-#: Each is called with a step's batches, its epoch and its position as it is handed out. This is how
-#: a trace sees them.
+#: Functions that are called with a step's batches, epoch and position as it is handed out. A trace
+#: adds one, so that it records what the caller gets and not what was fetched ahead.
 observers: list[Callable[[Any, int, int], None]] = []
 
 
 class PreparedLoader(DataLoader[Any]):
-    """What prepare() makes of a DataLoader: this rank's batches, from a cursor equal on all.
+    """A DataLoader that yields this rank's batches, from a cursor that is equal on all ranks.
 
-    The cursor counts what was handed out, never what was fetched ahead. A pass runs from it to the
-    end of the epoch, so `break` repeats nothing. Only plain iteration over a SequentialSampler, as
-    in evaluation, starts each pass at 0.
+    Get one from `prepare`; the constructor is private. It has the settings of the loader that it
+    was made from, such as `dataset` and `batch_size`.
+
+    The cursor counts what was handed out, never what was fetched ahead. A pass goes from the cursor
+    to the end of the epoch, so `break` repeats nothing, and `next(iter(loader))` consumes a batch:
+    use `batch_at` to look at one. The exception is for evaluation: plain iteration over an
+    unshuffled dataset starts each pass at 0, unless a state was just loaded.
+
+    Attributes:
+        device: The device that batches are moved to.
+
+    Example:
+        >>> loader = samestep.prepare(DataLoader(range(10), batch_size=4, shuffle=True), seed=0)
+        >>> first = next(iter(loader))
+        >>> loader.epoch, loader.position
+        (0, 4)
+        >>> [len(batch) for batch in loader]
+        [4, 2]
+        >>> loader.epoch, loader.position
+        (1, 0)
     """
 
     #: Tells accelerate not to shard it again.
@@ -48,33 +65,60 @@ class PreparedLoader(DataLoader[Any]):
         group: Group,
         progress: Progress,
     ) -> None:
-        # Not DataLoader's own constructor, whose checks would refuse a finished loader's settings.
+        # Copy the settings instead of calling DataLoader's constructor. A finished loader has both
+        # a batch_sampler and a batch_size, for example, which the constructor refuses together.
         vars(self).update(vars(loader), _iterator=None)
         self.device = options.device
         self._feed, self._rules, self._options, self._group = feed, rules, options, group
         self._progress = progress
         self._layout = Layout(*rules.handle().loader_layout())
+        #: The layout of the last steps() call, which batch_at() needs for lanes.
         self._steps_layout: Layout | None = None
-        #: A cursor, and the place where a stream stood when the loader was at that cursor.
+        #: An epoch and a position, and the place where the stream stood at that cursor.
         self._place: tuple[int, int, Any] | None = None
-        #: The last step's epoch, whether its pass is even, its position and its batches.
+        #: What gather_for_metrics() needs of the last step: its epoch, whether its leg gives all
+        #: ranks equally many batches, its position and its batches.
         self._last: tuple[int, bool, int, list[Batch]] = (-1, True, -1, [])
 
     def _place_at(self, epoch: int, position: int) -> Any:
+        """Returns the stream's place at this cursor, or None if the known one is for another."""
         return self._place[2] if self._place and self._place[:2] == (epoch, position) else None
 
     @property
     def epoch(self) -> int:
-        """The next batch's epoch."""
+        """The next batch's epoch. It rises as soon as an epoch's last batch is handed out."""
         return self._progress.handle.next()[0]
 
     @property
     def position(self) -> int:
-        """The next batch's position, counted over all ranks."""
+        """The position at which the next step starts. It is equal on all ranks.
+
+        It counts samples, or whole batches with lanes or with a batch sampler other than a plain
+        BatchSampler.
+        """
         return self._progress.handle.next()[1]
 
     def set_epoch(self, epoch: int) -> None:
-        """Starts `epoch` from 0. A state just loaded keeps its position in its own epoch."""
+        """Moves the cursor to the start of an epoch. Call it alike on every rank.
+
+        A loop does not need it, since a finished pass moves on to the next epoch. Between loading a
+        state and the next batch, asking for the state's own epoch keeps the loaded position, so a
+        loop that calls this at the top of each epoch still resumes in the middle.
+        `loader.sampler.set_epoch()` does the same.
+
+        Args:
+            epoch: The epoch, from 0.
+
+        Raises:
+            ValueError: If `epoch` is out of range, or comes before that of a state just loaded.
+            TypeError: If `epoch` is not an integer.
+
+        Example:
+            >>> loader = samestep.prepare(DataLoader(range(8), batch_size=2, shuffle=True), seed=0)
+            >>> loader.set_epoch(3)
+            >>> loader.epoch, loader.position
+            (3, 0)
+        """
         epoch = integer("set_epoch", "epoch", epoch)
         self._progress.handle.set_epoch(epoch)
         self._feed.set_epoch(epoch)
@@ -83,19 +127,54 @@ class PreparedLoader(DataLoader[Any]):
         return self._feed.size(self._progress.handle.seed(), self.epoch)
 
     def __len__(self) -> int:
-        """The batches that a whole epoch gives this rank."""
+        """Returns how many batches a whole epoch gives this rank, wherever the cursor stands.
+
+        Raises:
+            TypeError: For lanes, and for a stream without a `len()`.
+        """
         return self._layout.count_steps(self._size())[1]
 
     def __bool__(self) -> bool:
-        return True  # A stream has no len() to ask.
+        # Without this method, `if loader:` would call len(), which raises for many streams.
+        return True
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        """Starts a pass over this rank's batches. Collective with lanes or `dispatch_batches`.
+
+        If the cursor is moved during the pass, the pass follows it within its epoch, and otherwise
+        ends.
+        """
         return self._pass(self._layout, steps=False)
 
     def steps(
         self, global_batch_size: int | None = None, *, micro_batches: int | None = None
     ) -> Steps:
-        """Steps of micro-batches that do not depend on the number of ranks. Nothing is padded."""
+        """Cuts the epoch into steps whose micro-batches do not depend on the number of ranks.
+
+        Each micro-batch is one batch of the loader, and each rank takes a contiguous range of a
+        step's micro-batches. The number of ranks need not divide their number, and may exceed it.
+        Nothing is padded: the last step is short, or dropped under `drop_last`.
+
+        Args:
+            global_batch_size: The samples in a step, over all ranks; a multiple of `batch_size`.
+            micro_batches: The micro-batches in a step, instead of `global_batch_size`. A batch
+                sampler other than a plain BatchSampler needs this form.
+
+        Returns:
+            An iterable of `Step`s for `GradientReducer.backward`. It moves this loader's cursor.
+
+        Raises:
+            TypeError: Unless exactly one of the two sizes is given, as an integer.
+            ValueError: If the size is out of range or does not suit the batches, if `lanes` does
+                not divide the number of micro-batches, or if the loader has `split_batches`.
+
+        Example:
+            >>> loader = samestep.prepare(DataLoader(range(6), batch_size=2))
+            >>> for step in loader.steps(global_batch_size=4):
+            ...     print(step.position, [batch.tolist() for batch in step.batches])
+            0 [[0, 1], [2, 3]]
+            4 [[4, 5]]
+        """
         if (global_batch_size is None) == (micro_batches is None):
             raise TypeError(
                 f"steps: it takes global_batch_size or micro_batches; got {global_batch_size} and "
@@ -112,35 +191,45 @@ class PreparedLoader(DataLoader[Any]):
         return self._feed.deliver(leg)
 
     def _pass(self, layout: Layout, steps: bool) -> Iterator[Any]:
+        """Yields the batches or steps of one pass, a leg at a time; see csrc/order/progress.h."""
         progress = self._progress
         if warning := progress.handle.use_global_batch(layout.step_size):
             warnings.warn(warning, stacklevel=2)
         fields = progress.handle.begin_pass(steps)
         while fields is not None:
-            number, seed, epoch, start = fields
+            leg_id, seed, epoch, start = fields
             leg = Leg(seed, epoch, start, layout, steps, self._place_at(epoch, start))
             even = steps or layout.ranks == 1 or self._feed.is_even(leg)
             with closing(self._deliveries(leg)) as deliveries:
                 for position, end, ended, batches, place in deliveries:
+                    # A step without a batch for this rank is still handed out in steps(), because
+                    # backward() is collective. Plain iteration only moves the cursor past it.
                     handed = batches is not None and (steps or len(batches) > 0)
                     if handed:
                         assert batches is not None
                         item = self._hand_out(leg, position, batches)
                         self._last = epoch, even, position, batches
-                    progress.advance(number, end, ended)
+                    # Move the cursor before yielding, so that a state taken in the loop's body
+                    # counts this step as done.
+                    progress.advance(leg_id, end, ended)
                     self._place = epoch, end, place
                     if handed:
                         yield item
-                    if ended or not progress.owns(number):
+                    # The loop's body may have moved the cursor, which ends this leg.
+                    if ended or not progress.owns(leg_id):
                         break
             fields = progress.handle.follow(epoch)
 
     def _hand_out(self, leg: Leg, position: int, batches: list[Batch]) -> Any:
+        """Returns what the caller gets for a step: a Step, or in plain iteration its one batch."""
         for observer in observers:
             observer([batch.value for batch in batches], leg.epoch, position)
         if self.device.type != "cpu":
             batches = [b._replace(value=to_device(b.value, self.device)) for b in batches]
         if self._options.seed_steps:
+            # A plain batch is keyed by its own position, so that ranks draw differently. A step is
+            # keyed alike on all ranks, with a last word of 1 to keep that key apart from the one
+            # that GradientReducer gives its first micro-batch.
             position_and_slot = (position, 1) if leg.steps else (batches[0].position, 0)
             key_caller(self.device, make_key(Purpose.STEP, leg.seed, leg.epoch, *position_and_slot))
         if leg.steps:
@@ -148,7 +237,7 @@ class PreparedLoader(DataLoader[Any]):
         return batches[0].value
 
     def _state_json(self) -> str:
-        """The fields that all loaders have, in C++ too."""
+        """Returns the state without a stream's place, as JSON. C++ loaders have the same fields."""
         progress = self._progress.handle
         identity = self._feed.identity(progress.seed(), progress.cursor()[0])
         return progress.state(self._feed.order, *identity)
@@ -158,18 +247,47 @@ class PreparedLoader(DataLoader[Any]):
         return {**json.loads(self._state_json()), **self._feed.save_place(place, gather)}
 
     def state_dict(self) -> dict[str, Any]:
-        """A flat dict of ints and strings that restores any rank on any number of ranks.
+        """Returns the cursor and what identifies the order. It never communicates.
 
-        It never communicates.
+        Returns:
+            A flat dict of ints and strings, which restores any rank on any number of ranks. It
+                survives JSON, YAML and `torch.save`. After an epoch's last batch it holds the end
+                of that epoch, whereas `epoch` and `position` tell the start of the next.
+
+        Raises:
+            RuntimeError: With lanes on several ranks, which need `gather_state_dict`.
+
+        Example:
+            >>> loader = samestep.prepare(DataLoader(range(8), batch_size=2, shuffle=True), seed=0)
+            >>> batch = next(iter(loader))
+            >>> state = loader.state_dict()
+            >>> state["epoch"], state["position"]
+            (0, 2)
         """
         return self._state(gather=False)
 
     def gather_state_dict(self) -> dict[str, Any]:
-        """state_dict() for every kind of loader; with lanes on several ranks it is collective."""
+        """Returns the state of any kind of loader. Collective with lanes on several ranks.
+
+        With lanes, each rank knows only the places of its own, so the ranks must exchange them. For
+        any other loader this is `state_dict`.
+
+        Returns:
+            A state for `load_state_dict`.
+
+        Example:
+            >>> loader = samestep.prepare(DataLoader(range(8), batch_size=2))
+            >>> loader.gather_state_dict() == loader.state_dict()
+            True
+        """
         return self._state(gather=True)
 
     def _plan_load(self, state: Any, global_batch: int = 0) -> Callable[[], None]:
-        """Checks a state, and returns the function that loads it, which cannot fail."""
+        """Checks a state, and returns the function that loads it, which cannot fail.
+
+        The two are apart so that load_checkpoint() can check all its objects before it moves the
+        cursor.
+        """
         fields, text = parse_state(state)
         identity = self._feed.identity(self._progress.handle.seed_after(text), fields["epoch"])
         self._progress.handle.check(text, self._feed.order, *identity)
@@ -182,35 +300,123 @@ class PreparedLoader(DataLoader[Any]):
         return load
 
     def load_state_dict(self, state: Mapping[str, Any] | str | bytes) -> None:
-        """Takes a state or its JSON. One of another order raises ValueError and changes nothing."""
+        """Moves the cursor to that of a state. It never communicates: load it on every rank.
+
+        A loader without an explicit seed also takes the state's seed. A state cannot tell that the
+        dataset holds other samples, if their number is the same.
+
+        Args:
+            state: What `state_dict` or `gather_state_dict` gave, on any number of ranks, or its
+                JSON text.
+
+        Raises:
+            ValueError: If the state is damaged, or is of another size, order or explicit seed. The
+                cursor then stays.
+            TypeError: If `state` is neither a dict nor its JSON.
+
+        Example:
+            >>> plain = DataLoader(range(8), batch_size=2, shuffle=True)
+            >>> loader, resumed = samestep.prepare(plain, plain, seed=0)
+            >>> batch = next(iter(loader))
+            >>> resumed.load_state_dict(loader.state_dict())
+            >>> torch.equal(next(iter(resumed)), next(iter(loader)))
+            True
+        """
         self._plan_load(state)()
 
     def _replay(
         self, who: str, epoch: int, position: int, count: int | None
     ) -> tuple[Leg, int | None]:
+        """Checks the arguments of indices_at() or batch_at(), and returns a leg and the count."""
         epoch, position = integer(who, "epoch", epoch), integer(who, "position", position, -(2**62))
         if position < 0:
             raise IndexError(f"{who}: position must not be negative; got {position}. Count from 0.")
-        # Which lane a position belongs to depends on how the loader is iterated.
+        # Lanes fill positions differently in steps() and in plain iteration. A position does not
+        # tell which was used, so assume the last steps() call if there was one.
         stepped = self._steps_layout if self._options.lanes is not None else None
         seed = self._progress.handle.seed()
         leg = Leg(seed, epoch, position, stepped or self._layout, stepped is not None)
         return leg, optional(who, "count", count)
 
     def indices_at(self, epoch: int, position: int, count: int | None = None) -> list[Any]:
-        """The dataset indices of `count` positions, by default a batch's. The cursor stays."""
+        """Returns the dataset indices at some positions, without fetching or moving the cursor.
+
+        Args:
+            epoch: Any epoch, past or future.
+            position: The first position. It may belong to any rank.
+            count: How many positions; by default, those of one batch.
+
+        Returns:
+            The indices, cut short where the epoch ends. A single batch includes its padding.
+
+        Raises:
+            IndexError: If `position` is outside the epoch.
+            ValueError: If `epoch` or `count` is out of range.
+            TypeError: For a stream, which has no indices, or if an argument is not an integer.
+
+        Example:
+            >>> loader = samestep.prepare(DataLoader(range(8), batch_size=2, shuffle=True), seed=0)
+            >>> loader.indices_at(0, 0) == next(iter(loader)).tolist()
+            True
+        """
         return self._feed.indices_at(*self._replay("indices_at", epoch, position, count))
 
     def batch_at(self, epoch: int, position: int, count: int | None = None) -> Any:
-        """That batch again, augmentation included, from any rank. The cursor stays."""
+        """Fetches any batch again, on any rank, without moving the cursor.
+
+        The samples get the keys that they have in a pass, so their augmentation is the same unless
+        the loader has `rng=None`. A stream is read from its start up to the batch. With lanes, the
+        whole epoch is taken to be iterated as in the last `steps` call, or plainly if there was
+        none.
+
+        Args:
+            epoch: Any epoch, past or future.
+            position: The batch's first position. It may belong to any rank.
+            count: How many positions to collate; by default, those of one batch.
+
+        Returns:
+            The collated batch, on `device`.
+
+        Raises:
+            IndexError: If `position` is outside the epoch, or its lane has ended.
+            ValueError: If `epoch` or `count` is out of range, or if `count` is above 1 where a
+                position is a whole batch.
+            TypeError: If an argument is not an integer.
+
+        Example:
+            >>> loader = samestep.prepare(DataLoader(range(8), batch_size=2, shuffle=True), seed=0)
+            >>> batches = list(loader)
+            >>> torch.equal(loader.batch_at(epoch=0, position=4), batches[2])
+            True
+        """
         batch = self._feed.batch_at(*self._replay("batch_at", epoch, position, count))
         return batch if self.device.type == "cpu" else to_device(batch, self.device)
 
     def gather_for_metrics(self, value: Any, use_gather_object: bool = False) -> Any:
-        """Collective. All ranks' rows for the last batch or step, in order and without padding.
+        """Gathers all ranks' results for the last batch or step, without padding. Collective.
 
-        `value` is a tensor, a list of objects, or a container of those. With `use_gather_object`,
-        it is a list with one object for each sample, even if those are tensors.
+        Args:
+            value: A tensor, an array, a list of objects, or a container of those. A list of tensors
+                counts as a container. If the batch is partly padding, each must have one row for
+                each sample.
+            use_gather_object: Whether `value` is a list with one object for each sample, even if
+                those objects are tensors.
+
+        Returns:
+            A value of the same structure that holds the rows of all ranks, rank 0's first. A scalar
+                becomes one row for each rank.
+
+        Raises:
+            ValueError: On every rank, if no batch was handed out yet, if the ranks differ in their
+                cursors or in the structure of `value`, if the pass does not give them equally many
+                batches, or if a padded batch lacks a row for each sample.
+            RuntimeError: If the loader was prepared with `num_processes` above 1.
+
+        Example:
+            >>> loader = samestep.prepare(DataLoader(range(5), batch_size=2))
+            >>> squares = [loader.gather_for_metrics(batch**2) for batch in loader]
+            >>> torch.cat(squares).tolist()
+            [0, 1, 4, 9, 16]
         """
         if self._group.simulated:
             raise RuntimeError(

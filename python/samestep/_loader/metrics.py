@@ -11,7 +11,11 @@ from samestep._nested import children, map_tensors, rebuilt
 
 
 def _is_column(value: Any) -> bool:
-    """Whether it has one row for each sample, in place of being a container of such values."""
+    """Tells whether a value is a column, with one row for each sample, or else a container.
+
+    Tensors and arrays are columns. So is a list, unless it holds tensors or arrays that have rows
+    of their own. A tuple is a container if it holds only columns and dicts.
+    """
     if isinstance(value, (torch.Tensor, np.ndarray)):
         return True
     if type(value) not in (list, tuple):
@@ -23,7 +27,7 @@ def _is_column(value: Any) -> bool:
 
 
 def _columns(value: Any, found: list[Any]) -> str:
-    """Collects the columns, and describes the structure around them."""
+    """Adds the columns to `found`, and describes the structure, for ranks to compare."""
     items = None if _is_column(value) else children(value)
     if items is not None:
         inside = (f"{key}: {_columns(item, found)}" for key, item in items.items())
@@ -35,6 +39,7 @@ def _columns(value: Any, found: list[Any]) -> str:
 
 
 def _replace(value: Any, gathered: list[Any]) -> Any:
+    """Returns `value` with each column replaced by the next of `gathered`, as _columns() walks."""
     items = None if _is_column(value) else children(value)
     if items is not None:
         return rebuilt(value, {key: _replace(item, gathered) for key, item in items.items()})
@@ -42,10 +47,12 @@ def _replace(value: Any, gathered: list[Any]) -> Any:
 
 
 def _rows(column: Any) -> int:
+    """Returns a column's length, or -1 for a scalar."""
     return len(column) if _is_column(column) and getattr(column, "ndim", 1) > 0 else -1
 
 
 def _gather(group: Group, column: Any, kept: int) -> Any:
+    """Joins the first `kept` rows of every rank's column. Collective."""
     if isinstance(column, torch.Tensor):
         return ops._gather_rows(group.name, "gather_for_metrics", torch.atleast_1d(column)[:kept])
     if isinstance(column, np.ndarray):
@@ -54,6 +61,7 @@ def _gather(group: Group, column: Any, kept: int) -> Any:
 
 
 def _gather_objects(group: Group, rows: list[Any]) -> list[Any]:
+    # A pickled tensor returns to the device that it came from, which would be another rank's GPU.
     own = map_tensors(lambda tensor: tensor.detach().cpu(), rows)
     return [item for items in group.gather(own) for item in items]
 

@@ -7,6 +7,8 @@ import torch
 
 
 class Options(NamedTuple):
+    """The options of prepare() that a loader needs. `slice_fn` is `slice_fn_for_dispatch`."""
+
     seed: int | None
     order: Literal["torch", "stateless"]
     use_seedable_sampler: bool

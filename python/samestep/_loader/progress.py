@@ -4,20 +4,27 @@ from samestep._native import ProgressHandle, ops
 
 
 class Progress:
-    """Reaches the C++ state machine, but spares a pass the two calls that each batch would cost.
+    """Wraps the C++ state machine, and spares a pass the two calls that each batch would cost.
 
-    Only a call into C++ can take the cursor from a leg. So until someone else asks for `handle`,
-    the leg that owned the cursor still does, and only its latest advance needs to be reported.
+    Only a call into C++ can take the cursor from a leg, and every such call goes through `handle`.
+    So until someone asks for `handle`, the leg that owned the cursor still does, and only its
+    latest advance needs to be reported.
     """
 
     def __init__(self, order: str, seed: int, explicit_seed: bool) -> None:
         self._handle = ops._progress(order, seed, explicit_seed)
+        #: The id of the leg that is known to own the cursor, if any.
         self._owner: int | None = None
+        #: The arguments of that leg's latest advance(), until C++ has been told of it.
         self._unreported: tuple[int, int, bool] | None = None
 
     @property
     def handle(self) -> ProgressHandle:
-        """The state machine, brought up to date. Do not keep it across a batch."""
+        """The state machine, brought up to date.
+
+        Do not keep it across a batch. It would lack later advances, and a leg would not notice that
+        it had been used to move the cursor.
+        """
         unreported, self._unreported, self._owner = self._unreported, None, None
         if unreported is not None:
             self._handle.advance(*unreported)

@@ -18,7 +18,11 @@ def damaged(problem: str) -> ValueError:
 
 
 def _field(name: str, value: Any) -> int | str:
-    """Undoes what other libraries do to integers: they come back as floats, arrays or tensors."""
+    """Returns a field as an int or a str.
+
+    A state that another library has stored may come back with its integers as floats, arrays or
+    tensors. A float above 2^53 is refused, since it may have been rounded.
+    """
     if isinstance(value, str):
         return value
     if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
@@ -30,7 +34,7 @@ def _field(name: str, value: Any) -> int | str:
 
 
 def parse_state(state: Any) -> tuple[dict[str, Any], str]:
-    """The state with each field in its own type, and the JSON of the fields that C++ knows."""
+    """Returns the state with each field in its own type, and the JSON of those that C++ knows."""
     if isinstance(state, (str, bytes)):
         try:
             state = json.loads(state.removeprefix("\ufeff") if isinstance(state, str) else state)

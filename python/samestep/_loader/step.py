@@ -7,29 +7,47 @@ from samestep._samplers.layout import Layout
 
 
 class Batch(NamedTuple):
+    """A fetched batch, with its slot, its first position and its number of samples."""
+
     slot: int
     position: int
     samples: int
-    #: The samples before the padding.
+    #: How many of the samples are not padding. Those come first.
     real: int
     value: Any
 
 
 class Delivery(NamedTuple):
-    """This rank's part of the positions from `position` to `end`."""
+    """What a feed yields for one step: this rank's part of positions `position` to `end`."""
 
     position: int
     end: int
     #: Whether `end` is the end of the epoch.
     ended: bool
-    #: None if those positions make no step.
+    #: Empty if the step has no batch for this rank. None if there is no step at all, and the
+    #: delivery only moves the cursor to the epoch's end.
     batches: list[Batch] | None
-    #: Where a stream stands afterwards.
+    #: Where a stream stands after this step: a Place, or with lanes one for each lane.
     place: Any = None
 
 
 class Step:
-    """One optimizer step. `batches` holds this rank's micro-batches, which may be none."""
+    """This rank's part of one optimizer step. Iterating over it yields `batches`.
+
+    Get one from `PreparedLoader.steps`; the constructor is private.
+
+    Attributes:
+        epoch: The step's epoch.
+        position: The step's first position, which is equal on all ranks.
+        batches: This rank's micro-batches. The list is empty if the step has none for this rank,
+            which must call `GradientReducer.backward` all the same.
+
+    Example:
+        >>> loader = samestep.prepare(DataLoader(range(8), batch_size=2))
+        >>> step = next(iter(loader.steps(4)))
+        >>> step.epoch, step.position, [batch.tolist() for batch in step.batches]
+        (0, 0, [[0, 1], [2, 3]])
+    """
 
     def __init__(
         self, seed: int, epoch: int, position: int, layout: Layout, parts: list[Batch]
@@ -49,7 +67,20 @@ class Step:
 
 
 class Steps:
-    """What `loader.steps()` returns. Each pass runs from the cursor to the end of its epoch."""
+    """An iterable of `Step`s. Each pass goes from the loader's cursor to the end of its epoch.
+
+    Get one from `PreparedLoader.steps`; the constructor is private. With lanes or
+    `dispatch_batches`, taking a step is collective.
+
+    Example:
+        >>> steps = samestep.prepare(DataLoader(range(10), batch_size=2)).steps(4)
+        >>> len(steps)
+        3
+        >>> [(step.epoch, step.position) for step in steps]
+        [(0, 0), (0, 4), (0, 8)]
+        >>> next(iter(steps)).epoch
+        1
+    """
 
     def __init__(self, begin: Callable[[], Iterator[Step]], count: Callable[[], int]) -> None:
         self._begin, self._count = begin, count
@@ -58,5 +89,9 @@ class Steps:
         return self._begin()
 
     def __len__(self) -> int:
-        """The steps of a whole epoch, on any number of ranks."""
+        """Returns the number of steps in a whole epoch, which is the same on any number of ranks.
+
+        Raises:
+            TypeError: For lanes, and for a stream without a `len()`.
+        """
         return self._count()

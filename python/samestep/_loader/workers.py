@@ -12,20 +12,28 @@ from samestep._rng import as_in_a_worker
 
 
 class Server(Protocol):
+    """Answers a feed's requests. Each worker process has a copy of its own."""
+
     dataset: Any
-    #: Whether it keys the global generators.
+    #: Whether it seeds the global generators, which the caller's process must then get back.
     keys: bool
 
     def __call__(self, request: Any) -> Any: ...
 
 
 def serving_here(server: Server) -> AbstractContextManager[None]:
+    """Returns the context in which to call a server, or read its data, in the caller's process."""
     return as_in_a_worker() if server.keys else nullcontext()
 
 
 def raise_at(error: Exception, where: str) -> NoReturn:
-    """Raises the dataset's own error, which now tells where it happened."""
-    if isinstance(error, StopIteration):  # It would end the caller's loop in silence.
+    """Raises the dataset's own error, with `where` added to its message or as a note.
+
+    The type is kept, so that the caller's `except` clauses still match. A KeyError's argument is
+    left alone, because it is the missing item and not a message.
+    """
+    # A StopIteration could be taken for the end of the data, and end the caller's loop in silence.
+    if isinstance(error, StopIteration):
         raise RuntimeError(f"the dataset raised StopIteration ({where})") from error
     if len(error.args) == 1 and isinstance(error.args[0], str) and not isinstance(error, KeyError):
         error.args = (f"{error.args[0]} ({where})",)
@@ -35,6 +43,11 @@ def raise_at(error: Exception, where: str) -> NoReturn:
 
 
 class _Served(Dataset[Any]):
+    """Presents a server as a dataset whose indices are requests, so a DataLoader can call it.
+
+    A trace recognises this class by its attribute `_samestep_server`.
+    """
+
     def __init__(self, server: Server) -> None:
         self._samestep_server = server
 
@@ -43,7 +56,11 @@ class _Served(Dataset[Any]):
 
 
 class _StartWorker:
-    """Shows the caller's worker_init_fn and dataset what they would see in a stock loader."""
+    """The workers' worker_init_fn, which adjusts get_worker_info() and then calls the caller's.
+
+    The caller's code expects its own dataset there, as in a stock loader, and not the _Served
+    around it.
+    """
 
     def __init__(self, function: Callable[[int], None] | None, stream: bool) -> None:
         self._function, self._stream = function, stream
@@ -51,7 +68,9 @@ class _StartWorker:
     def __call__(self, worker_id: int) -> None:
         info: Any = get_worker_info()
         object.__setattr__(info, "dataset", info.dataset._samestep_server.dataset)
-        if self._stream:  # So that a function that splits the stream among workers leaves it whole.
+        # Every worker must see the whole stream. Claim to be the only one, so that a worker_init_fn
+        # which splits the stream among workers leaves it whole.
+        if self._stream:
             object.__setattr__(info, "id", 0)
             object.__setattr__(info, "num_workers", 1)
         if self._function is not None:
@@ -59,6 +78,12 @@ class _StartWorker:
 
 
 class _Requests:
+    """The inner DataLoader's sampler.
+
+    A DataLoader's sampler cannot be replaced, and persistent workers need the same DataLoader
+    throughout, so each leg puts its requests into `pending`.
+    """
+
     def __init__(self) -> None:
         self.pending: Iterable[Any] = ()
 
@@ -67,17 +92,24 @@ class _Requests:
 
 
 def _unchanged(answer: Any) -> Any:
+    """The inner loader's collate_fn. Servers collate, and a lambda could not be pickled."""
     return answer
 
 
 class Workers:
-    """Request i of a pass goes to worker i modulo their number."""
+    """Answers requests through an inner DataLoader that has the caller's worker settings.
+
+    Request i of a leg goes to worker i modulo their number. Lanes rely on that to keep each lane on
+    one worker.
+    """
 
     def __init__(self, loader: DataLoader[Any], server: Server, stream: bool = False) -> None:
         self.count = loader.num_workers
         self._server = server
         self._pins = loader.pin_memory and torch.accelerator.is_available()
         self._requests = _Requests()
+        # Without a generator of its own, a DataLoader would draw its workers' seed from the
+        # caller's.
         self._generator = torch.Generator()
         self._loader = DataLoader(
             _Served(server),
@@ -95,7 +127,11 @@ class Workers:
         )
 
     def answer(self, requests: Iterable[Any], key: int) -> Generator[Any, None, None]:
-        """`key` seeds the workers, for datasets that nothing else keys."""
+        """Yields the answer to each request in turn.
+
+        `key` seeds the worker processes, which matters where fetching is not keyed, as with
+        rng=None.
+        """
         server = self._server
         if self.count == 0:
             for request in requests:
@@ -114,7 +150,8 @@ class Workers:
         except GeneratorExit:
             raise
         except BaseException:
-            # After a worker's death or Ctrl-C even persistent ones must go.
+            # After an error, such as a worker's death or Ctrl-C, even persistent workers may be
+            # unusable. Dropping their iterator makes the `finally` below stop them.
             self._loader._iterator = None
             raise
         finally:

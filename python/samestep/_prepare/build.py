@@ -26,7 +26,13 @@ from samestep._streams.stream import StreamFeed
 
 
 class _Steering:
-    """Stands for a sampler in `loader.sampler`, so that its set_epoch() reaches the loader."""
+    """Stands in for a sampler on a prepared loader, so that its set_epoch() moves the cursor.
+
+    Training loops often call `loader.sampler.set_epoch(epoch)`. The prepared loader takes its epoch
+    from the cursor, so that call would have no effect on the sampler itself. Everything else goes
+    to the sampler, even isinstance() and pickling. The loader is held weakly, to avoid a reference
+    cycle that would keep its workers alive.
+    """
 
     def __init__(self, sampler: Any, loader: PreparedLoader) -> None:
         vars(self).update(_sampler=sampler, _loader=weakref.ref(loader))
@@ -59,6 +65,7 @@ class _Steering:
 
 
 def _shards(sampler: Any) -> bool:
+    """Tells whether a sampler seems to yield only one rank's share already."""
     counts = (getattr(sampler, name, 1) for name in ("num_replicas", "num_processes", "world_size"))
     return (
         isinstance(sampler, data.DistributedSampler)
@@ -68,6 +75,7 @@ def _shards(sampler: Any) -> bool:
 
 
 def _check_loader(loader: DataLoader[Any], options: Options) -> None:
+    """Refuses a loader whose samples would be lost, or whose order could not be reproduced."""
     if isinstance(loader, PreparedLoader) or getattr(loader, "_is_accelerate_prepared", False):
         raise ValueError(
             "prepare: the loader is prepared already. Prepare the plain DataLoader, once."
@@ -103,7 +111,7 @@ def _check_loader(loader: DataLoader[Any], options: Options) -> None:
 
 
 def _own_seed(sampler: Any, loader: DataLoader[Any]) -> tuple[int | None, bool]:
-    """The seed that the loader brings, if any, and whether it was given as `data_seed`."""
+    """Returns the seed that the loader brings, if any, and whether it was given as `data_seed`."""
     layers = list(layers_of(sampler))
     for layer in layers:
         if isinstance(layer, OrderSampler) and layer._explicit_seed:
@@ -117,6 +125,7 @@ def _own_seed(sampler: Any, loader: DataLoader[Any]) -> tuple[int | None, bool]:
 def _order_of(
     sampler: Any, loader: DataLoader[Any], options: Options, rules: Rules
 ) -> NativeOrder | UserOrder:
+    """Returns the order of a map-style loader: one in C++ if possible, else the sampler's own."""
     if type(sampler) is data.SequentialSampler and not rules.batched:
         return NativeOrder("_sequential", size_of("prepare", sampler))
     if not is_native(sampler):
@@ -140,7 +149,11 @@ def _order_of(
 
 
 def _rules_of(loader: DataLoader[Any], options: Options, group: Group) -> tuple[Any, Rules]:
-    """What yields one item for each position, and the rules for those."""
+    """Returns the sampler that yields one item for each position, and the rules for sharding.
+
+    A plain BatchSampler is replaced by the sampler inside it, so that positions count samples. The
+    batches of any other batch sampler stay whole, unless `split_batches` divides them.
+    """
     batches: Any = loader.batch_sampler
     size: Any = 1 if batches is None else getattr(batches, "batch_size", None)
     if batches is None:
@@ -162,7 +175,7 @@ def _rules_of(loader: DataLoader[Any], options: Options, group: Group) -> tuple[
 def _agreed_seed(
     group: Group, options: Options, rules: Rules, sampler: Any, loader: DataLoader[Any]
 ) -> tuple[int, bool]:
-    """Collective. The seed that all ranks use, and whether the caller chose it."""
+    """Returns the seed that all ranks use, and whether the caller chose it. Collective."""
     seed, explicit = _own_seed(sampler, loader) if options.seed is None else (options.seed, True)
     if seed is None and group.simulated:
         raise ValueError(
@@ -176,7 +189,11 @@ def _agreed_seed(
 
 
 def _steer(prepared: PreparedLoader, loader: DataLoader[Any], sampler: Any) -> None:
-    """Makes set_epoch() on the prepared loader's samplers, and on one of ours, move its cursor."""
+    """Makes set_epoch() on the prepared loader's samplers move its cursor.
+
+    One of samestep's samplers tells the loader itself; any other gets a stand-in. The attributes
+    are set through vars(), because a DataLoader refuses to have its samplers assigned.
+    """
     if is_native(sampler):
         sampler._followers.add(prepared)
     handle = sampler if is_native(sampler) else _Steering(sampler, prepared)
@@ -191,7 +208,7 @@ def _steer(prepared: PreparedLoader, loader: DataLoader[Any], sampler: Any) -> N
 
 
 def build_loader(loader: DataLoader[Any], options: Options, group: Group) -> PreparedLoader:
-    """Collective. The prepared form of `loader`, which is itself left as it was."""
+    """Returns the prepared form of `loader`, which is itself left as it was. Collective."""
     _check_loader(loader, options)
     sampler, rules = _rules_of(loader, options, group)
     seed, explicit_seed = _agreed_seed(group, options, rules, sampler, loader)
@@ -209,10 +226,11 @@ def build_loader(loader: DataLoader[Any], options: Options, group: Group) -> Pre
     prepared = PreparedLoader(loader, feed, rules, options, group, progress)
     if epoch := sampler.epoch if is_native(sampler) else 0:
         prepared.set_epoch(epoch)
-    # On one rank too, since this runs a sampler of the caller's own and so finds its faults early.
+    # Take the state even on one rank, where nothing is compared. That reads an epoch from a sampler
+    # of the caller's own, so its faults are raised by prepare() and not in the training loop.
     state = prepared._state_json()
     if group.process_group is not None:
-        # Only rank 0 can read a stream that is dispatched.
+        # Do not compare the first rows of a dispatched stream: only rank 0 may be able to read it.
         unread = options.dispatch_batches and isinstance(feed, StreamFeed)
         ops._agree_on_order(group.name, state, "" if unread else feed.sample(seed, epoch))
     _steer(prepared, loader, sampler)

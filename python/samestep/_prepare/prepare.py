@@ -46,10 +46,14 @@ class _Keywords(TypedDict, total=False):
 
 
 def _simulated_group(size: Any, rank: Any, conflicts: dict[str, Any]) -> Group:
+    """Returns the group that `num_processes` and `process_index` describe, which cannot talk.
+
+    `conflicts` has, by name, the arguments that need communication and so must not be given.
+    """
     if size is None or (rank is None and size != 1):
         raise ValueError(
-            f"prepare: num_processes and process_index go together; got {size} and {rank}. Pass "
-            "both or neither."
+            f"prepare: num_processes and process_index go together; got {size} and {rank}. "
+            "Pass both or neither."
         )
     for name, present in conflicts.items():
         if present:
@@ -112,11 +116,72 @@ def prepare(
     process_index: int | None = None,
     lanes: int | None = None,
 ) -> Any:
-    """Returns its arguments in order, ready for this rank; one argument comes back alone.
+    """Makes loaders and models ready for this rank. Collective.
 
-    A DataLoader becomes a PreparedLoader. A model is moved to the device and, on several ranks,
-    wrapped in DDP. Anything else passes through. All ranks must make the call, and all raise the
-    same error if their loaders disagree. docs/python.md describes the options.
+    A DataLoader becomes a `PreparedLoader` with all its settings, and is itself left as it was. A
+    model is moved to the device and, on several ranks, wrapped in DDP with its `state_dict()` names
+    unchanged. Anything else passes through. Under torchrun, srun or mpirun, this starts the process
+    group if there is none.
+
+    Args:
+        *objects: Loaders, models and anything else. Leave out a model that is meant for a
+            `GradientReducer`.
+        seed: Seeds the order and every key; it counts modulo 2^64. The default is the sampler's
+            `data_seed`, else rank 0's seed of the sampler's or loader's `generator`, else rank 0's
+            `torch.initial_seed()`. A loader with a `seed` or `data_seed` refuses a state that has
+            another seed; any other loader takes the state's.
+        order: The shuffle behind `shuffle=True`. "torch" equals `torch.randperm` under seed +
+            epoch. "stateless" needs no memory, and reaches any position at once.
+        use_seedable_sampler: Whether a plain RandomSampler is replaced by a
+            `SeedableRandomSampler`. If not, it is treated like a sampler of your own: it is read
+            once an epoch, under keyed generators, and its indices are held in memory.
+        split_batches: Whether `batch_size` is for all ranks together rather than each. The number
+            of ranks must then divide it, and `steps()` is refused.
+        even_batches: Whether plain iteration pads a short last step from the order's start, so that
+            all ranks get equally many batches. One rank pads nothing, and `drop_last` drops that
+            step instead.
+        dispatch_batches: Whether rank 0 alone reads, and sends each rank its part. Taking a batch
+            is then collective.
+        slice_fn_for_dispatch: With `dispatch_batches`, makes rank 0 collate each step as one batch,
+            which `fn(batch, slice, process_index=, num_processes=)` then cuts.
+        rng: When fetching seeds the global generators of torch's CPU, NumPy and `random` from a
+            key. "sample" does so for each `__getitem__` and `collate_fn` call. "batch" does so once
+            a batch, and allows `__getitems__`. None never does, which is faster for cheap samples
+            without augmentation.
+        seed_steps: Whether your own generators are seeded as each batch or step is handed out, so
+            that dropout survives a resume. In plain iteration each rank gets another key.
+        device: Where models and batches go. The default is this rank's GPU if there is one, else
+            the CPU.
+        ddp_kwargs: Keyword arguments for DistributedDataParallel.
+        group: The process group to shard over; all ranks by default. Pass the data-parallel one,
+            and tensor-parallel ranks get equal batches.
+        timeout: How long to wait for a peer, in seconds or as a timedelta; 10 minutes by default.
+            It applies only if this call starts the process group.
+        num_processes: Shards for so many ranks without any communication. It is for loaders only,
+            excludes `group` and `dispatch_batches`, and above 1 needs a seed.
+        process_index: This rank's number, from 0 to `num_processes` - 1. The two go together.
+        lanes: Splits an IterableDataset's files into so many fixed streams that supply batches in
+            turn, so that each rank reads only its own files. The dataset needs `num_shards` and
+            `shard(num_shards, index)`. The number of ranks must divide `lanes`, and taking a batch
+            is collective.
+
+    Returns:
+        The prepared objects as a tuple, in the sequence given. A single object comes back alone.
+
+    Raises:
+        ValueError: If an option is out of range or contradicts another, if a loader is sharded or
+            prepared already, or if a model is in DDP already. Also, on every rank, if the ranks
+            disagree on seed, size, batch size, options or the first indices.
+        TypeError: If an option has the wrong type, or a dataset or sampler lacks what the options
+            need.
+
+    Example:
+        >>> plain = DataLoader(range(8), batch_size=2, shuffle=True)
+        >>> model, loader = samestep.prepare(torch.nn.Linear(2, 1), plain, seed=0)
+        >>> len(loader)
+        4
+        >>> sorted(torch.cat(list(loader)).tolist())
+        [0, 1, 2, 3, 4, 5, 6, 7]
     """
     choice(_WHO, "order", order, ("torch", "stateless"))
     choice(_WHO, "rng", rng, ("sample", "batch", None))

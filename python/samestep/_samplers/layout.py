@@ -10,12 +10,12 @@ import torch
 from samestep._checks import MAX_SIZE
 from samestep._native import LayoutHandle, RulesHandle, ops
 
-#: The most indices that one call into C++ gives.
+#: Roughly the most positions that plan() reads for this rank at once, unless one step has more.
 _CHUNK = 8192
 
 
 class Part(NamedTuple):
-    """One batch: `length` positions, of which the first `real` are not padding."""
+    """The plan for one batch: `length` positions, of which the first `real` are not padding."""
 
     slot: int
     position: int
@@ -24,7 +24,11 @@ class Part(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """A step is `slots` batches of `batch_size` positions."""
+    """The shape of a step, which is `slots` batches of `batch_size` positions, as a rank sees it.
+
+    Plain iteration has one slot for each rank. `tail` says whether a short last step is kept,
+    dropped or padded; see Tail in csrc/order/plan.h.
+    """
 
     batch_size: int
     slots: int
@@ -38,11 +42,15 @@ class Layout(NamedTuple):
 
     @lru_cache(maxsize=64)  # noqa: B019
     def handle(self) -> LayoutHandle:
-        """The same layout in C++. The tuple itself holds none, so that it can go to workers."""
+        """Returns this layout in C++, cached outside the tuple so that it can go to workers."""
         return ops._layout(*self)
 
     def count_steps(self, size: int, start: int = 0) -> tuple[int, int, bool]:
-        """All steps, those in which this rank has a part, and whether all ranks have as many."""
+        """Returns three facts about the positions from `start` to `size`.
+
+        They are the number of steps, the number in which this rank has a part, and whether every
+        rank has a part in every step.
+        """
         return self.handle().count_steps(size, start)
 
     def parts(self, position: int, size: int = MAX_SIZE) -> list[Part]:
@@ -52,9 +60,10 @@ class Layout(NamedTuple):
     def plan(
         self, size: int, start: int, read: Callable[[torch.Tensor], list[list[Any]]]
     ) -> Iterator[tuple[int, int, list[tuple[list[int], list[Any]]]]]:
-        """Each step's position and end, and this rank's parts with their indices.
+        """Yields each step's position and end, and this rank's parts with their indices.
 
-        `read` gives the indices for rows of position and length. A part is a Part's fields.
+        A part is a list of a Part's fields. `read` takes a tensor with a position and a length in
+        each row, and returns the indices for each row.
         """
         most = max(1, min(256, _CHUNK * self.ranks // self.step_size))
         first, count, total = 0, 1, self.count_steps(size, start)[0]
@@ -63,7 +72,8 @@ class Layout(NamedTuple):
             filled = zip(parts.tolist(), read(parts[:, 1:3]), strict=True)
             for position, end, own in steps.tolist():
                 yield position, end, list(islice(filled, own))
-            # Small at first, so that the first batch comes at once.
+            # Planning many steps at once spreads the cost of a call into C++. Start with one and
+            # grow, so that the first batch does not wait for the indices of later ones.
             first, count = first + count, min(4 * count, most)
 
 

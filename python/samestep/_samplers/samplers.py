@@ -15,7 +15,11 @@ from samestep._samplers.layout import Rules
 
 
 class NativeOrder:
-    """An order in C++. `maker` names the op that makes it, and it pickles as that call."""
+    """An order that C++ computes. `maker` names the op that makes it from `arguments`.
+
+    It pickles as that call, so that the C++ object need not. Its methods match those of UserOrder,
+    which is why some take arguments that they do not need.
+    """
 
     def __init__(self, maker: str, *arguments: Any) -> None:
         self._call = (maker, *arguments)
@@ -31,7 +35,7 @@ class NativeOrder:
         return self.positions
 
     def digest(self, seed: int, epoch: int) -> str:
-        """What a state holds to tell this order from others of its name and size."""
+        """Returns the digest by which a state tells this order from others of its name and size."""
         return self._digest
 
     def read(self, seed: int, epoch: int, spans: torch.Tensor) -> list[list[Any]]:
@@ -42,7 +46,11 @@ class NativeOrder:
 
 
 class OrderSampler(Sampler[Any]):
-    """Like accelerate's sampler, it moves to the next epoch when a pass ends."""
+    """The base of samestep's samplers, which yield the indices of a NativeOrder.
+
+    Like accelerate's sampler, it moves to the next epoch when a pass ends. A prepared loader does
+    not iterate over it, but reads the order directly.
+    """
 
     def __init__(self, order: NativeOrder, data_seed: int | None) -> None:
         self._order = order
@@ -50,7 +58,7 @@ class OrderSampler(Sampler[Any]):
         seed = torch.initial_seed() if data_seed is None else data_seed
         self.initial_seed = seed_of(type(self).__name__, "data_seed", seed)
         self.epoch = 0
-        #: The prepared loaders that follow set_epoch().
+        #: The prepared loaders made from this sampler, whose cursors set_epoch() must move too.
         self._followers: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -63,6 +71,23 @@ class OrderSampler(Sampler[Any]):
         return self._order
 
     def set_epoch(self, epoch: int) -> None:
+        """Chooses the epoch of the next pass, here and in the prepared loaders that use this.
+
+        Args:
+            epoch: The epoch, from 0.
+
+        Raises:
+            ValueError: If `epoch` is out of range, or comes before that of a state which such a
+                loader has just loaded.
+            TypeError: If `epoch` is not an integer.
+
+        Example:
+            >>> sampler = samestep.SeedableRandomSampler(range(8), data_seed=0)
+            >>> first = list(sampler)
+            >>> sampler.set_epoch(0)
+            >>> list(sampler) == first
+            True
+        """
         epoch = integer("set_epoch", "epoch", epoch)
         for loader in self._followers:
             loader.set_epoch(epoch)
@@ -72,7 +97,7 @@ class OrderSampler(Sampler[Any]):
         return self._current_order().positions
 
     def _batches(self, rules: Rules, who: str) -> Iterator[list[int]]:
-        """One rank's batches of this epoch."""
+        """Yields one rank's batches of the current epoch, and then moves to the next epoch."""
         order, seed, epoch = self._current_order(), signed(self.initial_seed), self.epoch
         read = partial(order.read, seed, epoch)
         for _, _, parts in rules.shard_layout(who).plan(order.positions, 0, read):
@@ -82,6 +107,7 @@ class OrderSampler(Sampler[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         batched = self._order.batched
+        # Single indices are read in batches too, to save calls into C++. The size does not matter.
         batches = self._batches(Rules(1024, batched=batched), "sampler")
         if batched:
             yield from batches
@@ -91,15 +117,48 @@ class OrderSampler(Sampler[Any]):
 
 
 def is_native(sampler: Any) -> bool:
-    """Whether its indices are its order's: a subclass may have changed them."""
+    """Tells whether it is one of samestep's samplers whose order can be read directly.
+
+    That does not hold for a subclass that overrides __iter__, which may yield other indices.
+    """
     return isinstance(sampler, OrderSampler) and type(sampler).__iter__ is OrderSampler.__iter__
 
 
 class SeedableRandomSampler(OrderSampler, RandomSampler):
-    """A new shuffle in each epoch, from `data_seed` or else `torch.initial_seed()`.
+    """A shuffle that depends only on a seed and the epoch.
 
-    Order "torch" gives the indices of accelerate's sampler of this name. Order "stateless" needs no
-    memory, and reaches any position at once.
+    `prepare` makes one for `shuffle=True`. Used alone, it moves to the next epoch when a pass ends.
+
+    Args:
+        data_source: The dataset. Only its `len()` is used.
+        replacement: Whether indices are drawn independently, and so may repeat.
+        num_samples: The indices in an epoch; `len(data_source)` by default. Without replacement, a
+            larger number makes one permutation follow another.
+        generator: It is never drawn from. `prepare` takes its seed if there is neither a `seed` nor
+            a `data_seed`.
+        data_seed: The seed; `torch.initial_seed()` by default.
+        order: "torch" gives the indices of accelerate's sampler of this name. "stateless" needs no
+            memory, and reaches any position at once.
+
+    Attributes:
+        epoch: The epoch of the next pass over the sampler itself.
+        initial_seed: The seed, from 0 to 2^64 - 1.
+        num_samples: The number of indices in an epoch.
+        data_source: The dataset, as given.
+        replacement: Whether indices are drawn independently.
+        generator: The generator, as given.
+        order: "torch" or "stateless".
+
+    Raises:
+        ValueError: If `order` is unknown, or a size is out of range.
+        TypeError: If `data_source` has no `len()`, or another argument has the wrong type.
+
+    Example:
+        >>> sampler = samestep.SeedableRandomSampler(range(5), data_seed=0)
+        >>> list(sampler) == torch.randperm(5, generator=torch.Generator().manual_seed(0)).tolist()
+        True
+        >>> sampler.epoch
+        1
     """
 
     def __init__(
@@ -126,14 +185,41 @@ class SeedableRandomSampler(OrderSampler, RandomSampler):
         return NativeOrder("_random", size, self.replacement, self._num_samples, name)
 
     def _current_order(self) -> NativeOrder:
-        # As torch's sampler does, it follows a dataset that grows.
+        # torch's RandomSampler follows a dataset whose size changes, so this one must too.
         if len(self.data_source) != self._order.dataset_size:
             self._order = self._make_order(self.order)
         return self._order
 
 
 class WeightedSampler(OrderSampler):
-    """Draws `num_samples` indices an epoch, in proportion to `weights`."""
+    """Draws indices in proportion to their weights, from a seed and the epoch alone.
+
+    Used alone, it moves to the next epoch when a pass ends.
+
+    Args:
+        weights: One weight for each sample, as a list, an array or a tensor. They must be finite
+            and not negative, and one must be positive. They are copied.
+        num_samples: The draws in an epoch.
+        replacement: Whether an index may come more than once in an epoch.
+        data_seed: The seed; `torch.initial_seed()` by default.
+
+    Attributes:
+        epoch: The epoch of the next pass over the sampler itself.
+        initial_seed: The seed, from 0 to 2^64 - 1.
+        num_samples: The number of draws in an epoch.
+        replacement: Whether an index may come more than once in an epoch.
+
+    Raises:
+        ValueError: If the weights break those rules, or `num_samples` is below 1 or, without
+            replacement, above the number of positive weights.
+        TypeError: If `weights` is not a flat sequence of numbers, or another argument has the wrong
+            type.
+
+    Example:
+        >>> sampler = samestep.WeightedSampler([1, 0, 3], 2, replacement=False, data_seed=0)
+        >>> sorted(sampler)
+        [0, 2]
+    """
 
     def __init__(
         self,
@@ -146,16 +232,42 @@ class WeightedSampler(OrderSampler):
         who = "WeightedSampler"
         self.num_samples = integer(who, "num_samples", num_samples, 1)
         self.replacement = flag(who, "replacement", replacement)
-        # A copy, so that a pickle holds the weights that the order was made from.
+        # Copy the weights. The order pickles as its arguments, so a later change to the caller's
+        # tensor would give the unpickled sampler another order.
         values = numbers(who, "weights", weights, whole=False).clone()
         order = NativeOrder("_weighted", values, self.num_samples, self.replacement)
         super().__init__(order, data_seed)
 
 
 class MixtureSampler(OrderSampler):
-    """Indices into the concatenation of sources, with every prefix in proportion to `weights`.
+    """Mixes several sources in fixed proportions, as indices into their ConcatDataset.
 
-    Each source is used up, across epochs, before any of its samples repeats.
+    Counted from the start of epoch 0, every prefix holds each source's share to within 1.7 samples.
+    Each source has its own shuffle, which carries on across epochs, so it is used up before any of
+    its samples repeats. Used alone, the sampler moves to the next epoch when a pass ends.
+
+    Args:
+        sizes: The number of samples in each source.
+        weights: Each source's share; they need not sum to 1. They must be finite and not negative,
+            one must be positive, and that of an empty source must be 0.
+        num_samples: The indices in an epoch.
+        data_seed: The seed; `torch.initial_seed()` by default.
+
+    Attributes:
+        epoch: The epoch of the next pass over the sampler itself.
+        initial_seed: The seed, from 0 to 2^64 - 1.
+        num_samples: The number of indices in an epoch.
+
+    Raises:
+        ValueError: If the weights break those rules or are not as many as the sizes, or if a size
+            or `num_samples` is out of range.
+        TypeError: If `sizes` is not a flat sequence of integers, or another argument has the wrong
+            type.
+
+    Example:
+        >>> sampler = samestep.MixtureSampler([1000, 50], [3, 1], num_samples=400, data_seed=0)
+        >>> sum(index < 1000 for index in sampler)
+        300
     """
 
     def __init__(
@@ -169,7 +281,33 @@ class MixtureSampler(OrderSampler):
 
 
 class TokenBudgetBatchSampler(OrderSampler):
-    """Batches of similar length, each with longest length x batch size <= `max_tokens`."""
+    """Makes batches of samples of similar length that fit a budget once they are padded.
+
+    Each sample comes once an epoch, and every epoch has equally many batches. Pass it to a
+    DataLoader as `batch_sampler`; a position is then a whole batch. Used alone, it moves to the
+    next epoch when a pass ends.
+
+    Args:
+        lengths: Each sample's length, as a list, an array or a tensor. They are copied.
+        max_tokens: The limit on a batch's longest length times its number of samples.
+        data_seed: The seed; `torch.initial_seed()` by default.
+
+    Attributes:
+        epoch: The epoch of the next pass over the sampler itself.
+        initial_seed: The seed, from 0 to 2^64 - 1.
+        max_tokens: The limit on a batch's longest length times its number of samples.
+
+    Raises:
+        ValueError: If `lengths` is empty, a length is not from 0 to `max_tokens`, or `max_tokens`
+            is out of range.
+        TypeError: If `lengths` is not a flat sequence of integers, or another argument has the
+            wrong type.
+
+    Example:
+        >>> sampler = samestep.TokenBudgetBatchSampler([5, 90, 7, 80], max_tokens=200, data_seed=0)
+        >>> sorted(sorted(batch) for batch in sampler)
+        [[0, 2], [1, 3]]
+    """
 
     def __init__(self, lengths: Any, max_tokens: int, *, data_seed: int | None = None) -> None:
         who = "TokenBudgetBatchSampler"

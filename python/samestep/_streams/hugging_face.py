@@ -20,12 +20,18 @@ def _nodes(node: Any) -> Iterator[Any]:
 
 
 def has_shuffle_buffer(stream: Any) -> bool:
-    """`datasets` leaves that buffer out of its state."""
+    """Tells whether the stream shuffles through a buffer.
+
+    `datasets` leaves that buffer out of its state, so restoring the state would lose rows.
+    """
     return any("BufferShuffled" in type(node).__name__ for node in _nodes(stream))
 
 
 def file_names(stream: Any) -> list[str]:
-    """In the sequence that the stream reads them, without their folders."""
+    """Returns the stream's files in the sequence that it reads them, or none if unknown.
+
+    Their folders are left out, so that ranks agree even if they keep the files in different ones.
+    """
     nodes = _nodes(stream) if is_stream(stream) else ()
     arguments = [value for node in nodes for value in getattr(node, "kwargs", {}).values()]
     items = [item for value in arguments if isinstance(value, list) for item in value]
@@ -33,8 +39,11 @@ def file_names(stream: Any) -> list[str]:
 
 
 class FileEnds:
-    """A state may say "after all n rows of file i", and restoring that reads the whole file to skip
-    it. This watches a private copy of a stream for where files end, to say "at file i + 1" instead.
+    """Notes where a stream's files end, so that a resume need not open a finished file.
+
+    A state of `datasets` may say "after all n rows of file i", and restoring that reads the whole
+    file only to skip it. moved_on() rewrites such a state to "at the start of file i + 1". This
+    class patches the stream, which must therefore be a private copy.
     """
 
     def __init__(self, stream: Any) -> None:
@@ -42,12 +51,16 @@ class FileEnds:
         self._ends: set[tuple[Any, Any]] = set()
         nodes = list(_nodes(stream))
         if any(hasattr(node, "ex_iterables") for node in nodes):
-            return  # Several sources number their files alike.
+            # In a mix of sources each numbers its files from 0, so an end could be taken for that
+            # of another source's file. Watch nothing, which leaves states as they are.
+            return
         for name in ("generate_tables_fn", "generate_examples_fn"):
             if hasattr(nodes[-1], name):
                 setattr(nodes[-1], name, self._watching(getattr(nodes[-1], name)))
 
     def _watching(self, read_file: Callable[..., Iterator[Any]]) -> Callable[..., Iterator[Any]]:
+        """Wraps the function that reads a file, to note the stream's counters when a file ends."""
+
         def watched(**arguments: Any) -> Iterator[Any]:
             yield from read_file(**arguments)
             live = getattr(self._stream, "_state_dict", {})
@@ -59,6 +72,7 @@ class FileEnds:
         return watched
 
     def moved_on(self, state: Any) -> Any:
+        """Returns `state`, with each known end of a file replaced by the start of the next."""
         if not isinstance(state, dict):
             return state
         if (state.get("shard_idx"), state.get("shard_example_idx")) in self._ends:

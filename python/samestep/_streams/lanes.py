@@ -1,7 +1,9 @@
 """The feed of a stream split into lanes. Its positions count batches, gaps included.
 
-A round gives every lane its turn: a step in steps(), and lanes / ranks steps in plain iteration. A
-lane that has ended leaves a gap. Each of a rank's lanes belongs to one worker.
+A lane is a fixed share of the stream's files, which one worker of one rank reads. A turn is a
+lane's time to supply one batch. A lane that has ended leaves a gap at its turns, so that the other
+lanes keep their positions. A round is the stretch after which the sequence of turns repeats: one
+step in steps(), and lanes / ranks steps in plain iteration.
 """
 
 import json
@@ -23,13 +25,16 @@ from samestep._streams.hugging_face import file_names
 from samestep._streams.reader import Place, StreamServer
 from samestep._streams.stream import parse_places, place_from
 
-#: Where each lane stands. A rank that talks to nobody does not know that of the others' lanes.
+#: Where each lane stands. In a simulated group a rank cannot learn the places of the other ranks'
+#: lanes, and has None for them.
 Places = tuple[Place | None, ...]
 
 
 class _Turn(NamedTuple):
+    """What a lane supplies at one turn, its place afterwards, and whether it has more batches."""
+
     lane: int
-    #: 0 for a gap, whose value is filler or None.
+    #: The number of rows. It is 0 for a gap, whose value is then a filler batch or None.
     samples: int
     value: Any
     place: Place
@@ -37,14 +42,20 @@ class _Turn(NamedTuple):
 
 
 class _Request(NamedTuple):
+    """Asks a worker for some turns of its lanes."""
+
     seed: int
     epoch: int
-    #: The lane of each turn, its place when the pass began, and its turns since.
+    #: For each turn: its lane, the lane's place when the leg began, and its number of turns since.
     turns: list[tuple[int, Place, int]]
+    #: Whether a gap gets a filler batch. Plain iteration on several ranks needs one, because a rank
+    #: without a batch would miss the collectives in the loop's body.
     fills: bool
 
 
 class _Server(StreamServer):
+    """Reads and collates the batches of the lanes that it is asked for."""
+
     def __init__(
         self, loader: DataLoader[Any], rng: str | None, lanes: int, batch_size: int
     ) -> None:
@@ -57,17 +68,20 @@ class _Server(StreamServer):
         return self.dataset.shard(num_shards=self._lanes, index=lane)
 
     def _filler_rows(self, seed: int, epoch: int) -> list[Any]:
+        """Returns rows to fill a gap: the last batch read, or else the first that any lane has."""
         for lane in range(self._lanes):
             self._filler = self._filler or self.open(seed, epoch, lane).take(self._batch_size)
         return self._filler
 
     def _turn(self, request: _Request, lane: int, place: Place, turn: int) -> _Turn:
+        """Returns a lane's batch number `turn`, counted from `place`, or a gap if it has ended."""
         seed, epoch, position = request.seed, request.epoch, place.rows + turn * self._batch_size
         if place.next != "end":
             reader = self.reader(seed, epoch, place, position, lane)
             if reader.position == position and reader.has(self._least):
                 self._filler = rows = reader.take(self._batch_size)
                 place = reader.place()
+                # Look ahead only after taking the place: reading on would move the stream past it.
                 more = reader.has(self._least)
                 value = self.collate(list(rows), seed, epoch, position, lane)
                 return _Turn(lane, len(rows), value, place, more)
@@ -81,11 +95,13 @@ class _Server(StreamServer):
 
 
 def _reach(place: Place | None) -> tuple[int, bool]:
-    """Orders the places that ranks know of one lane by how far they have read."""
+    """Measures how far a place has read, to pick the latest of those known for one lane."""
     return (-1, False) if place is None else (place.rows, bool(place.next))
 
 
 class LaneFeed(Feed):
+    """Reads only this rank's lanes, and agrees with the other ranks on when the epoch ends."""
+
     order = "lanes"
 
     def __init__(self, loader: DataLoader[Any], rng: str | None, lanes: int, group: Group) -> None:
@@ -113,13 +129,14 @@ class LaneFeed(Feed):
         return -1, f"{self._lanes} lanes of {self._stream.num_shards} files"
 
     def sample(self, seed: int, epoch: int) -> str:
-        return digest_text(file_names(self._stream))  # So that no row is read twice.
+        # Compare file names, not rows: reading rows here would open files of other ranks' lanes.
+        return digest_text(file_names(self._stream))
 
     def is_even(self, leg: Leg) -> bool:
         return True
 
     def _round(self, leg: Leg) -> list[list[tuple[int, int]]]:
-        """For each step of a round, this rank's slots and their lanes. All rounds are alike."""
+        """Returns this rank's slots and their lanes for each step of a round. All rounds match."""
         length = leg.layout.slots if leg.steps else self._lanes
         starts = range(leg.start, leg.start + length, leg.layout.slots)
         return [leg.layout.handle().lanes_at(self._lanes, leg.steps, start) for start in starts]
@@ -127,7 +144,7 @@ class LaneFeed(Feed):
     def _turns(
         self, leg: Leg, lanes: list[int], places: list[Place]
     ) -> Generator[_Turn, None, None]:
-        """This rank's turns without end; `lanes` has those of one round."""
+        """Yields this rank's turns without end. `lanes` has the lane of each turn of one round."""
         workers = max(1, self._workers.count)
         owner = {lane: i % workers for i, lane in enumerate(dict.fromkeys(lanes))}
         each = len(lanes) // len(owner)
@@ -138,6 +155,9 @@ class LaneFeed(Feed):
             return _Request(leg.seed, leg.epoch, own, fills)
 
         turns = list(enumerate(lanes))
+        # Without workers, ask for one turn at a time, so that nothing is read early. With workers,
+        # send each exactly one request a round, even an empty one. Requests go to the workers in
+        # rotation, so that keeps each lane with the worker that has its reader open.
         shares = [[turn] for turn in turns]
         if self._workers.count > 0:
             shares = [[t for t in turns if owner[t[1]] == worker] for worker in range(workers)]
@@ -173,7 +193,9 @@ class LaneFeed(Feed):
                     if turn.samples or turn.value is not None:
                         rows = turn.samples
                         batches.append(Batch(slot, position + slot, rows or 1, rows, turn.value))
-                # Each rank says whether it has a real batch in this step, and whether more follow.
+                # No rank knows when the others' lanes end. So each says whether it has a real batch
+                # in this step and whether more follow, and all skip an empty step or end the epoch
+                # together.
                 own = "real " * any(b.real for b in batches) + "more" * any(more.values())
                 cursor = {"epoch": leg.epoch, "position": position}
                 said = self._group.agree("lanes", cursor, IN_STEP, own)
@@ -191,9 +213,13 @@ class LaneFeed(Feed):
                     return
 
     def _gathered(self, places: Places) -> Places:
-        """Collective. A lane's reader is the rank that has got furthest in it."""
+        """Returns the latest place of every lane. Collective.
+
+        A rank updates only the places of its own lanes, so the one that has got furthest is true.
+        """
         if self._group.process_group is None:
             return places
+        # A rank that is in another of samestep's collectives makes this raise before the gather.
         self._group.agree("gather_state_dict", {}, "")
         by_lane = zip(*self._group.gather(places), strict=True)
         return tuple(max(seen, key=_reach) for seen in by_lane)
@@ -201,15 +227,16 @@ class LaneFeed(Feed):
     def batch_at(self, leg: Leg, count: int | None) -> Any:
         if count not in (None, 1):
             raise ValueError(
-                f"batch_at: a position of lanes is a whole batch; got count {count}. Leave count "
-                "out."
+                f"batch_at: a position of lanes is a whole batch; got count {count}. "
+                "Leave count out."
             )
+        # Lay out a round as a single rank sees it, to find the position's lane and its row there.
         alone = leg.layout._replace(ranks=1, rank=0, slots=leg.layout.slots if leg.steps else 1)
         steps = self._round(leg._replace(layout=alone, start=0))
         lanes = [lane for step in steps for _, lane in step]
-        rounds, slot = divmod(leg.start, len(lanes))
-        lane = lanes[slot]
-        row = (rounds * lanes.count(lane) + lanes[:slot].count(lane)) * self._batch_size
+        rounds, turn = divmod(leg.start, len(lanes))
+        lane = lanes[turn]
+        row = (rounds * lanes.count(lane) + lanes[:turn].count(lane)) * self._batch_size
         with serving_here(self._server):
             reader = self._server.open(leg.seed, leg.epoch, lane)
             reader.skip_to(row)

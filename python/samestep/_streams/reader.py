@@ -18,7 +18,7 @@ from samestep._streams.hugging_face import FileEnds, has_shuffle_buffer, is_stre
 
 
 class Place(NamedTuple):
-    """A place in a stream."""
+    """Where a stream stands: after `rows` rows, with what is needed to return there and verify."""
 
     rows: int = 0
     #: The digest of the next row; "end" if there is none, and empty if it is unknown.
@@ -29,6 +29,11 @@ class Place(NamedTuple):
 
 @contextmanager
 def _no_worker_info() -> Iterator[None]:
+    """Hides from the stream that it is in a worker.
+
+    A stream that saw its worker would yield only that worker's share, and its rows would depend on
+    `num_workers`.
+    """
     info, worker._worker_info = worker._worker_info, None
     try:
         yield
@@ -37,7 +42,11 @@ def _no_worker_info() -> Iterator[None]:
 
 
 class Reader:
-    """One epoch of a stream. It moves forward only. A lane's number is part of its rows' keys."""
+    """Reads one epoch of a stream or lane, forward only. Its `position` counts rows.
+
+    If `keyed`, each row is read under its key. The lane's number is part of that key, so that equal
+    row numbers in different lanes get different keys.
+    """
 
     def __init__(self, stream: Any, seed: int, epoch: int, keyed: bool, lane: int = 0) -> None:
         self.seed, self.epoch = seed, epoch
@@ -45,17 +54,21 @@ class Reader:
         self._open()
 
     def _open(self, place: Place | None = None) -> None:
+        """Starts reading the epoch: from `place` if the stream can restore it, else from row 0."""
         stream = self._original
         self._restores = hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
         if self._restores:
-            try:  # It remembers its place, so each reading needs a copy of its own.
+            # A stream with a state changes as it is read, so readers that shared one would disturb
+            # each other.
+            try:
                 stream = copy.deepcopy(stream)
             except (TypeError, copy.Error):
                 self._restores = False
         self._restores &= not (is_stream(stream) and has_shuffle_buffer(stream))
         self._file_ends = FileEnds(stream) if self._restores and is_stream(stream) else None
-        #: Rows taken so far, and those read beyond them.
+        #: The number of rows taken so far.
         self.position = 0
+        #: Rows that have been read from the stream, but not yet taken.
         self._ahead: deque[Any] = deque()
         self._ended = self._failed = False
         self._stream = stream
@@ -73,11 +86,12 @@ class Reader:
             key_fetch(make_key(purpose, self.seed, self.epoch, position, self._lane))
 
     def can_reach(self, seed: int, epoch: int, position: int) -> bool:
+        """Tells whether reading on can get there, so that the stream need not be opened again."""
         same_epoch = (self.seed, self.epoch) == (seed, epoch)
         return same_epoch and self.position <= position and not self._failed
 
     def has(self, count: int) -> bool:
-        """Whether so many more rows follow. It reads them."""
+        """Tells whether at least `count` more rows follow. It reads them ahead to find out."""
         with _no_worker_info():
             while len(self._ahead) < count and not self._ended:
                 position = self.position + len(self._ahead)
@@ -87,7 +101,8 @@ class Reader:
                 except StopIteration:
                     self._ended = True
                 except Exception as error:
-                    # A generator that raised has ended, and would pass for a shorter stream.
+                    # A generator that has raised yields nothing more. Note the failure, or a retry
+                    # would reuse this reader and take that for the end of the stream.
                     self._failed = True
                     where = f"reading the stream at epoch {self.epoch}, position {position}"
                     raise_at(error, where)
@@ -107,6 +122,11 @@ class Reader:
         return digest_text(self._ahead[0]) if self.has(1) else "end"
 
     def place(self) -> Place:
+        """Returns the place after the rows taken so far.
+
+        It holds the stream's own state only if JSON keeps that exactly, and if no row has been read
+        ahead: the state would be past such a row, and a resume would lose it.
+        """
         if not self._restores or self._ahead or self._ended or self.position == 0:
             return Place(self.position, self.next_digest())
         try:
@@ -114,7 +134,7 @@ class Reader:
             self._restores = json.loads(text := json.dumps(state, separators=(",", ":"))) == state
         except (TypeError, ValueError):
             self._restores = False
-        # Only now, since reading the next row moves the stream.
+        # Read the next row only after taking the stream's state, because reading advances it.
         following = self.next_digest()
         if self._restores and self._file_ends is not None:
             text = json.dumps(self._file_ends.moved_on(state), separators=(",", ":"))
@@ -125,12 +145,17 @@ class Reader:
             pass
 
     def go_to(self, place: Place) -> None:
-        """Restores the stream's own state if that gives the right next row; else reads up to it."""
+        """Moves forward to `place`, and raises ValueError if the stream differs there.
+
+        It restores the stream's own state if that gives the expected next row. Otherwise it reads
+        and discards all rows up to the place.
+        """
         if place.state and self._restores and self.position < place.rows:
             try:
                 self._open(place)
                 restored = self.position == place.rows and self.next_digest() == place.next
-            except Exception:  # Another version of the stream may not know this state.
+            except Exception:
+                # The state may be from another version of the stream. Reading up to it still works.
                 restored = False
             if restored:
                 return
@@ -146,7 +171,11 @@ class Reader:
 
 
 class StreamServer:
-    """What the servers of plain streams and of lanes share. Open readers stay in their process."""
+    """What the servers of whole streams and of lanes share: readers, and collating under a key.
+
+    A reader stays open between requests, so that the next need not read from the start. It belongs
+    to the process that opened it, and is neither pickled nor used after a fork.
+    """
 
     def __init__(self, loader: DataLoader[Any], rng: str | None) -> None:
         self.dataset: Any = loader.dataset
@@ -166,9 +195,14 @@ class StreamServer:
         return Reader(self.stream(lane), seed, epoch, self.keys, lane)
 
     def reader(self, seed: int, epoch: int, place: Place, position: int, lane: int = 0) -> Reader:
-        """The lane's reader, at `position` or the stream's end. `place` is where the pass began."""
+        """Returns the lane's reader, moved to `position` or to the stream's end if that is sooner.
+
+        `place` is where the leg began. A reader that is not there yet goes there first, which may
+        spare it the rows before.
+        """
         if self._process != os.getpid():
-            # A forked copy would share its files' offsets. Even closing it could disturb them.
+            # Readers inherited through a fork share their files' offsets with the parent, so they
+            # must not be used. Even closing them could disturb the parent, so keep a reference.
             self._inherited, self._readers, self._process = self._readers, {}, os.getpid()
         reader = self._readers.pop(lane, None)
         if reader is None or not reader.can_reach(seed, epoch, position):

@@ -18,6 +18,7 @@ from samestep._streams.reader import Place, StreamServer
 
 
 def place_from(fields: Any) -> Place:
+    """Returns the Place for a list from a state. Raises ValueError if it is damaged."""
     kinds = [type(field) for field in fields] if isinstance(fields, list) else None
     if kinds != [int, str, str] or fields[0] < 0:
         raise damaged(f"a place in a stream is {fields!r:.80}")
@@ -25,6 +26,7 @@ def place_from(fields: Any) -> Place:
 
 
 def parse_places(state: dict[str, Any], name: str) -> Any:
+    """Decodes a state's JSON field. One that is not JSON comes back as is, for later checks."""
     try:
         return json.loads(state[name])
     except (KeyError, TypeError, ValueError, RecursionError):
@@ -32,8 +34,10 @@ def parse_places(state: dict[str, Any], name: str) -> Any:
 
 
 class _Server(StreamServer):
+    """Reads all rows of a step, and collates only this rank's batches."""
+
     def __call__(self, request: tuple[Leg, int]) -> tuple[str, Delivery]:
-        """The digest of the step's first row, and the step."""
+        """Returns the digest of the first row of the step at that position, and the step."""
         leg, position = request
         layout, seed, epoch = leg.layout, leg.seed, leg.epoch
         reader = self.reader(seed, epoch, leg.place, position)
@@ -43,24 +47,29 @@ class _Server(StreamServer):
         end = reader.position
         if not rows or layout.count_steps(end, position)[0] == 0:
             return first, Delivery(position, end, True, None)
+        # A layout in which a single row makes no step is one with drop_last.
         drops = layout.count_steps(1)[0] == 0
         ended = not reader.has(layout.step_size if drops else 1)
         parts = layout.parts(position, end)
         padding = max((part.position + part.length - end for part in parts), default=0)
         if padding > 0:
-            # From the epoch's start; a stream that runs only once has just these rows to offer.
+            # Padding comes from the epoch's start. A stream that can be read only once yields
+            # nothing when it is opened again, so this step's own rows are repeated instead.
             head = (position > 0 and self.open(seed, epoch).take(padding)) or rows
             rows = rows + [head[i % len(head)] for i in range(padding)]
         batches = []
         for part in parts:
             own = rows[part.position - position :][: part.length]
             batches.append(Batch(*part, self.collate(own, seed, epoch, part.position)))
-        # With drop_last, rows that make no further step still belong to the epoch.
+        # With drop_last, the last step must move the cursor past the dropped rows to the epoch's
+        # end.
         end += len(reader.peek(layout.step_size)) if ended else 0
         return first, Delivery(position, end, ended, batches, place)
 
 
 class StreamFeed(Feed):
+    """Has every rank and worker read the whole stream, and keep only its own steps and batches."""
+
     order = "stream"
 
     def __init__(self, loader: DataLoader[Any], rng: str | None) -> None:
@@ -80,7 +89,7 @@ class StreamFeed(Feed):
             return digest_text(self._server.reader(seed, epoch, Place(), 0).peek(8))
 
     def is_even(self, leg: Leg) -> bool:
-        # Its length is unknown, so even a single last row must leave the ranks level.
+        # The stream's length is unknown, so assume the worst case: a last step of a single row.
         return leg.layout.count_steps(1)[2]
 
     def set_epoch(self, epoch: int) -> None:
@@ -95,6 +104,9 @@ class StreamFeed(Feed):
         expected = leg.place.next
         with closing(self._workers.answer(requests, key)) as answers:
             for first, delivery in answers:
+                # Consecutive steps may come from different workers, each with its own reading.
+                # Unless a step starts with the row that followed the last one, rows would be
+                # repeated or lost.
                 if expected not in ("", first):
                     raise ValueError(
                         "samestep: the stream must yield the same rows every time it is read; row "

@@ -21,6 +21,12 @@ def _start() -> None:
 
 
 class _AfterTorch:
+    """An import hook that starts the trace once `import torch` has finished.
+
+    Every Python process of the command loads this file. Importing torch here would slow down those
+    that do not use it, and would come before any variables that a program sets for torch.
+    """
+
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
@@ -44,7 +50,8 @@ class _AfterTorch:
 
 sys.meta_path.insert(0, _AfterTorch())
 
-# This file hides any other of its name, which must still run.
+# Python imports only the first sitecustomize on its path, which is this one. Execute the one that
+# it hides too, or the program would behave differently under `samestep check`.
 _hidden = PathFinder.find_spec(
     "sitecustomize", [entry for entry in sys.path if Path(entry) != _HERE]
 )
