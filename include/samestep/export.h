@@ -1,3 +1,4 @@
+// Defines the attribute that makes a name visible outside the shared library.
 #pragma once
 
 /// Marks what the shared library exports. Everything else is hidden.

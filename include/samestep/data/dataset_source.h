@@ -1,4 +1,6 @@
-// Fetches from a torch::data dataset sample by sample, each under its key. Nothing here is API.
+// Adapts a torch::data dataset to the type-erased Source that a prepared loader fetches from. It
+// fetches sample by sample where it can, so that each sample is made under its own key and does not
+// depend on the batch that it falls into. Nothing here is API.
 #pragma once
 
 #include <ATen/ops/index_select.h>
@@ -19,18 +21,22 @@ namespace samestep::detail {
 using torch::data::datasets::MapDataset;
 using torch::data::datasets::TensorDataset;
 
+/// Whether a dataset is the result of `dataset.map(transform)`.
 template <typename Dataset>
 inline constexpr bool kIsMap = false;
 template <typename Inner, typename Transform>
 inline constexpr bool kIsMap<MapDataset<Inner, Transform>> = true;
 
-/// A MapDataset lends its parts as const only, though it is ours and they need to change.
+/// Removes the const from a MapDataset's dataset or transform. MapDataset offers only const
+/// accessors, but get() and apply() are not const. The cast is safe because the loader owns the
+/// MapDataset, which is not a const object.
 template <typename Part>
 Part& own(const Part& part) {
   return const_cast<Part&>(part);
 }
 
-/// Whether one sample can be had alone, through every transform.
+/// Returns whether a single sample can be fetched and passed through every transform. That fails if
+/// the dataset has only get_batch(), or if a transform, such as a collation, takes whole batches.
 template <typename Dataset>
 constexpr bool gives_samples() {
   if constexpr (kIsMap<Dataset>) {
@@ -42,6 +48,7 @@ constexpr bool gives_samples() {
   }
 }
 
+/// Fetches one sample and applies the transforms to it, innermost first.
 template <typename Dataset>
 auto sample(Dataset& dataset, size_t index) {
   if constexpr (kIsMap<Dataset>) {
@@ -53,6 +60,9 @@ auto sample(Dataset& dataset, size_t index) {
   }
 }
 
+/// Applies as many transforms as possible sample by sample, each sample under its own key, and
+/// the remaining ones to the whole batch, under the batch's key. Returns a vector of samples
+/// if none remained.
 template <typename Dataset>
 auto samples_or_batch(Dataset& dataset, Request& request) {
   const std::span<const int64_t> indices = request.indices();
@@ -73,6 +83,8 @@ auto samples_or_batch(Dataset& dataset, Request& request) {
   }
 }
 
+/// Joins a vector of samples into a batch. Examples and tensors are stacked, a type with a static
+/// collate() joins itself, and any other vector is returned as it is.
 template <typename Batch>
 auto collate(Batch batch) {  // NOLINT(performance-unnecessary-value-param): most branches move it.
   using torch::data::Example, torch::data::TensorExample;
@@ -89,6 +101,8 @@ auto collate(Batch batch) {  // NOLINT(performance-unnecessary-value-param): mos
   }
 }
 
+/// Fetches the batch that `request` names. A TensorDataset draws no random numbers, so it needs no
+/// keys, and one index_select replaces fetching and stacking its rows.
 template <typename Dataset>
 auto fetch(Dataset& dataset, Request& request) {
   using Stack = torch::data::transforms::Stack<torch::data::TensorExample>;
@@ -105,11 +119,12 @@ auto fetch(Dataset& dataset, Request& request) {
   }
 }
 
+/// The type of the batches that a prepared loader makes from a dataset.
 template <typename Dataset>
 using BatchOf = decltype(fetch(std::declval<Dataset&>(), std::declval<Request&>()));
 
-/// Finds the tensors in examples, containers, optionals, tuples, and any type with a member
-/// `for_each_tensor(visitor)`.
+/// Calls `visitor` on each tensor in a batch. It looks into examples, containers, optionals,
+/// tuples, and any type with a member `for_each_tensor(visitor)`, and skips everything else.
 template <typename Value>
 void visit_tensors(Value& value, const TensorVisitor& visitor) {
   if constexpr (std::is_same_v<Value, at::Tensor>) {
@@ -132,6 +147,8 @@ void visit_tensors(Value& value, const TensorVisitor& visitor) {
       visit_tensors(*value, visitor);
     }
   } else if constexpr (std::ranges::range<Value>) {
+    // A range of numbers holds no tensor. A range whose items have its own type, such as a path,
+    // would recurse without end.
     if constexpr (std::is_class_v<std::ranges::range_value_t<Value>> &&
                   !std::is_same_v<std::ranges::range_value_t<Value>, std::remove_const_t<Value>>) {
       for (auto&& item : value) {
@@ -143,6 +160,7 @@ void visit_tensors(Value& value, const TensorVisitor& visitor) {
   }
 }
 
+/// Owns a dataset and hides its type, so that the loader itself can be compiled into the library.
 template <typename Dataset>
 class DatasetSource final : public Source {
  public:

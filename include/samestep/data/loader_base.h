@@ -1,4 +1,5 @@
-// The part of a prepared loader that does not depend on the type of its batches.
+// Declares the options of prepare(), and the part of a prepared loader that does not depend on the
+// type of its batches.
 #pragma once
 
 #include <samestep/data/samplers.h>
@@ -11,107 +12,204 @@
 
 namespace samestep {
 
+/// Says how prepare() orders, batches and fetches a dataset. All ranks must pass the same options,
+/// except for `workers`.
 struct PrepareOptions {
-  /// For each rank, and the size of a micro-batch. An order of batches ignores it.
+  /// The number of samples in each rank's batch, and in a micro-batch of steps(), from 1 to 2^40.
+  /// It is ignored for an order of batches, such as a TokenBudgetBatchSampler's.
   int64_t batch_size = 1;
+  /// Whether to shuffle the dataset anew in each epoch. Without this or a sampler, the samples come
+  /// in the sequence of their indices.
   bool shuffle = false;
-  /// In place of `shuffle`. Its set_epoch() and seek() steer the loader too.
+  /// A sampler that gives the order; it excludes `shuffle`. The loader begins at the
+  /// sampler's epoch and start position, and the sampler's set_epoch(), seek() and load()
+  /// move the loader too.
   std::optional<OrderSampler> sampler = std::nullopt;
-  /// By default the sampler's, else that of rank 0's CPU generator.
+  /// The seed of the order and of all keys. It defaults to the sampler's seed, or else to that of
+  /// rank 0's CPU generator. If you gave a seed here or to the sampler, the loader refuses a state
+  /// with another seed; otherwise it takes the state's.
   std::optional<uint64_t> seed = std::nullopt;
-  /// Threads that fetch ahead, each from its own copy of the dataset.
+  /// The number of threads that fetch ahead, from 0 to 1,024. Each has its own copy of the dataset,
+  /// or they take turns if it cannot be copied. With 0, the caller's thread fetches.
   int64_t workers = 0;
-  /// As in ShardOptions, except that one rank pads nothing.
+  /// Whether to drop a last step that the order does not fill.
   bool drop_last = false;
+  /// Whether plain iteration fills such a step, unless it is dropped, with padding from the order's
+  /// start. A group of one never pads, and neither does steps().
   bool even_batches = true;
+  /// Whether `batch_size` counts the samples of all ranks together. The number of ranks must then
+  /// divide it. It cannot be combined with steps() or with an order of batches.
   bool split_batches = false;
-  /// The order behind `shuffle`: "torch" or "stateless".
+  /// The algorithm that `shuffle` uses: "torch" or "stateless", as in RandomOrderOptions. Choosing
+  /// "stateless" without `shuffle` is an error.
   std::string order = "torch";
 };
 
-/// A dataset or transform threw. The original is nested: see std::rethrow_if_nested.
+/// What a prepared loader throws when a dataset or a transform has thrown. std::rethrow_if_nested
+/// gives the original exception. The cursor does not move past the batch that failed.
+///
+/// ```cpp
+/// const auto read = [](int64_t) -> torch::Tensor { throw std::runtime_error("unreadable"); };
+/// const samestep::Packed rows(std::vector<int64_t>{8, 8}, read, /*length=*/8);
+/// try {
+///   samestep::prepare(rows, samestep::Group()).batch_at(/*epoch=*/0, /*position=*/1);
+/// } catch (const samestep::DatasetError& error) {
+///   assert(error.position == 1);
+/// }
+/// ```
 class SAMESTEP_API DatasetError : public std::runtime_error {
  public:
+  /// Makes an error with the message `what` for that epoch and position.
   DatasetError(const std::string& what, int64_t at_epoch, int64_t at_position)
       : std::runtime_error(what), epoch(at_epoch), position(at_position) {}
 
+  /// The epoch of the batch that failed.
   int64_t epoch;
+  /// The position of the sample that failed, or that of its batch if the failure was in work on the
+  /// whole batch or the order is an order of batches.
   int64_t position;
 };
 
 namespace detail {
 
+/// A batch with its type erased. Only the Source that made it and the Loader know the type.
 using AnyBatch = std::shared_ptr<void>;
 using TensorVisitor = std::function<void(at::Tensor&)>;
 
-/// A batch to fetch, and the way to put this thread under its keys.
+/// A batch for a Source to fetch. The Source says which sample it is working on, so that
+/// sample_generator() gives the right generator and a DatasetError names the right position.
 class SAMESTEP_API Request {
  public:
   virtual ~Request() = default;
+
+  /// Returns the dataset indices of the batch.
   virtual std::span<const int64_t> indices() const = 0;
+
+  /// Puts this thread under the key of the batch's sample number `i`.
   virtual void key_sample(size_t i) = 0;
+
+  /// Puts this thread under the key of the whole batch, as collation needs.
   virtual void key_batch() = 0;
 };
 
-/// A dataset with its type erased.
+/// A dataset with its type erased. DatasetSource implements it.
 class SAMESTEP_API Source {
  public:
   virtual ~Source() = default;
+
+  /// Fetches and collates the batch that `request` names.
   virtual AnyBatch fetch(Request& request) = 0;
+
+  /// Calls `visitor` on each tensor of a batch that this source or a clone of it has fetched.
   virtual void visit(const AnyBatch& batch, const TensorVisitor& visitor) const = 0;
-  /// Null if the dataset cannot be copied.
+
+  /// Returns a copy for a worker thread, or null if the dataset cannot be copied.
   virtual std::unique_ptr<Source> clone() const = 0;
 };
 
-/// One pass from the cursor to the end of its epoch.
+/// One loop over a loader, from the cursor to the end of its epoch. In plain iteration, each step
+/// holds exactly one batch.
 class SAMESTEP_API Pass {
  public:
   virtual ~Pass() = default;
+
+  /// Returns whether the pass has nothing more to hand out.
   virtual bool done() = 0;
-  /// Hands out the next step and moves the cursor past it.
+
+  /// Hands out the next step and moves the cursor past it. Throws std::out_of_range if the
+  /// pass is done.
   virtual Step<AnyBatch> take() = 0;
 };
 
 }  // namespace detail
 
-/// For one thread at a time. Its cursor counts what the caller was handed, never what was fetched
-/// ahead, and is equal on all ranks.
+/// The members that every Loader has, whatever the type of its batches. Use a loader and its copies
+/// from one thread at a time.
+///
+/// The loader's cursor is the epoch and position that were handed out. It never counts what was
+/// only fetched ahead, and it is equal on all ranks. Of these methods only gather_for_metrics() is
+/// collective, but move the cursor alike on every rank.
+///
+/// ```cpp
+/// const samestep::PrepareOptions options{.batch_size = 8, .shuffle = true, .seed = 0};
+/// auto loader = samestep::prepare(dataset, samestep::Group(), options);
+/// const auto first = *loader.begin();
+/// auto resumed = samestep::prepare(dataset, samestep::Group(), options);
+/// resumed.load_state_dict(loader.state_dict());
+/// assert(resumed.epoch() == 0 && resumed.position() == 8);
+/// ```
 class SAMESTEP_API LoaderBase {
  public:
-  /// Of the next batch.
+  /// Returns the epoch of the next batch. Once an epoch's last batch has been handed out, this is
+  /// the following epoch.
   int64_t epoch() const;
+
+  /// Returns the position in epoch() at which the next step starts.
   int64_t position() const;
+
+  /// Returns the device to which the batches are moved, which is the group's.
   at::Device device() const { return group().device(); }
+
+  /// Returns the group that the loader was prepared on.
   const Group& group() const;
-  /// The batches that a whole epoch gives this rank.
+
+  /// Returns the number of batches that plain iteration gives this rank in a whole epoch. A pass
+  /// that starts in the middle of the epoch has fewer.
   int64_t size() const;
 
-  /// Starts `epoch` from 0. Between loading a state and the next batch, the state's epoch keeps its
-  /// position, and an earlier one is an error.
+  /// Moves the cursor to the start of `epoch`, from 0 to kMaxSize. The call is optional, because
+  /// the loader goes on to the next epoch by itself.
+  ///
+  /// Between loading a state and the next batch, asking for the state's epoch keeps the loaded
+  /// position, so a loop that calls this at the top of each epoch resumes correctly. The same holds
+  /// after a sampler's seek(). Throws std::invalid_argument if `epoch` is out of range or, in that
+  /// interval, comes before the loaded state's epoch.
   void set_epoch(int64_t epoch);
 
+  /// Returns the cursor, the seed and what identifies the order. It is equal on all ranks.
   State state_dict() const;
-  /// Throws std::invalid_argument, and changes nothing, if the state belongs to another order.
+
+  /// Takes the cursor and the seed from `state`, which may come from another number of ranks or
+  /// another batch size. Throws std::invalid_argument, and changes nothing, if the state is out of
+  /// range, belongs to another order, or has another seed than the one you chose.
   void load_state_dict(const State& state);
 
-  /// The dataset indices of `count` positions, by default a batch's. The cursor stays.
+  /// Returns the dataset indices of `count` positions from `position` of `epoch`, without moving
+  /// the cursor. `count` defaults to one rank's batch. The result is cut off at the end of the
+  /// order, except that a single batch continues into the padding, if the loader pads.
+  ///
+  /// Throws std::out_of_range if `position` lies outside the epoch and its padding, and
+  /// std::invalid_argument if `epoch` is not from 0 to kMaxSize or `count` not from 1 to kMaxSize.
   std::vector<int64_t> indices_at(int64_t epoch, int64_t position,
                                   std::optional<int64_t> count = std::nullopt) const;
 
-  /// Collective. All ranks' rows for the last batch or step, in order and without padding.
+  /// Collective. Joins all ranks' `rows` for the batch or step that was handed out last, in the
+  /// sequence of the ranks, and leaves out the rows of padding. A scalar counts as one row.
+  ///
+  /// Throws std::invalid_argument on every rank if nothing has been handed out yet, if the ranks
+  /// are at different positions or get unequally many batches in this pass, if their rows differ in
+  /// dtype or shape, or if `rows` of a partly padded batch does not have one row for each sample.
   at::Tensor gather_for_metrics(const at::Tensor& rows) const;
 
-  /// For the library's own use.
+  /// For the library's own use; it is not API.
   struct LoaderCore& core() const { return *core_; }
 
  protected:
+  /// Collective. Does the work of prepare(), and has its errors.
   LoaderBase(std::unique_ptr<detail::Source> source, std::optional<size_t> dataset_size,
              const Group& group, const PrepareOptions& options);
 
-  /// Begins a pass of steps of so many micro-batches or, without that number, of plain batches.
+  /// Begins a pass whose steps have `micro_batches` slots or, without that number, a pass
+  /// of plain batches.
   std::shared_ptr<detail::Pass> begin_pass(std::optional<int64_t> micro_batches) const;
+
+  /// Returns how many steps of `micro_batches` slots a whole epoch has.
   int64_t count_steps(int64_t micro_batches) const;
+
+  /// Checks a global batch size, and returns the number of micro-batches in it.
   int64_t micro_batches_of(int64_t global_batch_size) const;
+
+  /// Does the work of Loader::batch_at().
   detail::AnyBatch fetch_at(int64_t epoch, int64_t position, std::optional<int64_t> count) const;
 
  private:

@@ -1,4 +1,4 @@
-// Documents of tokens as a dataset of rows of one length.
+// Presents documents of tokens as a dataset of rows that all have one length.
 #pragma once
 
 #include <samestep/order/packing.h>
@@ -8,18 +8,35 @@
 
 namespace samestep {
 
-/// int64 tensors of one shape: a row, or a batch of rows.
+/// One packed row, or a batch of them. All four tensors are int64, and have the shape (length) for
+/// a row or (rows, length) for a batch. A segment is the piece of one document that lies in a row.
+///
+/// ```cpp
+/// const auto read = [](int64_t) { return torch::tensor({7, 8}); };
+/// samestep::Packed rows(std::vector<int64_t>{2, 2}, read, /*length=*/5);
+/// const samestep::PackedRows row = rows.get(0);
+/// assert(row.input_ids.equal(torch::tensor({7, 8, 7, 8, 0})));
+/// assert(row.labels.equal(torch::tensor({-100, 8, -100, 8, -100})));
+/// assert(row.position_ids.equal(torch::tensor({0, 1, 0, 1, 0})));
+/// assert(row.segment_ids.equal(torch::tensor({1, 1, 2, 2, 0})));
+/// ```
 struct SAMESTEP_API PackedRows {
+  /// The tokens of the segments, followed by zeros as padding.
   at::Tensor input_ids;
-  /// Unshifted; -100 on padding and on each segment's first token.
+  /// The tokens again, not shifted, with -100 for padding and for each segment's first token. The
+  /// loss ignores -100, so no token is predicted from the end of another document.
   at::Tensor labels;
-  /// From 0 in each segment.
+  /// Each token's number within its segment, from 0. The padding is numbered as one more segment.
   at::Tensor position_ids;
-  /// From 1; 0 is padding.
+  /// The number of each token's segment within the row, from 1. Padding has 0.
   at::Tensor segment_ids;
 
+  /// Stacks one or more rows of equal length into a batch; otherwise torch throws c10::Error. A
+  /// prepared loader calls this by itself.
   static PackedRows collate(const std::vector<PackedRows>& rows);
 
+  /// Calls `visitor` on each of the four tensors. A prepared loader moves them to its
+  /// device this way.
   void for_each_tensor(const std::function<void(at::Tensor&)>& visitor) {
     for (at::Tensor* tensor : {&input_ids, &labels, &position_ids, &segment_ids}) {
       visitor(*tensor);
@@ -27,18 +44,39 @@ struct SAMESTEP_API PackedRows {
   }
 };
 
+/// A dataset whose samples are rows packed from documents. It plans the rows from the documents'
+/// lengths alone, and reads tokens only when a row is fetched. Copies share the plan.
+///
+/// ```cpp
+/// const std::vector<int64_t> lengths{5, 3, 8};
+/// const auto read = [&](int64_t document) { return torch::arange(lengths[document]); };
+/// const samestep::Packed rows(lengths, read, /*length=*/8);
+/// for (auto& batch : samestep::prepare(rows, samestep::Group(), {.batch_size = 2})) {
+///   assert(batch.input_ids.size(0) == 2 && batch.input_ids.size(1) == 8);
+/// }
+/// ```
 class SAMESTEP_API Packed : public torch::data::datasets::Dataset<Packed, PackedRows> {
  public:
-  /// Returns all tokens of a document, as a flat integer tensor.
+  /// A function that returns all tokens of a document as a flat integer tensor. A loader's
+  /// workers each call their own copy of it, at the same time, so whatever the copies share
+  /// must be thread-safe.
   using Read = std::function<at::Tensor(int64_t document)>;
 
+  /// Plans rows of `length` tokens for documents that have `lengths` tokens. PackingPlan
+  /// describes those arguments and `strategy`. Throws std::invalid_argument if it refuses them,
+  /// or if `read` is empty.
   Packed(std::span<const int64_t> lengths, Read read, int64_t length,
          std::string_view strategy = "best_fit");
 
+  /// Reads the documents of row `index`, and returns the row on the CPU. Throws std::out_of_range
+  /// unless `index` is below size(), and std::invalid_argument if a document is not a flat integer
+  /// tensor or lacks tokens that the plan counted on.
   PackedRows get(size_t index) override;
+
+  /// Returns the number of rows, which is always known.
   std::optional<size_t> size() const override { return plan_->rows(); }
 
-  /// Tells which documents a row comes from.
+  /// Returns the plan, which tells the documents that each row comes from.
   const PackingPlan& plan() const { return *plan_; }
 
  private:

@@ -1,4 +1,4 @@
-// A loader's state. It names no rank, world size or batch size, so it restores any of them.
+// Declares a loader's state, which is all that the loader needs to resume.
 #pragma once
 
 #include <samestep/export.h>
@@ -9,22 +9,39 @@
 
 namespace samestep {
 
+/// What LoaderBase::state_dict() gives: the cursor, the seed, and what identifies the order. It
+/// holds no rank, number of ranks or batch size, so a run may resume with other ones.
+///
+/// ```cpp
+/// auto loader = samestep::prepare(dataset, samestep::Group(), {.shuffle = true, .seed = 42});
+/// const samestep::State state = loader.state_dict();
+/// assert(state.size == 1000 && state.seed == 42 && state.order == "torch");
+/// assert(samestep::State::from_json(state.to_json()) == state);
+/// ```
 struct SAMESTEP_API State {
+  /// The epoch of the cursor, from 0 to kMaxSize.
   int64_t epoch = 0;
-  /// Equal to `size` once the epoch's last batch has been handed out.
+  /// How many positions of that epoch have been handed out, on all ranks together. It equals `size`
+  /// once the epoch's last batch has been handed out.
   int64_t position = 0;
-  /// Positions in the epoch; -1 for a stream whose end has not been seen.
+  /// The number of positions in the epoch. It is -1 for a Python stream whose end has
+  /// not been seen.
   int64_t size = 0;
+  /// The seed of the order and of all keys.
   uint64_t seed = 0;
+  /// The name of the order, as in OrderInfo.
   std::string order;
-  /// Identifies the order's other parameters; empty if it has none.
+  /// A digest of the order's other parameters, such as its weights. It is empty if there are none.
   std::string digest;
 
-  /// The JSON of the dict that Python's `state_dict()` returns.
+  /// Returns the state as JSON, with the fields of the dict that Python's `state_dict()` gives.
   std::string to_json() const;
-  /// Throws std::invalid_argument if the text is damaged, incomplete or of a later version.
+
+  /// Parses what to_json() or Python wrote. Throws std::invalid_argument if the text is damaged or
+  /// incomplete, has a number out of range, or is of a version that this library does not read.
   static State from_json(std::string_view json);
 
+  /// Two states are equal if all their fields are.
   bool operator==(const State&) const = default;
 };
 

@@ -1,3 +1,4 @@
+// Turns on torch's deterministic settings for a scope, and lists the ops that defeat them.
 #pragma once
 
 #include <samestep/export.h>
@@ -11,50 +12,82 @@
 
 namespace samestep {
 
+/// What a guard does about a kernel that has no deterministic implementation.
 enum class GuardMode : uint8_t {
-  /// A nondeterministic kernel throws.
+  /// The op is listed as a finding, and throws c10::Error.
   Error,
-  /// It runs and is listed. Equal bits are not promised.
+  /// The op is listed as a finding, and runs. Two runs may then differ.
   Warn,
 };
 
+/// Configures a DeterministicGuard.
 struct GuardOptions {
+  /// Whether a nondeterministic kernel throws or runs.
   GuardMode mode = GuardMode::Error;
-  /// Pins the intra-op thread count, which changes CPU results.
+  /// The number of intra-op threads to use while the guard lives, from 1 to 4,096. Results on the
+  /// CPU depend on that number. By default it is left as it is.
   std::optional<int64_t> threads = std::nullopt;
-  /// Ops that neither throw nor are listed: "aten::put_", "put_", or the kernel in torch's error.
+  /// The ops that neither throw nor are listed. Name each as in "aten::put_" or "put_", or by the
+  /// kernel's name in torch's error.
   std::vector<std::string> allow = {};
-  /// Also lists the ops that would be nondeterministic on CUDA. Those never throw.
+  /// Whether to list also the ops that would be nondeterministic on CUDA, so that a run on the CPU
+  /// finds them. The audit itself never makes an op throw.
   bool audit = false;
 };
 
+/// An op, or a part of the GPU's set-up, that can make two runs differ.
 struct Finding {
+  /// The name of the op, such as "aten::put_". For the set-up it is
+  /// "CUBLAS_WORKSPACE_CONFIG" or "NCCL".
   std::string op;
+  /// Why it is listed.
   std::string reason;
+  /// How many times it was seen.
   int64_t count = 0;
+  /// What to do about it.
   std::string advice;
 };
 
-/// Turns on deterministic algorithms and cuDNN determinism, turns cuDNN benchmarking off, and sets
-/// CUBLAS_WORKSPACE_CONFIG. Make it before CUDA starts and before any NCCL group.
+/// While it lives, torch's deterministic algorithms and cuDNN's determinism are on, and cuDNN's
+/// benchmarking is off. It also sets CUBLAS_WORKSPACE_CONFIG. Make it before CUDA starts and before
+/// any NCCL group, because it cannot correct those afterwards.
 ///
-/// The switches are the process's. Guards may nest or overlap across threads: the newest decides
-/// mode and exemptions, all collect findings, and the last to end restores the switches.
+/// The switches belong to the process, so a guard covers all threads but no other rank. Guards may
+/// nest, or overlap across threads: the newest decides the mode and the exemptions, all of them
+/// collect findings, and the last to end restores the switches.
+///
+/// ```cpp
+/// const samestep::DeterministicGuard guard({.mode = samestep::GuardMode::Warn, .threads = 1});
+/// torch::zeros(2).put_(torch::tensor({0, 0}), torch::ones(2));
+/// assert(guard.findings().back().op == "aten::put_");
+/// ```
 class SAMESTEP_API DeterministicGuard {
  public:
+  /// Turns the guard on. A problem with the GPU's set-up gives a warning and a finding. Throws
+  /// std::invalid_argument if `options.threads` is out of range.
   explicit DeterministicGuard(GuardOptions options = {});
+
+  /// Ends the guard. CUBLAS_WORKSPACE_CONFIG stays set, because cuBLAS may have read it.
   ~DeterministicGuard();
   DeterministicGuard(const DeterministicGuard&) = delete;
   DeterministicGuard& operator=(const DeterministicGuard&) = delete;
 
-  /// Each offending op once, from any thread, in the sequence first seen.
+  /// Returns what the guard has found on any thread so far, with each op once, in the sequence in
+  /// which they were first seen. It is thread-safe.
   std::vector<Finding> findings() const;
 
  private:
   std::shared_ptr<struct GuardState> state_;
 };
 
-/// The findings as a table.
+/// Writes the guard's findings to `out` as a table, or one line if there are none,
+/// and returns `out`.
+///
+/// ```cpp
+/// const samestep::DeterministicGuard guard({.audit = true});
+/// model->forward(torch::rand({8, 6})).sum().backward();
+/// std::cout << guard;
+/// ```
 SAMESTEP_API std::ostream& operator<<(std::ostream& out, const DeterministicGuard& guard);
 
 }  // namespace samestep

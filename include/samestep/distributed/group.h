@@ -1,4 +1,4 @@
-// The ranks of a job. One process is a group of one.
+// Connects the ranks that work together, and offers the basic collectives among them.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -12,35 +12,73 @@ namespace samestep {
 
 struct Backends;
 
+/// Configures Group::from_env().
 struct GroupOptions {
-  /// By default this rank's GPU if there is one, else the CPU.
+  /// The CPU or CUDA device that this rank computes on. It defaults to CUDA if the machine has a
+  /// GPU, and else to the CPU. CUDA without an index means the GPU of this rank's local number or,
+  /// without a launcher, the current GPU.
   std::optional<at::Device> device = std::nullopt;
-  /// How long a rank waits for the others before it throws std::runtime_error.
+  /// How long a rank waits for the others before it throws std::runtime_error, from 1
+  /// to 2^40 milliseconds.
   std::chrono::milliseconds timeout = std::chrono::minutes(10);
 };
 
+/// The ranks that work together. A single process is a group of one, whose collectives return at
+/// once, so the same program runs with or without a launcher.
+///
 /// Copies share the connections. Every rank must make the same collective calls in the same
-/// sequence, from one thread at a time.
+/// sequence, from one thread at a time. Each of them throws std::runtime_error if another rank has
+/// died or does not arrive within the timeout.
+///
+/// ```cpp
+/// const auto group = samestep::Group::from_env({.device = torch::kCPU});
+/// const torch::Tensor count = torch::ones(1);
+/// group.all_reduce(count);
+/// assert(count.item<int64_t>() == group.size());
+/// assert(group.all_gather(torch::tensor({group.rank()})).equal(torch::arange(group.size())));
+/// ```
 class SAMESTEP_API Group {
  public:
-  /// A group of one, whatever the environment says.
+  /// Makes a group of one on `device`, even if a launcher has started other ranks.
   explicit Group(at::Device device = at::kCPU);
 
-  /// Joins the ranks that torchrun, srun or mpirun started: NCCL for CUDA, Gloo for the CPU.
+  /// Collective. Joins the ranks that torchrun, srun or mpirun started, over NCCL for CUDA and over
+  /// Gloo for the CPU. Without a launcher it returns a group of one. A CUDA device also becomes
+  /// this thread's current device.
+  ///
+  /// Throws std::invalid_argument if an option or a launcher's variable is invalid or missing, if a
+  /// local rank has no GPU of its own, or if the ranks chose different types of device. Throws
+  /// std::runtime_error if the ranks do not meet in time, or need NCCL in a build without it.
   static Group from_env(const GroupOptions& options = {});
 
+  /// Returns this process's number in the group, from 0 to `size() - 1`.
   int64_t rank() const;
+
+  /// Returns the number of ranks.
   int64_t size() const;
+
+  /// Returns the device that this rank computes on.
   at::Device device() const;
 
+  /// Collective. Returns once every rank has called it.
   void barrier() const;
+
+  /// Collective. Overwrites `tensor` with that of rank `root`. Its dtype and shape must be the
+  /// same on all ranks, which is not checked. Throws std::invalid_argument unless `root` is from
+  /// 0 to `size() - 1`.
   void broadcast(const at::Tensor& tensor, int64_t root = 0) const;
-  /// A plain sum in place. Its bits depend on the number of ranks; GradientReducer's do not.
+
+  /// Collective. Overwrites `tensor` with its sum over all ranks. Its dtype and shape must be the
+  /// same on all ranks, which is not checked. The rounding of this sum depends on the number of
+  /// ranks; use GradientReducer where it must not.
   void all_reduce(const at::Tensor& tensor) const;
-  /// All ranks' rows, joined along the first dimension.
+
+  /// Collective. Returns all ranks' `rows`, detached and joined along the first dimension in the
+  /// sequence of the ranks. A scalar counts as one row, and the ranks may have different numbers of
+  /// rows. Throws std::invalid_argument on every rank if the dtypes or the other dimensions differ.
   at::Tensor all_gather(const at::Tensor& rows) const;
 
-  /// For the library's own use.
+  /// This constructor and backends() are for the library's own use; they are not API.
   explicit Group(Backends&& backends);
   const Backends& backends() const { return *backends_; }
 

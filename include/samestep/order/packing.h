@@ -1,4 +1,5 @@
-// Plans how documents fill rows of one length. It sees lengths only, never tokens.
+// Plans how documents fill rows of one length. The plan needs only the documents' lengths; Packed
+// in data/packed.h fills the rows with tokens.
 #pragma once
 
 #include <samestep/export.h>
@@ -10,42 +11,68 @@
 
 namespace samestep {
 
-/// `length` tokens of a document, from its token `offset`.
+/// The piece of one document that lies in one row.
 struct Segment {
+  /// The document's index in the lengths that were planned.
   int64_t document = 0;
+  /// The number of the document's tokens that come before this piece.
   int64_t offset = 0;
+  /// The number of tokens in the piece, which is at least 1.
   int64_t length = 0;
 
+  /// Two segments are equal if all their fields are.
   bool operator==(const Segment&) const = default;
 };
 
-/// Every token lands in exactly one row; empty documents are skipped. Memory is proportional to the
-/// number of documents. Immutable, so threads may share it.
+/// Assigns every token of some documents to exactly one row, and skips empty documents. Its memory
+/// is proportional to the number of documents. It is immutable, so threads may share it.
+///
+/// ```cpp
+/// const std::vector<int64_t> lengths{5, 8, 3};
+/// const samestep::PackingPlan plan(lengths, /*length=*/8);
+/// assert(plan.rows() == 2 && plan.tokens() == 16);
+/// const std::vector<samestep::Segment> row = plan.row(1);
+/// assert(row[0].document == 0 && row[1].document == 2);
+/// ```
 class SAMESTEP_API PackingPlan {
  public:
-  /// "best_fit" splits only documents longer than a row; "concat" joins all and cuts.
-  /// `length` is from 1 to 2^24.
+  /// Plans rows of `length` tokens, from 1 to 2^24, for documents that have `lengths` tokens. The
+  /// strategy "best_fit" splits only the documents that are longer than a row, at the cost of
+  /// some padding. "concat" joins all documents and cuts wherever a row ends, so only the last
+  /// row has padding.
+  ///
+  /// Throws std::invalid_argument if `length` is out of range, the strategy is unknown, a length is
+  /// negative, or the lengths do not sum to between 1 and 2^62.
   PackingPlan(std::span<const int64_t> lengths, int64_t length,
               std::string_view strategy = "best_fit");
 
+  /// Returns the number of rows, which is at least 1.
   int64_t rows() const;
+
+  /// Returns the number of tokens that a row has room for.
   int64_t length() const { return length_; }
+
+  /// Returns the number of tokens in all documents, which does not count padding.
   int64_t tokens() const { return starts_.back(); }
 
-  /// The segments of a row, left to right. Throws std::out_of_range past the last row.
+  /// Returns the segments of row `index`, from left to right. Throws std::out_of_range unless
+  /// `index` is from 0 to `rows() - 1`.
   std::vector<Segment> row(int64_t index) const;
 
  private:
+  /// Plans "best_fit": cuts full rows from each document, and packs what remains of them.
   void fit_remainders(std::span<const int64_t> lengths);
 
   int64_t length_;
   bool concat_;
-  /// Tokens before each document.
+  /// For each document, the number of tokens before it. The total comes last.
   std::vector<int64_t> starts_{0};
-  /// best_fit: the full rows cut from the documents before each; these rows come first.
+  /// For "best_fit": for each document, the number of full rows cut from the documents before it.
+  /// The total comes last. Full rows come before all other rows.
   std::vector<int64_t> full_rows_{0};
-  /// best_fit: the documents whose remainders share the later rows, and where each row starts.
+  /// For "best_fit": the documents whose remainders share the other rows, listed row by row.
   std::vector<int64_t> members_;
+  /// For "best_fit": where each of those rows starts in `members_`. The end comes last.
   std::vector<int64_t> row_starts_{0};
 };
 

@@ -1,12 +1,17 @@
-// Runs the C++ blocks of the README and the docs, which CMake copies into doc_blocks.inc.
+// Runs the C++ examples of the README, the docs and the public headers, which CMake copies into
+// doc_blocks.inc.
+#include <random>
+
 #include "with_torch/fixtures.h"
 
+// An example's assert must be checked even in a build with NDEBUG.
 #pragma push_macro("assert")
 #undef assert
 #define assert(condition) EXPECT_TRUE(condition)  // NOLINT(readability-identifier-naming)
 
 namespace {
 
+/// Gives each example the names that it may use without declaring them, and an empty folder.
 class Docs : public testing::Test {
  protected:
   void SetUp() override { std::filesystem::current_path(folder_ / "."); }
