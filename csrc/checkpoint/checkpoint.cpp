@@ -1,3 +1,7 @@
+// Implements save_checkpoint() and load_checkpoint() for C++ objects. A load has two phases. First
+// the plan_ functions check every object against the file, and each returns a function that
+// restores its object. Those are called only once all ranks have passed all checks, so a checkpoint
+// that does not fit changes nothing.
 #include <torch/nn/module.h>
 
 #include "base/error.h"
@@ -21,6 +25,8 @@ void check_objects(std::string_view who, const Objects& objects) {
   }
 }
 
+/// Returns a module's parameters and buffers under the names of their entries. They share their
+/// memory with the module.
 std::map<std::string, at::Tensor> tensors_of(const torch::nn::Module& module,
                                              const std::string& prefix) {
   std::map<std::string, at::Tensor> tensors;
@@ -32,6 +38,8 @@ std::map<std::string, at::Tensor> tensors_of(const torch::nn::Module& module,
   return tensors;
 }
 
+/// Adds an object's entries. Every object gets a text entry under its own name, which says what
+/// kind of object it is and lets a load list what the file holds.
 void add_object(Entries& entries, const std::string& name, const Stateful& object) {
   const std::string entry = "objects/" + name;
   if (const auto* module = std::get_if<torch::nn::Module*>(&object)) {
@@ -48,8 +56,9 @@ void add_object(Entries& entries, const std::string& name, const Stateful& objec
   }
 }
 
-/// The tensors under `prefix`. LibTorch's modules neither convert nor resize what they load, so a
-/// form here is both dtype and shape.
+/// Describes the tensors whose names start with `prefix`. A form here includes both dtype and
+/// shape, because a C++ module is restored by copying into its tensors, which would otherwise
+/// convert or broadcast silently.
 Forms forms_of(const std::map<std::string, at::Tensor>& tensors, const std::string& prefix) {
   Forms forms;
   for (const auto& [name, tensor] : tensors) {
@@ -60,6 +69,8 @@ Forms forms_of(const std::map<std::string, at::Tensor>& tensors, const std::stri
   return forms;
 }
 
+/// Checks that the module has the saved tensors, and returns the function that copies them in.
+/// `entries` must outlive that function.
 std::function<void()> plan_module(const Entries& entries, const std::string& name,
                                   const torch::nn::Module& module) {
   const std::string prefix = object_entry(entries, name) + "/";
@@ -67,7 +78,8 @@ std::function<void()> plan_module(const Entries& entries, const std::string& nam
   check_module(name, forms_of(entries.tensors, prefix), forms_of(own, prefix));
   return [own, &entries] {
     for (const auto& [name, tensor] : own) {
-      // Equal ones are left alone: an expanded buffer cannot be written to.
+      // An expanded buffer cannot be written to, because its elements share memory. So a tensor
+      // that may be one is skipped if it already has the saved contents.
       if (tensor.is_non_overlapping_and_dense() ||
           digest(tensor) != digest(entries.tensors.at(name))) {
         tensor.copy_(entries.tensors.at(name));
@@ -76,6 +88,9 @@ std::function<void()> plan_module(const Entries& entries, const std::string& nam
   };
 }
 
+/// Checks that the saved state belongs to the loader's order, and returns the function that
+/// loads it. It also adds the loader's batch size to this run's settings, so that a change
+/// gives a warning.
 std::function<void()> plan_loader(Entries& entries, const std::string& name,
                                   const LoaderCore& core) {
   const std::string& json = entries.texts.at(object_entry(entries, name));
@@ -91,7 +106,7 @@ std::function<void()> plan_loader(Entries& entries, const std::string& name,
       [state, size = record.integer("global_batch"), &core] { core.progress->load(state, size); };
 }
 
-/// Checks that the checkpoint fits the object, and returns the step that restores it.
+/// Checks that the checkpoint fits the object, and returns the function that restores it.
 std::function<void()> plan_object(Entries& entries, const std::string& name,
                                   const Stateful& object) {
   if (const auto* module = std::get_if<torch::nn::Module*>(&object)) {
@@ -104,6 +119,8 @@ std::function<void()> plan_object(Entries& entries, const std::string& name,
   return plan_loader(entries, name, std::get<LoaderBase*>(object)->core());
 }
 
+/// Returns the values that were saved beside the objects. An entry with a further '/' in its name
+/// is a part of a value that Python saved, and not a value itself.
 Values values_of(const Entries& entries) {
   Values values;
   const auto collect = [&](const auto& named) {
@@ -141,19 +158,21 @@ Values load_checkpoint(const std::filesystem::path& path, const Group& group,
   const Unobserved unobserved;
   check_objects("load_checkpoint", objects);
   Entries entries = read_together(group, path);
-  std::vector<std::function<void()>> steps;
+  std::vector<std::function<void()>> restores;
   Values values;
   std::vector<std::string> warnings;
   together(group, "load_checkpoint", [&] {
     for (const auto& [name, object] : objects) {
-      steps.push_back(plan_object(entries, name, object));
+      restores.push_back(plan_object(entries, name, object));
     }
     values = values_of(entries);
     warnings = changed_settings(entries);
   });
-  for (const auto& step : steps) {
-    step();
+  for (const auto& restore : restores) {
+    restore();
   }
+  // Warn last, so that a handler that turns warnings into exceptions cannot
+  // interrupt the restoring.
   for (const std::string& warning : warnings) {
     TORCH_WARN(warning);
   }

@@ -1,3 +1,5 @@
+// Converts between Entries and the byte strings of an entry file, and makes the ranks succeed
+// or fail together.
 #include "checkpoint/entries.h"
 
 #include <ATen/ops/empty.h>
@@ -12,6 +14,9 @@
 namespace samestep {
 namespace {
 
+/// Allocates the tensor that an entry is read into. The head comes from a file whose checksum has
+/// not been verified yet, so the shape must be shown to match the byte count. Otherwise a damaged
+/// file could cause a huge allocation, or a write past the tensor's end.
 at::Tensor room_for_tensor(const EntryHead& head) {
   static const auto dtypes = [] {
     std::map<std::string, at::ScalarType> known;
@@ -24,6 +29,7 @@ at::Tensor room_for_tensor(const EntryHead& head) {
   }();
   const auto dtype = dtypes.find(head.type);
   require(dtype != dtypes.end(), "this torch has no dtype {}", printable(head.type.substr(0, 40)));
+  // Count a size of 0 as 1 here, so that it cannot hide an overflow among the other sizes.
   auto span = static_cast<int64_t>(c10::elementSize(dtype->second));
   bool fits = true;
   for (const int64_t size : head.shape) {
@@ -35,6 +41,8 @@ at::Tensor room_for_tensor(const EntryHead& head) {
   return at::empty(head.shape, dtype->second);
 }
 
+/// Writes the file. Tensors are copied to the CPU one at a time, so that a model on a GPU never
+/// needs a whole second copy in host memory.
 void write_entries(const std::filesystem::path& path, const Entries& entries) {
   EntryWriter writer(path, entries.texts.size() + entries.tensors.size() + 1);
   const auto add_text = [&](const std::string& name, const std::string& json) {
@@ -64,7 +72,8 @@ void write_entries(const std::filesystem::path& path, const Entries& entries) {
 void write_together(const Group& group, const std::filesystem::path& path,
                     const std::function<Entries()>& collect) {
   const Unobserved unobserved;
-  // The ranks meet before the file is touched, so that a call on one rank alone replaces nothing.
+  // Check that every rank is in this call before touching the file. A call that only rank 0 makes
+  // then fails without having replaced the earlier checkpoint.
   agree(group, "save_checkpoint");
   together(group, "save_checkpoint", [&] {
     if (group.rank() == 0) {
@@ -78,7 +87,8 @@ Entries read_together(const Group& group, const std::filesystem::path& path) {
   Entries entries;
   uint64_t checksum = 0;
   together(group, "load_checkpoint", [&] {
-    std::error_code unreadable;  // read_entries() reports it.
+    // An error is ignored here, because read_entries() reports an unreadable file with its remedy.
+    std::error_code unreadable;
     const auto bytes = static_cast<int64_t>(std::filesystem::file_size(path, unreadable));
     require_memory("load_checkpoint", unreadable ? 0 : bytes, 1, "Load it on a larger machine.");
     checksum = read_entries(path, [&](const EntryHead& head) -> void* {
@@ -88,6 +98,8 @@ Entries read_together(const Group& group, const std::filesystem::path& path) {
       return (entries.tensors[head.name] = room_for_tensor(head)).data_ptr();
     });
   });
+  // One path can name different files on different machines, and the ranks would then resume
+  // from different checkpoints.
   agree(group, "load_checkpoint", Record().add("the file's checksum", hex(checksum)),
         "Load one file, from a folder that all ranks share.");
   return entries;

@@ -1,4 +1,5 @@
-// A checkpoint's contents, and how the ranks write and read them together.
+// Holds a checkpoint's contents in memory, and lets the ranks write and read them together. The C++
+// and the Python checkpoints both use it.
 #pragma once
 
 #include <filesystem>
@@ -10,12 +11,12 @@
 
 namespace samestep {
 
-/// docs/formats.md gives the names of the entries.
+/// A checkpoint's JSON texts and tensors, by name. docs/formats.md gives the names.
 struct Entries {
   std::map<std::string, std::string> texts;
   std::map<std::string, at::Tensor> tensors;
-  /// This run's settings, on which the bits depend. A save writes them as the entry "run", and a
-  /// load compares them with that entry.
+  /// The settings of this run on which the bits depend. A save writes them as the entry "run", and
+  /// a load compares them with that entry.
   Record settings = platform();
 };
 
@@ -24,7 +25,8 @@ struct Entries {
 void write_together(const Group& group, const std::filesystem::path& path,
                     const std::function<Entries()>& collect);
 
-/// Collective. Every rank reads the file. All throw if one cannot, or if they see different files.
+/// Collective. Every rank reads the file, and gets its tensors on the CPU. All ranks throw if one
+/// of them cannot read it, or if they see different files.
 Entries read_together(const Group& group, const std::filesystem::path& path);
 
 }  // namespace samestep

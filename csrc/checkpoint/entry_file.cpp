@@ -1,3 +1,5 @@
+// Implements the entry file: a writer that replaces the old file atomically, and a reader that
+// trusts no length in the file.
 #include "checkpoint/entry_file.h"
 
 #include <fcntl.h>
@@ -23,11 +25,14 @@ constexpr uint64_t kMaxDimensions = 64;
                   code);
 }
 
+/// Reads a file from start to end, and keeps a checksum of what it has read. Reading past the end
+/// throws std::invalid_argument with a reason, which read_entries() turns into a whole message.
 class Reader {
  public:
   explicit Reader(const std::filesystem::path& path) {
     std::error_code error;
-    // First, since opening a pipe would block.
+    // Check that the path is a regular file before opening it, because opening a pipe would block.
+    // file_size() reports an error for anything else.
     static_cast<void>(std::filesystem::file_size(path, error));
     if (!error) {
       in_.open(path, std::ios::binary | std::ios::ate);
@@ -55,6 +60,8 @@ class Reader {
     return value;
   }
 
+  /// Reads a length or a count, and checks it against the bytes that are left. A damaged one could
+  /// otherwise cause a huge allocation.
   uint64_t length() {
     const uint64_t value = number();
     require(value <= left_, "it is cut off, or a length in it is wrong");
@@ -73,6 +80,7 @@ class Reader {
   Hasher checksum_;
 };
 
+/// Reads everything after the version, verifies the checksum, and returns it.
 uint64_t read_body(Reader& in, const std::function<void*(const EntryHead&)>& room_for) {
   std::set<std::string> names;
   for (uint64_t count = in.length(); count > 0; --count) {
@@ -111,13 +119,18 @@ EntryWriter::~EntryWriter() {
   }
 }
 
-// One fixed name, so that kills leave at most one stray file. The lock keeps two jobs out of it.
+// The partial file always has the same name, so that killed saves leave at most one stray file
+// behind. Two processes could therefore open it at once, which is why it is locked.
 void EntryWriter::lock_partial() {
-  std::error_code ignored;  // open() reports it.
+  std::error_code ignored;  // If the folder cannot be made, open() fails and reports that.
   std::filesystem::create_directories(path_.parent_path(), ignored);
   descriptor_ = open(partial_.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
   check(descriptor_ >= 0);
+  // Only a lock that somebody else holds is an error. On a file system without locks, the save
+  // goes ahead unprotected.
   const bool taken = flock(descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+  // Between open() and flock(), another writer may have renamed this file to `path_`. Check that it
+  // still has the partial name, or truncating it would destroy a finished checkpoint.
   struct stat opened{};
   struct stat named{};
   if (taken || fstat(descriptor_, &opened) != 0 || stat(partial_.c_str(), &named) != 0 ||
@@ -151,7 +164,8 @@ void EntryWriter::commit() {
   check(fsync(descriptor_) == 0);
   check(rename(partial_.c_str(), path_.c_str()) == 0);
   owns_partial_ = false;
-  // So that the rename survives a power cut, where the file system can promise that.
+  // Sync the folder too, so that the rename survives a power cut. A failure is ignored, because not
+  // every file system can do this and the checkpoint has already been replaced.
   const std::filesystem::path parent = path_.has_parent_path() ? path_.parent_path() : ".";
   if (const int folder = open(parent.c_str(), O_RDONLY | O_CLOEXEC); folder >= 0) {
     fsync(folder);
@@ -196,12 +210,12 @@ void EntryWriter::check(bool succeeded) const {
 uint64_t read_entries(const std::filesystem::path& path,
                       const std::function<void*(const EntryHead&)>& room_for) {
   Reader in(path);
+  // A file that ends within the magic bytes passes this check, and is reported below as cut off.
   const std::string start = in.string(std::min<uint64_t>(in.left(), kMagic.size()));
-  require(
-      kMagic.starts_with(start),
-      "load_checkpoint: {} is no samestep checkpoint, or its start is damaged. Load a file that "
-      "save_checkpoint wrote; torch.load reads those of torch.save.",
-      path.string());
+  require(kMagic.starts_with(start),
+          "load_checkpoint: {} is no samestep checkpoint, or its start is damaged. Load a "
+          "file that save_checkpoint wrote; torch.load reads those of torch.save.",
+          path.string());
   uint64_t version = 0;
   try {
     version = in.number();

@@ -1,5 +1,5 @@
-// The container behind checkpoints: named byte strings, a version and a checksum. docs/formats.md
-// gives the layout.
+// Writes and reads the file format of checkpoints: named byte strings with a version and a
+// checksum. It knows nothing of torch. docs/formats.md gives the layout.
 #pragma once
 
 #include <filesystem>
@@ -12,43 +12,63 @@
 
 namespace samestep {
 
+/// Describes one entry. In the file, the entry's bytes follow it.
 struct EntryHead {
   std::string name;
-  /// "json", or a tensor's dtype.
+  /// "json" for a text, or the name of a tensor's dtype.
   std::string type;
   std::vector<int64_t> shape;
   uint64_t bytes = 0;
 };
 
-/// Writes beside `path`, and replaces it only in commit(). Throws FileError.
+/// Writes an entry file to `path` + ".partial", and renames that to `path` in commit(). So `path`
+/// never holds half a file. Any call that the operating system refuses throws FileError.
 class EntryWriter {
  public:
+  /// Begins a file. The caller must then call add() exactly `entries` times.
   EntryWriter(std::filesystem::path path, uint64_t entries);
+
+  /// Removes the partial file, unless it was committed.
   ~EntryWriter();
   EntryWriter(const EntryWriter&) = delete;
   EntryWriter& operator=(const EntryWriter&) = delete;
 
+  /// Appends an entry whose `head.bytes` bytes are at `data`. Throws std::invalid_argument if its
+  /// shape has more dimensions than a reader accepts.
   void add(const EntryHead& head, const void* data);
+
+  /// Appends the checksum, waits until the file is on disk, and replaces `path` with it.
   void commit();
 
  private:
+  /// Opens, locks and empties the partial file. Throws FileError if another process is writing it.
   void lock_partial();
+
+  /// Adds bytes to the checksum and the file. Small pieces are buffered, and large ones are written
+  /// directly to spare a copy.
   void put(const void* data, size_t size);
   void put(uint64_t number) { put(&number, sizeof number); }
   void write_out(const void* data, size_t size);
+
+  /// Throws a FileError for the current errno unless `succeeded`.
   void check(bool succeeded) const;
 
   std::filesystem::path path_;
   std::filesystem::path partial_;
   int descriptor_ = -1;
+  /// Whether the partial file is this writer's to remove, which it is from locking to renaming.
   bool owns_partial_ = false;
   std::string buffer_;
   Hasher checksum_;
 };
 
-/// Reads each entry into the memory that `room_for` gives, and returns the file's checksum. No head
-/// claims more bytes than the file has. Damage throws std::invalid_argument; `room_for` may throw
-/// one too, with a reason alone.
+/// Reads each entry into the memory that `room_for` returns for its head, and returns the file's
+/// checksum. No head claims more bytes than the file has left, but nothing else in it has been
+/// verified when `room_for` sees it.
+///
+/// Throws FileError if the file cannot be opened, and std::invalid_argument if it is damaged, is no
+/// checkpoint or has another version. `room_for` may throw std::invalid_argument with just a
+/// reason, which becomes part of the message about a damaged file.
 uint64_t read_entries(const std::filesystem::path& path,
                       const std::function<void*(const EntryHead&)>& room_for);
 

@@ -1,3 +1,5 @@
+// Encodes C++ values as checkpoint entries. docs/formats.md describes the JSON, which C++
+// and Python share.
 #include "checkpoint/fields.h"
 
 #include <charconv>
@@ -8,6 +10,7 @@
 namespace samestep {
 namespace {
 
+/// Returns the value that a JSON entry stands for, or nothing if Value has no type for it.
 std::optional<Value> decode(const Record& record, const Entries& entries) {
   if (record.has("bool")) {
     return record.integer("bool") != 0;
@@ -66,8 +69,8 @@ Value get_value(const Entries& entries, const std::string& name) {
   }
   if (!value) {
     fail(
-        "load_checkpoint: C++ reads numbers, strings and tensors; {} is none of those. Load the "
-        "checkpoint in Python.",
+        "load_checkpoint: C++ reads numbers, strings and tensors; {} is none of those. "
+        "Load the checkpoint in Python.",
         printable(name));
   }
   return *value;
@@ -81,7 +84,9 @@ void Fields::operator()(const std::string& name, at::Tensor& tensor) {
   if (!defined) {
     return;
   }
+  // The file holds only dense tensors, so a sparse one is stored dense and converted back.
   at::Tensor dense = saving_ && sparse ? tensor.to_dense() : tensor;
+  // Name the template explicitly, because overload resolution would choose this function again.
   this->operator()<at::Tensor>(name, dense);
   if (!saving_) {
     tensor = (sparse ? dense.to_sparse(1) : dense).to(parameter_.device());
@@ -95,7 +100,9 @@ void Fields::like_parameter(const std::string& name, at::Tensor& tensor) {
   }
   check(describe(tensor) == describe(parameter_), name,
         text("is {}, and its parameter is {}", describe(tensor), describe(parameter_)));
-  // With the strides that the optimizer gave it, since they decide which kernels run.
+  // The file stores tensors in row-major layout, but the optimizer made this one with its
+  // parameter's strides. Restore those, because strides decide which kernels run, and so can
+  // change the bits.
   if (!tensor.is_sparse() && parameter_.is_non_overlapping_and_dense()) {
     tensor = tensor.new_empty_strided(parameter_.sizes(), parameter_.strides()).copy_(tensor);
   }

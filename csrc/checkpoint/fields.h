@@ -1,4 +1,4 @@
-// Named values and tensors under one prefix of a checkpoint's entries.
+// Stores C++ values and the fields of structs as a checkpoint's entries, and reads them back.
 #pragma once
 
 #include <samestep/train/checkpoint.h>
@@ -9,22 +9,32 @@
 
 namespace samestep {
 
+/// Stores a tensor as a tensor entry, and any other value as JSON in the form that Python reads.
 void put_value(Entries& entries, const std::string& name, const Value& value);
 
-/// Throws std::invalid_argument if it is missing, or is of a kind that only Python has.
+/// Returns the value of the entry `name`. Throws std::invalid_argument if it is missing, or is of a
+/// kind that only Python can read.
 Value get_value(const Entries& entries, const std::string& name);
 
-/// Moves the fields of a struct to or from entries, so that one list of them serves both ways.
+/// Saves or loads the fields of a struct under one prefix. `fields(name, value)` stores the value
+/// when saving, and overwrites it when loading. So one list of a struct's fields serves both
+/// directions, and they cannot drift apart. Loading throws std::invalid_argument if a field is
+/// missing or does not fit.
 class Fields {
  public:
   Fields(Entries& entries, std::string prefix, bool saving)
       : entries_(entries), prefix_(std::move(prefix)), saving_(saving) {}
 
   bool saving() const { return saving_; }
+
+  /// Returns the fields one level down, whose entries start with `name` and a '/'.
   Fields under(const std::string& name) const { return {entries_, prefix_ + name + "/", saving_}; }
-  /// Loaded tensors go to this parameter's device.
+
+  /// Names the parameter that the tensors among these fields belong to. Loaded tensors go to its
+  /// device, so this must be called before any is loaded.
   void belong_to(at::Tensor parameter) { parameter_ = std::move(parameter); }
 
+  /// Transfers a value of one of the types in Value.
   template <typename Plain>
   void operator()(const std::string& name, Plain& value) {
     if (saving_) {
@@ -37,11 +47,14 @@ class Fields {
     value = *typed;
   }
 
-  /// An undefined tensor is left out.
+  /// Transfers a tensor that may be undefined or sparse. An undefined one is only recorded as
+  /// absent, and loading it leaves `tensor` as it is.
   void operator()(const std::string& name, at::Tensor& tensor);
-  /// For a tensor that has its parameter's shape.
+
+  /// Transfers a tensor that must have its parameter's dtype and shape, such as a momentum buffer.
   void like_parameter(const std::string& name, at::Tensor& tensor);
 
+  /// Transfers whether there is a value, and then the value if there is one.
   template <typename Inner>
   void operator()(const std::string& name, std::optional<Inner>& value) {
     bool present = value.has_value();
@@ -52,12 +65,14 @@ class Fields {
     }
   }
 
+  /// Transfers a pair, such as Adam's betas.
   void operator()(const std::string& name, std::tuple<double, double>& pair) {
     (*this)(name + "/0", std::get<0>(pair));
     (*this)(name + "/1", std::get<1>(pair));
   }
 
-  /// For a vector or a deque of tensors.
+  /// Transfers a vector or a deque of tensors. The size is limited, so that a wrong one in a file
+  /// cannot cause a huge allocation.
   template <std::ranges::range List>
     requires std::is_same_v<typename List::value_type, at::Tensor>
   void operator()(const std::string& name, List& tensors) {
@@ -70,7 +85,8 @@ class Fields {
     }
   }
 
-  /// Saves the value, or throws unless the saved one equals it.
+  /// Handles a value that a load cannot change, such as the number of parameters. Saving stores
+  /// `own`, and loading throws unless the saved value equals it.
   template <typename Plain>
   void expect(const std::string& name, const Plain& own) {
     Plain saved = own;
@@ -80,6 +96,7 @@ class Fields {
     }
   }
 
+  /// Throws std::invalid_argument unless `fits`. `problem` completes a sentence about the field.
   void check(bool fits, const std::string& name, const std::string& problem) const;
 
  private:
@@ -89,7 +106,9 @@ class Fields {
   at::Tensor parameter_;
 };
 
-/// Saves the optimizer; or checks the entries, and returns the step that puts them in place.
+/// When saving, stores the optimizer's options and its data for each parameter. When loading, only
+/// reads and checks them, and returns the function that writes them into the optimizer. Throws
+/// std::invalid_argument if they do not fit, or if the optimizer is not one of LibTorch's own.
 std::function<void()> transfer_optimizer(Fields fields, torch::optim::Optimizer& optimizer);
 
 }  // namespace samestep

@@ -1,3 +1,4 @@
+// Compares a checkpoint's names, shapes and settings with this run's, and words the errors.
 #include "checkpoint/fit.h"
 
 #include "base/error.h"
@@ -26,7 +27,7 @@ std::string object_entry(const Entries& entries, const std::string& name) {
 }
 
 void check_module(const std::string& name, const Forms& saved, const Forms& own) {
-  // For each part, its form in the checkpoint and in the module.
+  // This maps each part to its form in the checkpoint and its form in the module.
   std::map<std::string, std::pair<std::optional<std::string>, std::optional<std::string>>> parts;
   for (const auto& [part, form] : saved) {
     parts[part].first = form;
@@ -37,6 +38,7 @@ void check_module(const std::string& name, const Forms& saved, const Forms& own)
   const auto shown = [](const auto& form) {
     return form == "" ? "present" : form.value_or("missing");
   };
+  // Go through both lists, because a part may be missing from either.
   for (const Forms* side : {&own, &saved}) {
     for (const auto& [part, form] : *side) {
       const auto& [theirs, ours] = parts.at(part);
@@ -50,8 +52,9 @@ void check_module(const std::string& name, const Forms& saved, const Forms& own)
 
 void note_loader(Entries& entries, const std::string& name, const ShardRules& rules) {
   entries.settings.add(name + ".batch_size", rules.batch_positions());
-  // The positions of lanes count batches, so the field above is always 1 for them. Their real batch
-  // size has a field of its own, lest every checkpoint without that field seem to differ.
+  // With lanes, a position is a whole batch, so the field above is always 1 and cannot show a
+  // changed batch size. The real size gets a field of its own: putting it in the field above would
+  // give a false warning for every checkpoint that has 1 there.
   if (rules.lanes > 0) {
     entries.settings.add(name + ".lane_batch_size", rules.batch_size);
   }

@@ -1,5 +1,6 @@
-// Whether a checkpoint fits the objects that it is loaded into, for both languages. What does not
-// fit throws std::invalid_argument. What fits but may change the bits gives a warning.
+// Checks whether a checkpoint fits the objects that it is loaded into, for both C++ and
+// Python. What does not fit throws std::invalid_argument. What fits but may change the bits
+// gives a warning.
 #pragma once
 
 #include "checkpoint/entries.h"
@@ -7,27 +8,31 @@
 
 namespace samestep {
 
-/// Throws, in the name of `who`, unless `name` can name an object or a value.
+/// Throws unless `name` can name an object or a value. It must not be empty or contain '/', which
+/// separates the levels of an entry's name. `who` names the caller in the error.
 void check_name(std::string_view who, const std::string& name);
 
-/// The name of the object's entry. Throws if the checkpoint has no such object.
+/// Returns the name of the entry for the object `name`. If the checkpoint has no such object, it
+/// throws an error that lists the objects that it has.
 std::string object_entry(const Entries& entries, const std::string& name);
 
-/// The parts of a module, each with its form, such as its shape, in words. An empty form stands for
-/// a part that takes any.
+/// The parts of a module, such as its parameters, each as a name and a form. A form is a text that
+/// must match for the part to load, such as its shape. A part of the module whose form is empty
+/// accepts any saved form.
 using Forms = std::vector<std::tuple<std::string, std::string>>;
 
 /// Throws unless the module `name` has the same parts, of the same forms, as the saved one.
 void check_module(const std::string& name, const Forms& saved, const Forms& own);
 
-/// Adds the batch size of the loader `name` to this run's settings.
+/// Adds the batch size of the loader `name` to this run's settings, so that a save records it and a
+/// load compares it.
 void note_loader(Entries& entries, const std::string& name, const ShardRules& rules);
 
-/// The entry that saves a loader's state, which is JSON, and its global batch.
+/// Returns the text of a loader's entry, from its state as JSON and its global batch.
 std::string loader_text(const std::string& state, int64_t global_batch);
 
-/// A warning for each of this run's settings that the checkpoint records differently. A setting
-/// that an older checkpoint does not record gives none.
+/// Returns a warning for each of this run's settings that the checkpoint records differently. A
+/// setting that the checkpoint does not record gives none.
 std::vector<std::string> changed_settings(const Entries& entries);
 
 }  // namespace samestep

@@ -1,5 +1,6 @@
-// LibTorch's optimizers serialize only through archives, whose loader can run code from a file. So
-// their fields are listed here.
+// Saves and restores LibTorch's six optimizers. Their own serialization goes through archives,
+// whose loader can execute code from the file, so this file lists their fields instead. Each list()
+// names the fields of one optimizer's options, or of its data for one parameter.
 #include <torch/optim/adagrad.h>
 #include <torch/optim/adam.h>
 #include <torch/optim/adamw.h>
@@ -26,6 +27,7 @@ void list(Fields& field, optim::SGDParamState& state) {
   field.like_parameter("momentum_buffer", state.momentum_buffer());
 }
 
+/// Lists the options of Adam and of AdamW, which are unrelated types with the same fields.
 template <typename Options>
   requires requires(Options options) { options.amsgrad(); }
 void list(Fields& field, Options& options) {
@@ -35,6 +37,7 @@ void list(Fields& field, Options& options) {
   field("amsgrad", options.amsgrad());
 }
 
+/// Lists what Adam and AdamW keep for one parameter.
 template <typename State>
   requires requires(State state) { state.exp_avg(); }
 void list(Fields& field, State& state) {
@@ -94,6 +97,8 @@ void list(Fields& field, optim::LBFGSParamState& state) {
   field("al", state.al());
 }
 
+/// Does the work of transfer_optimizer() for one type of optimizer. It loads into copies, so the
+/// optimizer stays unchanged until the returned function is called.
 template <typename Options, typename State>
 std::function<void()> transfer(Fields& fields, optim::Optimizer& optimizer,
                                const std::string& kind) {
@@ -108,13 +113,16 @@ std::function<void()> transfer(Fields& fields, optim::Optimizer& optimizer,
     of_group("lr", options.lr());
     list(of_group, options);
     for (size_t i = 0; i < group.params().size(); ++i) {
-      void* const key = group.params()[i].unsafeGetTensorImpl();
-      const auto known = optimizer.state().find(key);
+      // LibTorch finds a parameter's data by its address, which differs between processes. The
+      // entries therefore name the parameter by its number.
+      void* const address = group.params()[i].unsafeGetTensorImpl();
+      const auto known = optimizer.state().find(address);
       Fields of_state = of_group.under(std::to_string(i));
       bool present = known != optimizer.state().end();
       of_state("present", present);
       if (present) {
-        states.emplace_back(key, fields.saving() ? static_cast<State&>(*known->second) : State());
+        states.emplace_back(address,
+                            fields.saving() ? static_cast<State&>(*known->second) : State());
         of_state.belong_to(group.params()[i]);
         list(of_state, states.back().second);
       }
@@ -125,8 +133,8 @@ std::function<void()> transfer(Fields& fields, optim::Optimizer& optimizer,
       static_cast<Options&>(optimizer.param_groups()[i].options()) = all_options[i];
     }
     optimizer.state().clear();
-    for (const auto& [key, state] : states) {
-      optimizer.state()[key] = std::make_unique<State>(state);
+    for (const auto& [address, state] : states) {
+      optimizer.state()[address] = std::make_unique<State>(state);
     }
   };
 }
@@ -134,7 +142,8 @@ std::function<void()> transfer(Fields& fields, optim::Optimizer& optimizer,
 }  // namespace
 
 std::function<void()> transfer_optimizer(Fields fields, optim::Optimizer& optimizer) {
-  // Exact types: a subclass may keep state that would be lost.
+  // Compare the exact type instead of using dynamic_cast. A subclass may have fields of its own,
+  // which the checkpoint would silently lose.
   const std::type_info& type = typeid(optimizer);
   if (type == typeid(optim::SGD)) {
     return transfer<optim::SGDOptions, optim::SGDParamState>(fields, optimizer, "SGD");
@@ -152,8 +161,8 @@ std::function<void()> transfer_optimizer(Fields fields, optim::Optimizer& optimi
     return transfer<optim::RMSpropOptions, optim::RMSpropParamState>(fields, optimizer, "RMSprop");
   }
   require(type == typeid(optim::LBFGS),
-          "samestep: a checkpoint holds LibTorch's own optimizers; got {}. Pass its tensors as "
-          "named values.",
+          "samestep: a checkpoint holds LibTorch's own optimizers; got {}. "
+          "Pass its tensors as named values.",
           c10::demangle(type.name()));
   return transfer<optim::LBFGSOptions, optim::LBFGSParamState>(fields, optimizer, "LBFGS");
 }

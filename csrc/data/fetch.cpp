@@ -1,3 +1,5 @@
+// Implements fetch_keyed(), and the functions through which a dataset reaches the key of the sample
+// that it is making.
 #include "data/fetch.h"
 
 #include <ATen/CPUGeneratorImpl.h>
@@ -13,8 +15,12 @@ namespace samestep {
 namespace {
 
 class KeyedRequest;
+
+/// The request that this thread is fetching, or null.
 thread_local KeyedRequest* current = nullptr;
 
+/// Tracks which sample of a job is being fetched, and is this thread's `current` request while it
+/// lives. It restores the previous one at its end, so a dataset may itself use a prepared loader.
 class KeyedRequest final : public detail::Request {
  public:
   explicit KeyedRequest(const Job& job) : job_(job), outer_(std::exchange(current, this)) {}
@@ -39,7 +45,8 @@ class KeyedRequest final : public detail::Request {
                        : sample_key(job_.seed, job_.epoch, job_.position, sample_, job_.batched);
   }
 
-  /// Seeded on first use, so a dataset that draws nothing pays nothing.
+  /// Returns the generator for the current key. It is seeded only when first asked for, so a
+  /// dataset that draws nothing does not pay for seeding at every sample.
   at::Generator generator() {
     if (!generator_.defined()) {
       generator_ = at::detail::createCPUGenerator();
@@ -50,6 +57,7 @@ class KeyedRequest final : public detail::Request {
     return generator_;
   }
 
+  /// Returns an error that names the sample or the batch that was being fetched.
   DatasetError error(std::string_view what) const {
     const int64_t position = job_.position + (job_.batched ? 0 : std::max<int64_t>(sample_, 0));
     const std::string subject =
@@ -63,6 +71,7 @@ class KeyedRequest final : public detail::Request {
  private:
   const Job& job_;
   KeyedRequest* outer_;
+  /// The current sample's number in the batch, or -1 during work on the whole batch.
   int64_t sample_ = -1;
   bool seeded_ = false;
   at::Generator generator_;

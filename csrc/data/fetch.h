@@ -1,19 +1,25 @@
-// Fetches one batch under its keys.
+// Fetches one batch so that its contents do not depend on the rank or the thread that
+// does the work.
 #pragma once
 
 #include <samestep/data/loader_base.h>
 
 namespace samestep {
 
+/// One batch to fetch: its dataset indices, and everything that its keys are derived from.
 struct Job {
   uint64_t seed = 0;
   int64_t epoch = 0;
+  /// The position at which the batch starts.
   int64_t position = 0;
+  /// Whether the batch comes from an order of batches, so that all its samples share one position.
   bool batched = false;
   std::vector<int64_t> indices;
 };
 
-/// Runs on one intra-op thread, wherever it is called. Throws DatasetError.
+/// Fetches the job's batch on the calling thread, with sample_generator() following the keys. It
+/// uses one intra-op thread, because the thread count changes the bits of CPU kernels. Whatever the
+/// dataset throws is nested in a DatasetError.
 detail::AnyBatch fetch_keyed(detail::Source& source, const Job& job);
 
 }  // namespace samestep

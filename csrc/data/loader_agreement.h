@@ -1,5 +1,6 @@
-// What the ranks of a prepared loader must agree on. prepare() makes both calls in each language:
-// the second needs an order, and the order needs the seed that the first settles.
+// Checks that all ranks prepare the same loader; otherwise they would silently repeat or skip
+// samples. prepare() makes both calls, in C++ and in Python. They are separate because the second
+// compares the order, and the order cannot be read until the first has settled the seed.
 #pragma once
 
 #include <samestep/data/state.h>
@@ -9,8 +10,10 @@
 
 namespace samestep {
 
-/// Collective. Returns rank 0's seed. The seeds must be equal only where they are explicit.
-/// `fields` holds further options that must be equal.
+/// Collective. Throws std::invalid_argument on all ranks unless they have the same `rules`, apart
+/// from the rank, and the same `fields`, which hold any further options. Returns rank 0's seed for
+/// all to use. Seeds are compared only if the caller chose them, because default seeds may well
+/// differ between processes.
 inline uint64_t agree_on_options(const ShardRules& rules, const Group& group, uint64_t seed,
                                  bool explicit_seed, Record fields) {
   fields.add("seed", explicit_seed ? std::to_string(seed) : "");
@@ -21,8 +24,9 @@ inline uint64_t agree_on_options(const ShardRules& rules, const Group& group, ui
                            std::to_string(seed))[0]);
 }
 
-/// Collective. `sample` is a digest of how the epoch starts. It is compared besides the state,
-/// because a sampler or a stream of the caller's own may depend on more than its state admits.
+/// Collective. Throws std::invalid_argument on all ranks unless they have the same order and
+/// cursor. `sample` is a digest of how the epoch starts. It is compared as well as the state,
+/// because a user's own sampler or stream may depend on something that the state does not record.
 inline void agree_on_order(const Group& group, const State& state, const std::string& sample) {
   Record fields;
   fields.add("size", state.size).add("order", state.order);

@@ -1,3 +1,4 @@
+// Implements LoaderBase by passing each call on to the part of LoaderCore that does the work.
 #include "base/error.h"
 #include "data/loader_core.h"
 #include "distributed/agreement.h"

@@ -1,3 +1,5 @@
+// Builds a prepared loader: it checks the options, settles the seed among the ranks, and connects
+// the loader to its sampler.
 #include "data/loader_core.h"
 
 #include "base/error.h"
@@ -8,17 +10,19 @@
 namespace samestep {
 namespace {
 
+/// Returns the sampler that the options ask for, after checking that it fits the dataset.
 OrderSampler sampler_of(std::optional<size_t> dataset_size, const PrepareOptions& options) {
   require(dataset_size || options.sampler,
-          "prepare: the dataset must know its size, and does not. Implement size(), or pass a "
-          ".sampler.");
+          "prepare: the dataset must know its size, and does not. "
+          "Implement size(), or pass a .sampler.");
+  // A size above kMaxSize is capped just past that limit, so that the cast cannot overflow and an
+  // order of that size is still refused.
   const auto size =
       static_cast<int64_t>(std::min<size_t>(dataset_size.value_or(kMaxSize), kMaxSize + 1));
-  require(
-      options.order == "torch" || options.shuffle,
-      R"(prepare: .order belongs to .shuffle; got "{}" without it. Pass .shuffle = true, or give )"
-      "the order to the sampler.",
-      printable(options.order));
+  require(options.order == "torch" || options.shuffle,
+          R"(prepare: .order belongs to .shuffle; got "{}" without it. )"
+          "Pass .shuffle = true, or give the order to the sampler.",
+          printable(options.order));
   if (!options.sampler) {
     return OrderSampler(options.shuffle ? random_order(size, {.order = options.order})
                                         : sequential_order(size));
@@ -58,6 +62,8 @@ LoaderCore::LoaderCore(std::unique_ptr<detail::Source> source, std::optional<siz
   progress->seek(steering.start, info().size, steering.epoch);
   std::erase_if(steering.followers, [](const auto& other) { return other.progress.expired(); });
   steering.followers.push_back({.progress = progress, .takes_seed = !options.seed});
+  // An order of the user's own may differ between ranks although its name, size and digest agree,
+  // so the ranks also compare its first indices.
   if (group.size() > 1) {
     const auto first = reader(seed, steering.epoch)->read(0, std::min<int64_t>(info().size, 64));
     agree_on_order(group, progress->state(identity_of(info())),

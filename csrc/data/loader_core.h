@@ -1,4 +1,4 @@
-// What a prepared loader and its passes share.
+// Holds everything that a prepared C++ loader consists of.
 #pragma once
 
 #include "data/metrics.h"
@@ -9,19 +9,29 @@
 
 namespace samestep {
 
+/// The object behind a LoaderBase. The loader's copies and its passes share it, so a pass stays
+/// valid even if the loader that began it is destroyed.
 struct LoaderCore {
   /// Collective. Throws std::invalid_argument on all ranks if their options or orders differ.
   LoaderCore(std::unique_ptr<detail::Source> source, std::optional<size_t> dataset_size,
              Group ranks, const PrepareOptions& options);
 
   const OrderInfo& info() const { return sampler.order()->info(); }
+
+  /// Returns a reader for that seed and epoch. The last one is kept, so that several passes over
+  /// one epoch shuffle it only once.
   std::shared_ptr<EpochReader> reader(uint64_t seed, int64_t epoch) {
     return EpochReader::reuse(reader_, sampler.order(), seed, epoch);
   }
-  /// The job that fetches `count` positions of the reader's epoch.
+
+  /// Returns the job that fetches `count` positions of the reader's epoch.
   Job job(EpochReader& from, int64_t position, int64_t count) const;
-  /// The same for a request to see positions again, which it checks in the name of `who`.
+
+  /// Returns the job for batch_at() or indices_at(), after checking their arguments. `who` names
+  /// the caller in errors.
   Job replay(std::string_view who, int64_t epoch, int64_t position, std::optional<int64_t> count);
+
+  /// Moves the batch's tensors to the group's device.
   void to_device(const detail::AnyBatch& batch) const;
 
   Group group;
@@ -29,16 +39,18 @@ struct LoaderCore {
   ShardRules rules;
   /// The layout of plain iteration.
   Layout layout;
-  /// The sampler holds it too, so that its set_epoch() and seek() can steer the loader.
+  /// The seed and the cursor. The sampler has a weak pointer to it, through which its set_epoch(),
+  /// seek() and load() move the loader.
   std::shared_ptr<Progress> progress;
   Workers workers;
+  /// What was handed out last, from which gather_for_metrics() knows the padding.
   Handed last;
 
  private:
   std::shared_ptr<EpochReader> reader_;
 };
 
-/// Begins a pass of steps, or else of plain batches.
+/// Begins a pass with that layout. `steps` tells a pass of steps() from one of plain iteration.
 std::shared_ptr<detail::Pass> make_pass(std::shared_ptr<LoaderCore> core, const Layout& layout,
                                         bool steps);
 

@@ -1,3 +1,4 @@
+// Works out which rows are padding, and checks that the ranks gather for the same step.
 #include "data/metrics.h"
 
 #include "base/error.h"
@@ -7,15 +8,17 @@ namespace samestep {
 
 std::vector<int64_t> rows_to_keep(const Handed& handed, const Group& group,
                                   const std::vector<int64_t>& rows, const std::string& form) {
-  // Before any collective, since a rank with fewer batches would not join the last one.
-  require(
-      handed.even || group.size() == 1,
-      "gather_for_metrics: all {} ranks must get equally many batches, and in this pass they do "
-      "not. Prepare the loader with even_batches on: its padding is dropped here.",
-      group.size());
+  // Check this before any collective. A rank with fewer batches would never join the gather for the
+  // last step, and the other ranks would wait for it until the timeout.
+  require(handed.even || group.size() == 1,
+          "gather_for_metrics: all {} ranks must get equally many batches, and in this pass "
+          "they do not. Prepare the loader with even_batches on: its padding is dropped here.",
+          group.size());
   std::vector<int64_t> kept;
   std::string problem;
   for (const int64_t count : rows) {
+    // A batch with no padding keeps all its rows, and one with only padding keeps none, so the rows
+    // need not match the samples. A scalar, given as -1, counts as one row.
     if (handed.real == handed.samples || handed.real == 0) {
       kept.push_back(handed.real < handed.samples ? 0 : std::max(count, -count));
       continue;
@@ -27,6 +30,8 @@ std::vector<int64_t> rows_to_keep(const Handed& handed, const Group& group,
     }
     kept.push_back(handed.real);
   }
+  // Usually only one rank has the partly padded batch. It sends its problem to the others instead
+  // of throwing at once, so that all ranks throw together and none is left waiting.
   Record fields;
   fields.add("epoch", handed.epoch).add("position", handed.position).add("the value's form", form);
   const std::vector<std::string> problems =

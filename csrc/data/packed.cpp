@@ -1,3 +1,4 @@
+// Implements the C++ dataset of packed rows on top of pack_rows().
 #include <ATen/ops/stack.h>
 #include <samestep/data/packed.h>
 

@@ -1,3 +1,4 @@
+// Writes the four columns of packed rows. PackedRows in samestep/data/packed.h defines them.
 #include "data/packed_rows.h"
 
 #include <ATen/Dispatch_v2.h>
@@ -31,12 +32,15 @@ std::vector<at::Tensor> pack_rows(const PackingPlan& plan, std::span<const int64
               "Pack data that does not change.",
               segment.document, segment.offset + segment.length);
       std::copy_n(ids + at, segment.length, labels + at);
+      // A segment's first token has no label, because it would be predicted from the last token
+      // of another document.
       labels[at] = kIgnored;
       std::iota(positions + at, positions + at + segment.length, 0);
       std::fill_n(segments + at, segment.length, ++number);
       at += segment.length;
     }
-    // Padding counts its positions as one more segment, which is how attention kernels see it.
+    // The padding's position_ids count from 0 like those of a segment. Attention kernels that find
+    // the segments from position_ids then keep the padding apart from the last document.
     std::fill(ids + at, ids + end, 0);
     std::fill(labels + at, labels + end, kIgnored);
     std::iota(positions + at, positions + end, 0);

@@ -1,3 +1,5 @@
+// Implements a pass over a prepared C++ loader: it has batches fetched ahead, hands them out in
+// sequence, and moves the cursor. order/progress.h describes the protocol that it follows.
 #include "base/error.h"
 #include "data/loader_core.h"
 #include "order/key.h"
@@ -7,6 +9,8 @@
 namespace samestep {
 namespace {
 
+/// A pass that keeps the workers ahead of the caller. It works in legs: when somebody else moves
+/// the cursor, it drops what was fetched ahead and plans again from there.
 class PrefetchingPass final : public detail::Pass {
  public:
   PrefetchingPass(std::shared_ptr<LoaderCore> core, const Layout& layout, bool steps)
@@ -16,6 +20,8 @@ class PrefetchingPass final : public detail::Pass {
 
   bool done() override {
     Progress& progress = *core_->progress;
+    // Even a leg that has handed out its last step asks for another. The cursor may have been moved
+    // back within the epoch during that step, and the pass must then follow it.
     while (!over_ && (next_ == length_ || !progress.owns(leg_.id))) {
       // A rank that has no batch in a short last step still reaches the epoch's end with the
       // others. If the cursor was moved under this leg, advance() changes nothing.
@@ -48,6 +54,8 @@ class PrefetchingPass final : public detail::Pass {
              .samples = samples,
              .key = make_key(Purpose::Step, leg_.seed, leg_.epoch, part.position)});
         handed.samples += samples;
+        // In an order of batches, `real` and `count` count batches and not samples. A batch there
+        // is either all padding or has none.
         handed.real += part.real == part.count ? samples : part.real;
       }
       trace(step);
@@ -55,7 +63,9 @@ class PrefetchingPass final : public detail::Pass {
         core_->to_device(batch);
       }
     } catch (...) {
-      start(core_->progress->follow(leg_.epoch));  // Another try gets the same step.
+      // Some of this step's tickets are used up, but the cursor has not moved. Start a new leg at
+      // the cursor, so that a caller who catches the error and tries again gets the same step.
+      start(core_->progress->follow(leg_.epoch));
       throw;
     }
     const int64_t end = plan_.end(next_++);
@@ -66,7 +76,8 @@ class PrefetchingPass final : public detail::Pass {
   }
 
  private:
-  /// Drops what was fetched ahead, and plans the rest of the epoch. Without a leg the pass is over.
+  /// Drops what was fetched ahead, and plans the rest of the epoch for `leg`. If there is no leg,
+  /// the pass is over.
   void start(const std::optional<Leg>& leg) {
     tickets_.clear();
     over_ = !leg;
@@ -79,9 +90,11 @@ class PrefetchingPass final : public detail::Pass {
     }
   }
 
+  /// Submits this rank's batches of the coming steps, until enough are waiting or the leg ends.
   void submit_ahead() {
     const SlotRange own = slots_of(plan_.layout().slots, plan_.layout().ranks, plan_.layout().rank);
-    // A whole step ahead at least, since the caller takes it at once.
+    // Keep two batches waiting for each worker, but at least this rank's share of a step, because
+    // take() needs all of those at once.
     const int64_t wanted = std::max(2 * core_->workers.threads(), own.end - own.begin);
     while (own.end > own.begin && submitted_ < length_ && std::ssize(tickets_) < wanted) {
       for (const Part& part : plan_.parts(submitted_)) {
@@ -91,6 +104,7 @@ class PrefetchingPass final : public detail::Pass {
     }
   }
 
+  /// Adds a digest of the step's batches to any trace that is open.
   void trace(const Step<detail::AnyBatch>& step) const {
     if (!recorder::active()) {
       return;
@@ -104,14 +118,19 @@ class PrefetchingPass final : public detail::Pass {
   }
 
   std::shared_ptr<LoaderCore> core_;
+  /// Whether this is a pass of steps() and not of plain iteration.
   bool steps_;
   Plan plan_;
   Leg leg_;
   std::shared_ptr<EpochReader> reader_;
+  /// The number of steps that this rank gets in the leg.
   int64_t length_ = 0;
+  /// How many of those steps have been handed out.
   int64_t next_ = 0;
+  /// How many of those steps have been submitted to the workers.
   int64_t submitted_ = 0;
   bool over_ = true;
+  /// The batches that were submitted and not yet handed out, in the sequence of their positions.
   std::deque<std::shared_ptr<Workers::Ticket>> tickets_;
 };
 

@@ -1,3 +1,4 @@
+// Implements the torch::data samplers: OrderSampler, WeightedSampler and BatchSamplerShard.
 #include <ATen/CPUGeneratorImpl.h>
 #include <samestep/data/batch_sampler_shard.h>
 #include <torch/serialize/input-archive.h>
@@ -13,6 +14,7 @@ namespace {
 
 constexpr const char* kArchiveKey = "samestep_state";
 
+/// Returns a shard's layout. Throws std::invalid_argument if the options are invalid.
 Layout layout_of(const ShardOptions& options, const OrderInfo& info) {
   return batch_layout("BatchSamplerShard", {.batch_size = options.batch_size,
                                             .ranks = options.num_processes,
@@ -35,10 +37,10 @@ OrderSampler::OrderSampler(std::shared_ptr<const Order> order, std::optional<uin
 
 void OrderSampler::reset(std::optional<size_t> new_size) {
   const auto dataset_size = static_cast<size_t>(order_->info().dataset_size);
-  require(
-      new_size.value_or(dataset_size) == dataset_size,
-      "reset: the size is part of the order; got {}, and the sampler's is {}. Make a new sampler.",
-      new_size.value_or(0), dataset_size);
+  require(new_size.value_or(dataset_size) == dataset_size,
+          "reset: the size is part of the order; got {}, and the sampler's is {}. "
+          "Make a new sampler.",
+          new_size.value_or(0), dataset_size);
   const std::scoped_lock lock(steering_->mutex);
   EpochReader::reuse(reader_, order_, steering_->seed, steering_->epoch);
   reading_ = {.begun = true, .position = steering_->start};
@@ -71,6 +73,8 @@ std::optional<std::vector<size_t>> OrderSampler::next(size_t batch_size) {
 
 void OrderSampler::save(torch::serialize::OutputArchive& archive) const {
   const std::scoped_lock lock(steering_->mutex);
+  // The archive holds the same JSON as a loader's state, so that load() can parse and check it with
+  // the same code.
   Progress progress(order_->info().name, steering_->seed, steering_->explicit_seed);
   progress.seek(steering_->start, size(), steering_->epoch);
   archive.write(kArchiveKey, c10::IValue(progress.state(identity_of(order_->info())).to_json()));
@@ -82,10 +86,12 @@ void OrderSampler::load(torch::serialize::InputArchive& archive) {
           "load: the archive must hold {}, and does not. Load one that a samestep sampler saved.",
           kArchiveKey);
   const State state = State::from_json(json.toStringRef());
+  // Passing the state's own seed accepts any seed: a sampler always takes the saved one.
   check_state(state, identity_of(order_->info()), state.seed);
   const std::scoped_lock lock(steering_->mutex);
-  // A seed that the load leaves as it was is not passed on: the loader may have replaced it with
-  // that of rank 0, and ranks that each load their own file must stay on one order.
+  // Pass the seed on to a loader only if the load changes it. prepare() may have replaced this
+  // rank's default seed with rank 0's. If each rank then loaded its own sampler's archive and
+  // handed that seed to its loader, the ranks would follow different orders.
   steering_->for_followers([&](Progress& progress, bool takes_seed) {
     const bool reseeds = takes_seed && state.seed != steering_->seed;
     progress.seek(state.position, size(), state.epoch, reseeds ? state.seed : progress.seed());
@@ -100,6 +106,7 @@ void OrderSampler::load(torch::serialize::InputArchive& archive) {
 void OrderSampler::set_epoch(int64_t epoch) {
   in_range("set_epoch", "epoch", epoch, 0, kMaxSize);
   const std::scoped_lock lock(steering_->mutex);
+  // The loaders go first, because one may refuse the epoch, and the sampler must then keep its own.
   steering_->for_followers([&](Progress& progress, bool) { progress.set_epoch(epoch); });
   if (std::exchange(steering_->epoch, epoch) != epoch) {
     steering_->start = 0;
@@ -111,7 +118,9 @@ void OrderSampler::seek(int64_t position) {
   in_range("seek", "position", position, 0, size());
   const std::scoped_lock lock(steering_->mutex);
   steering_->start = position;
-  // A loader moves through the epochs by itself, so it knows which one the position is meant for.
+  // A loader goes from epoch to epoch without telling its sampler, so the sampler's epoch may be
+  // out of date. The position applies to the epoch of the loader's next batch, and the sampler
+  // takes that epoch from the loader.
   steering_->for_followers(
       [&](Progress& progress, bool) { steering_->epoch = progress.seek(position, size()); });
   reading_.begun = false;
@@ -138,6 +147,7 @@ WeightedSampler::WeightedSampler(const at::Tensor& weights, int64_t num_samples,
 
 BatchSamplerShard::BatchSamplerShard(OrderSampler sampler, const ShardOptions& options)
     : sampler_(std::move(sampler)), options_(options) {
+  // The layout is computed only to refuse bad options here and not at the first batch.
   layout_of(options_, sampler_.order()->info());
   sampler_.reading_.begun = false;
 }
@@ -152,8 +162,8 @@ std::optional<std::vector<size_t>> BatchSamplerShard::next(size_t batch_size) {
   const Layout layout = layout_of(options_, info);
   require(info.batched || std::cmp_equal(batch_size, options_.batch_size) ||
               std::cmp_equal(batch_size, layout.batch_size),
-          "BatchSamplerShard: the loader's batch_size must be the shard's; got {} and {}. Pass {} "
-          "to make_data_loader.",
+          "BatchSamplerShard: the loader's batch_size must be the shard's; got {} and {}. "
+          "Pass {} to make_data_loader.",
           batch_size, options_.batch_size, layout.batch_size);
   OrderSampler::Reading& reading = sampler_.reading();
   const Plan rest(layout, info.size, reading.position);

@@ -1,3 +1,4 @@
+// Implements the queue and the threads of Workers.
 #include "data/workers.h"
 
 #include <c10/core/DeviceGuard.h>
@@ -11,6 +12,8 @@ Workers::Workers(std::unique_ptr<detail::Source> source, int64_t threads, at::De
       threads_.emplace_back(&Workers::work, this, copies_.emplace_back(source_->clone()).get());
     }
   } catch (...) {
+    // The destructor is not called when a constructor throws, and destroying a thread that was not
+    // joined would end the process.
     stop();
     throw;
   }
@@ -72,6 +75,8 @@ void Workers::work(detail::Source* own) noexcept {
     }
     lock.unlock();
     try {
+      // Each thread has its own current CUDA device, which starts as GPU 0. Select this rank's, so
+      // that pinning memory does not touch another rank's GPU.
       const c10::DeviceGuard on_device(device_);
       ticket->batch = own != nullptr ? fetch_keyed(*own, ticket->job) : fetch(ticket->job);
       source_->visit(ticket->batch, [&](at::Tensor& tensor) {

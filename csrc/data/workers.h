@@ -1,4 +1,4 @@
-// Threads that fetch batches ahead of the caller.
+// Declares the threads that fetch batches ahead of the caller.
 #pragma once
 
 #include <condition_variable>
@@ -10,9 +10,12 @@
 
 namespace samestep {
 
+/// A pool of threads that fetch a loader's batches. The caller submits jobs and waits for each by
+/// its ticket, so the batches come in the caller's sequence whichever thread finishes first.
 class Workers {
  public:
-  /// A job and, in time, its outcome. One that its holder drops before it starts never runs.
+  /// A job and, once `ready` is set, its batch or its error. Dropping the ticket cancels a job that
+  /// has not started.
   struct Ticket {
     Job job;
     bool ready = false;
@@ -20,8 +23,11 @@ class Workers {
     std::exception_ptr error = nullptr;
   };
 
-  /// Threads pin their batches for a CUDA `device`.
+  /// Starts `threads` threads, which may be 0. If `device` is a CUDA device, they put their batches
+  /// in pinned memory, so that the copy to the device need not block.
   Workers(std::unique_ptr<detail::Source> source, int64_t threads, at::Device device);
+
+  /// Waits for the jobs that have started, and abandons the rest.
   ~Workers();
   Workers(const Workers&) = delete;
   Workers& operator=(const Workers&) = delete;
@@ -29,24 +35,32 @@ class Workers {
   int64_t threads() const { return std::ssize(threads_); }
   const detail::Source& source() const { return *source_; }
 
+  /// Queues a job, and returns at once.
   std::shared_ptr<Ticket> submit(Job job);
-  /// Without threads, this is when the job runs.
+
+  /// Waits for a ticket's job, and returns its batch or throws its error. Call it once for each
+  /// ticket. If there are no threads, this call fetches the batch itself.
   detail::AnyBatch wait(Ticket& ticket);
-  /// On the caller's thread.
+
+  /// Fetches a batch from the original dataset on the calling thread, without using the queue.
   detail::AnyBatch fetch(const Job& job);
 
  private:
+  /// The loop of one thread. `own` is its copy of the dataset, or null if none could be made.
   void work(detail::Source* own) noexcept;
   void stop();
 
   std::unique_ptr<detail::Source> source_;
-  /// Threads take turns on a dataset that cannot be copied.
+  /// Guards fetching from `source_`. If the dataset cannot be copied, the threads and the caller
+  /// all take turns on it.
   std::mutex source_mutex_;
   std::vector<std::unique_ptr<detail::Source>> copies_;
   at::Device device_;
+  /// Guards `queue_`, `stopping_` and each ticket's `ready`.
   std::mutex mutex_;
   std::condition_variable queued_;
   std::condition_variable finished_;
+  /// The jobs that have not started. The pointers are weak, so that dropped tickets are skipped.
   std::deque<std::weak_ptr<Ticket>> queue_;
   bool stopping_ = false;
   std::vector<std::thread> threads_;
