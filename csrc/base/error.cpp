@@ -5,6 +5,7 @@
 namespace samestep {
 namespace {
 
+/// A limit as a message shows it. A large power of two is easier to read as "2^62".
 std::string bound(int64_t value) {
   const auto bits = static_cast<uint64_t>(value);
   if (value >= (int64_t{1} << 20) && std::has_single_bit(bits)) {
@@ -32,6 +33,7 @@ std::string printable(std::string_view raw) {
   std::string out;
   for (size_t i = 0; i < raw.size();) {
     const auto lead = static_cast<unsigned char>(raw[i]);
+    // In UTF-8, the leading 1 bits of a character's first byte tell its length in bytes.
     const auto length = static_cast<size_t>(std::countl_one(lead));
     bool whole = length >= 2 && length <= 4 && lead >= 0xC2 && lead <= 0xF4;
     for (size_t j = 1; whole && j < length; ++j) {

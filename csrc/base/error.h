@@ -1,4 +1,5 @@
-// Formatting, and the errors that a caller's mistake gets: std::invalid_argument.
+// Formats messages and throws errors. A caller's mistake is a std::invalid_argument, whose text
+// names the function, the rule, the value and the remedy.
 #pragma once
 
 #include <fmt/format.h>
@@ -16,24 +17,30 @@ struct FileError : std::runtime_error {
   int code;
 };
 
-/// A caller's mistake that Python shows as TypeError, where others are ValueError.
+/// An argument of the wrong type. Python shows it as TypeError, and any other
+/// std::invalid_argument as ValueError.
 struct WrongType : std::invalid_argument {
   using std::invalid_argument::invalid_argument;
 };
 
-/// Out of line, so that fmt's formatters are compiled once.
+/// The formatting behind text() and fail(). It is not inline, so that fmt's formatters are
+/// compiled only once.
 std::string vtext(fmt::string_view format, fmt::format_args args);
 
+/// Formats a string as fmt::format does.
 template <typename... Args>
 std::string text(fmt::format_string<const Args&...> format, const Args&... args) {
   return vtext(format.get(), fmt::make_format_args(args...));
 }
 
+/// Throws an `Error` with the formatted message.
 template <typename Error = std::invalid_argument, typename... Args>
 [[noreturn]] void fail(fmt::format_string<const Args&...> format, const Args&... args) {
   throw Error(vtext(format.get(), fmt::make_format_args(args...)));
 }
 
+/// Calls fail() unless `condition` holds. The arguments are evaluated either way, so use `if` and
+/// fail() where one of them is costly.
 template <typename Error = std::invalid_argument, typename... Args>
 void require(bool condition, fmt::format_string<const Args&...> format, const Args&... args) {
   if (!condition) [[unlikely]] {
@@ -41,11 +48,13 @@ void require(bool condition, fmt::format_string<const Args&...> format, const Ar
   }
 }
 
-/// Returns `value` if it lies in [low, high].
+/// Returns `value` if it lies in [low, high]. Otherwise it throws std::invalid_argument, which
+/// names the function `who` and its argument `name`.
 int64_t in_range(std::string_view who, std::string_view name, int64_t value, int64_t low,
                  int64_t high);
 
-/// Text from a file, with control characters escaped so that a terminal shows it as text.
+/// Makes untrusted text safe to print. Control characters and invalid UTF-8 become \xNN, so that a
+/// file's contents cannot send commands to a terminal.
 std::string printable(std::string_view raw);
 
 }  // namespace samestep

@@ -30,6 +30,7 @@ void Hasher::update(const void* data, size_t size) {
   while (size > 0) {
     const size_t held = size_ % 8;
     size_t taken = size - (size % 8);
+    // Whole words are summed where they lie. Other bytes wait in `partial_` until they fill a word.
     if (held == 0 && taken > 0) {
       sum_ += sum_words(bytes, taken / 8, size_ / 8);
     } else {

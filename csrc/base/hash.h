@@ -11,6 +11,7 @@
 
 namespace samestep {
 
+/// The increment of SplitMix64: 2^64 divided by the golden ratio. docs/formats.md calls it gamma.
 inline constexpr uint64_t kGolden = 0x9E3779B97F4A7C15;
 
 /// The finalizer of SplitMix64 (Steele, Lea and Flood, 2014): a bijection on 64 bits.
@@ -30,30 +31,34 @@ constexpr uint64_t word(uint64_t key, uint64_t index) {
   return mix(key + ((index + 1) * kGolden));
 }
 
-/// The sum of mix(w + (i + 1) * kGolden) over little-endian words w, numbered i from `first`.
-/// A sum can be taken in any sequence, so vector units and GPUs get the same value.
+/// Returns the sum of word(w, i) over the `words` little-endian 64-bit words w at `data`, with i
+/// counted from `first`. Integers can be added in any sequence, so vector units and GPUs get the
+/// same value as a plain loop.
 uint64_t sum_words(const void* data, size_t words, uint64_t first, Simd simd = best_simd());
 
 /// Hashes bytes that come in pieces. Where the pieces are cut makes no difference.
 class Hasher {
  public:
+  /// Appends `size` bytes to those that are hashed.
   void update(const void* data, size_t size);
-  /// absorb(sum_words of the zero-padded bytes, their count).
+  /// The hash of all bytes so far, as docs/formats.md defines it. More bytes may follow.
   uint64_t value() const;
 
  private:
   uint64_t sum_ = 0;
   uint64_t size_ = 0;
+  /// The bytes after the last whole word, padded with zeros.
   std::array<char, 8> partial_{};
 };
 
+/// The hash that a Hasher gives for these bytes.
 uint64_t hash_bytes(const void* data, size_t size);
 
 inline uint64_t hash_text(std::string_view value) {
   return hash_bytes(value.data(), value.size());
 }
 
-/// Sixteen hexadecimal digits.
+/// The value as sixteen hexadecimal digits.
 std::string hex(uint64_t value);
 
 }  // namespace samestep

@@ -16,6 +16,8 @@ namespace {
 
 constexpr double kGiB = 1 << 30;
 
+/// The most bytes that one allocation can hope for. What is already in use counts only against
+/// the address-space limit.
 double memory_limit() {
   const auto page = static_cast<double>(sysconf(_SC_PAGESIZE));
   double limit = static_cast<double>(sysconf(_SC_PHYS_PAGES)) * page;
@@ -41,7 +43,7 @@ void require_memory(std::string_view who, int64_t count, int64_t item_bytes,
                     std::string_view remedy) {
   const double needed = static_cast<double>(count) * static_cast<double>(item_bytes);
   if (needed < kGiB / 16) {
-    return;  // Not worth reading three files.
+    return;  // Finding the limit reads several files, which is too slow for every small request.
   }
   const double limit = memory_limit();
   require(needed <= limit,

@@ -15,6 +15,7 @@ struct Message {
   /// How many of the bytes take() has read.
   size_t taken = 0;
 
+  /// Appends an array, and returns this message so that calls can be chained.
   template <typename Array>
   Message& put(const Array& items) {
     const size_t size = items.size() * sizeof(items[0]);
@@ -23,7 +24,8 @@ struct Message {
     return *this;
   }
 
-  /// Throws std::runtime_error if the message holds no further array.
+  /// Reads the next array, which is empty if the message has ended. Throws std::runtime_error if
+  /// the array's length goes past the end of the message.
   template <typename Array = std::string>
   Array take() {
     size_t size = 0;

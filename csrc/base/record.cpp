@@ -8,9 +8,12 @@
 namespace samestep {
 namespace {
 
+/// Each new field is compared with all earlier ones, so without a limit a hostile line would
+/// take quadratic time.
 constexpr size_t kMaxFields = 256;
 constexpr std::string_view kSpace = " \t\r\n";
 
+/// Reads the tokens of a flat JSON object from left to right.
 class Parser {
  public:
   explicit Parser(std::string_view json) : rest_(json), size_(json.size()) {
@@ -19,23 +22,26 @@ class Parser {
     }
   }
 
+  /// Skips white space, and returns whether nothing is left.
   bool at_end() {
     rest_.remove_prefix(std::min(rest_.size(), rest_.find_first_not_of(kSpace)));
     return rest_.empty();
   }
 
+  /// Consumes the next character after white space if it is `wanted`, and returns whether it was.
   bool take(char wanted) {
     const bool found = !at_end() && rest_.front() == wanted;
     rest_.remove_prefix(found ? 1 : 0);
     return found;
   }
 
+  /// Unless `found`, throws an error that says `what` was expected at this byte.
   void expect(bool found, std::string_view what) const {
     require(found, "it is not a flat JSON object: expected {} at byte {} of {}", what,
             size_ - rest_.size(), size_);
   }
 
-  /// The rest of a string whose opening quote has been taken.
+  /// Reads the rest of a string whose opening quote has been taken.
   std::string string() {
     std::string out;
     for (char c = next(); c != '"'; c = next()) {
@@ -48,6 +54,7 @@ class Parser {
     return out;
   }
 
+  /// Reads an unquoted value as text. Record::integer() checks later whether it is a number.
   std::string literal() {
     const std::string_view token = rest_.substr(0, rest_.find_first_of(" \t\r\n,{}[]\":"));
     expect(!token.empty(), "a number or a string");
@@ -63,6 +70,7 @@ class Parser {
     return c;
   }
 
+  /// Reads the four digits of a \u escape.
   uint32_t code_unit() {
     uint32_t unit = 0;
     const char* first = rest_.data();  // NOLINT(bugprone-suspicious-stringview-data-usage)
@@ -72,6 +80,7 @@ class Parser {
     return unit;
   }
 
+  /// Reads an escape whose backslash has been taken, and appends its character to `out`.
   void unescape(std::string& out) {
     const char kind = next();
     if (kind != 'u') {
@@ -81,10 +90,12 @@ class Parser {
       return;
     }
     uint32_t point = code_unit();
+    // JSON writes a character above U+FFFF as two escapes, a high surrogate and then a low one.
     if (point >> 10 == 0x36 && rest_.starts_with("\\u")) {
       rest_.remove_prefix(2);
       point = 0x10000 + ((point & 0x3FF) << 10) + (code_unit() & 0x3FF);
     }
+    // Encode the character as UTF-8: a lead byte, then `extra` bytes of six bits each.
     const int extra =
         (point >= 0x80 ? 1 : 0) + (point >= 0x800 ? 1 : 0) + (point >> 16 != 0 ? 1 : 0);
     out += static_cast<char>(extra == 0 ? point : (0xFF80U >> extra) | (point >> (6 * extra)));
@@ -97,6 +108,7 @@ class Parser {
   size_t size_;
 };
 
+/// Appends `value` to `out` as a JSON string.
 void append_quoted(std::string& out, std::string_view value) {
   out += '"';
   for (const char c : value) {
@@ -160,7 +172,8 @@ const Record::Field* Record::find(std::string_view name) const {
 }
 
 const std::string& Record::get(std::string_view name) const {
-  static const std::string* const none = new std::string();  // Outlives every static user.
+  // It is never destroyed, so that the destructors of static objects can still call this.
+  static const std::string* const none = new std::string();
   const Field* field = find(name);
   return field != nullptr ? field->value : *none;
 }

@@ -9,19 +9,23 @@
 
 namespace samestep {
 
+/// Named values, in the sequence in which they were added or parsed.
 class Record {
  public:
   struct Field {
     std::string name;
     /// A string's contents, or the text of a number or literal.
     std::string value;
+    /// Whether the value is written as a JSON string.
     bool quoted = true;
   };
 
-  /// Accepts a byte-order mark and any white space. Throws std::invalid_argument with the reason
-  /// alone, for the caller to put in context.
+  /// Reads one object, with any white space and an optional byte-order mark. Throws
+  /// std::invalid_argument if it is malformed or nested, repeats a name or has over 256 fields. The
+  /// error holds only the reason, such as "it has the field x twice", for the caller to quote.
   static Record parse(std::string_view json);
 
+  /// Appends a field and returns this record. The name must not be in use; that is not checked.
   Record& add(std::string name, std::string value);
   Record& add(std::string name, int64_t value);
 
@@ -29,10 +33,11 @@ class Record {
   bool has(std::string_view name) const { return find(name) != nullptr; }
   /// The field's value as text; empty if there is no such field.
   const std::string& get(std::string_view name) const;
-  /// Throws as parse() does if the field is missing or is no 64-bit integer.
+  /// The field's value as a number. Throws as parse() does if the field is missing or does not hold
+  /// a 64-bit integer.
   int64_t integer(std::string_view name) const;
 
-  /// One line.
+  /// The record as one line of JSON, with no white space between the fields.
   std::string json() const;
 
  private:
@@ -41,7 +46,8 @@ class Record {
   std::vector<Field> fields_;
 };
 
-/// The value of `digits`, if all of it is one decimal integer that `Integer` holds.
+/// The value of `digits`, or nothing unless all of it is one decimal integer that fits `Integer`.
+/// It is defined for int64_t and uint64_t.
 template <typename Integer>
 std::optional<Integer> parse_integer(std::string_view digits);
 

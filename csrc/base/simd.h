@@ -1,15 +1,17 @@
-// Chooses among builds of one loop for several instruction sets. All must give the same bits.
+// Compiles one loop for several instruction sets, and chooses among them on the machine that it
+// runs on. The loop must give the same bits with each, or results would depend on the CPU.
 #pragma once
 
 #include <cstdint>
 
 namespace samestep {
 
+/// The instruction sets, from the narrowest to the widest.
 enum class Simd : uint8_t { Portable, Avx2, Avx512 };
 
 #ifdef __x86_64__
 
-/// The widest set that this CPU runs.
+/// The widest instruction set that this CPU supports.
 inline Simd best_simd() {
   static const Simd best = [] {
     if (__builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
@@ -33,6 +35,7 @@ __attribute__((target("avx512f,avx512dq,avx512vl,avx512bw"), flatten)) auto with
   return loop();
 }
 
+/// Returns loop(), as compiled for `simd`, which the CPU must support.
 template <typename Loop>
 auto with_simd(Simd simd, const Loop& loop) {
   if (simd == Simd::Avx512) {

@@ -8,7 +8,8 @@
 namespace samestep {
 namespace {
 
-/// "7 on ranks 0, 2; 8 on rank 1", or nothing if there is one value.
+/// Tells which ranks have which value in the field `name`, such as "7 on ranks 0, 2; 8 on rank 1".
+/// The result is empty if all ranks have the same.
 std::string values_by_rank(const std::vector<Record>& all, const std::string& name) {
   constexpr size_t kShown = 8;
   if (std::ranges::all_of(all, [&](const Record& r) { return r.get(name) == all[0].get(name); })) {
@@ -37,15 +38,11 @@ std::string values_by_rank(const std::vector<Record>& all, const std::string& na
   return out + (values.size() > kShown ? "; and others" : "");
 }
 
-/// What a rank says of itself besides its fields.
+/// Whether a rank has failed and with which type of error, so that the others can throw the same.
 struct Status {
-  enum class Kind : int32_t {
-    Fine,
-    File,
-    Type,
-    Value,
-    Other
-  };  // NOLINT(performance-enum-size): no padding may travel.
+  // It is as wide as the next field, because padding would be sent as uninitialized bytes.
+  // NOLINTNEXTLINE(performance-enum-size)
+  enum class Kind : int32_t { Fine, File, Type, Value, Other };
   Kind kind = Kind::Fine;
   int32_t error_number = 0;
 };
@@ -61,6 +58,7 @@ Status status_of(const std::exception& error) {
   return {.kind = invalid ? Status::Kind::Value : Status::Kind::Other};
 }
 
+/// Throws the error that `rank` has reported, if it has reported one.
 void throw_if_failed(const Status& status, const std::string& message, size_t rank) {
   if (status.kind == Status::Kind::File) {
     throw FileError(text("{} (on rank {})", message, rank), status.error_number);
@@ -86,6 +84,8 @@ std::vector<std::string> confer(const Group& group, std::string_view who, Record
     statuses.push_back(message.take<std::vector<Status>>().at(0));
     payloads.push_back(message.take());
   }
+  // Ranks in different calls, and ranks that failed, do not have the same fields as the others. So
+  // both are ruled out before the fields are compared, which would name the wrong cause.
   const std::string calls = values_by_rank(all, "call");
   require(calls.empty(),
           "samestep: ranks must make the same collective call; got {}. Make the call on every "

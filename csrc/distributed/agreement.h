@@ -1,6 +1,5 @@
 // How ranks check that they agree, and how they fail together. A rank that throws alone leaves the
-// others waiting in their next collective, so every such error goes through here, in both
-// languages.
+// others waiting in their next collective, so C++ and Python send every such error through here.
 #pragma once
 
 #include <functional>

@@ -1,4 +1,5 @@
-// c10d's backends. The build chooses the source file behind make_nccl().
+// Makes the c10d backends behind a Group. The build compiles nccl.cpp if it can use NCCL,
+// and no_nccl.cpp otherwise.
 #pragma once
 
 #include <chrono>
@@ -16,13 +17,15 @@ struct Meeting {
   std::chrono::milliseconds timeout;
 };
 
+/// Collective. Connects the ranks through Gloo, which carries CPU tensors.
 c10::intrusive_ptr<c10d::Backend> make_gloo(const Meeting& meeting);
 
-/// Throws if this build has no NCCL backend.
+/// Throws std::runtime_error if this build has no NCCL backend.
 void require_nccl();
+/// Makes the NCCL backend of a rank whose GPU is `device`. Throws as require_nccl() does.
 c10::intrusive_ptr<c10d::Backend> make_nccl(const Meeting& meeting, at::Device device);
 
-/// The same backend behind a pointer that needs none of c10d's headers.
+/// The same backend behind a shared_ptr, which Backends can hold without including c10d's headers.
 inline std::shared_ptr<c10d::Backend> share(const c10::intrusive_ptr<c10d::Backend>& backend) {
   return {std::make_shared<c10::intrusive_ptr<c10d::Backend>>(backend), backend.get()};
 }

@@ -16,14 +16,18 @@
 namespace samestep {
 namespace {
 
-/// Keeps our messages apart from the caller's own on a shared group.
+/// Tags the library's sends and receives, so that they are not matched with the caller's own on the
+/// same process group.
 constexpr int kTag = 0x5A3E;
 
+/// A backend, and the device that a tensor must be on to travel through it.
 struct Route {
   c10d::Backend& backend;
   at::Device device;
 };
 
+/// The route for a tensor on `device`. CUDA tensors take the GPU backend and others the host's. If
+/// the group lacks that backend, they take the one that it has.
 Route route(const Group& group, at::Device device) {
   if (group.backends().gpu && device.is_cuda()) {
     return {.backend = *group.backends().gpu, .device = device};
@@ -34,6 +38,7 @@ Route route(const Group& group, at::Device device) {
   return {.backend = *group.backends().gpu, .device = at::kCUDA};
 }
 
+/// Calls `collective` unseen by traces, and turns a failure into an error that says what to do.
 template <typename Collective>
 void communicate(const Group& group, const Collective& collective) {
   const Unobserved unobserved;
@@ -48,6 +53,7 @@ void communicate(const Group& group, const Collective& collective) {
   }
 }
 
+/// Broadcasts the tensors, none of which is empty, as one array of bytes.
 void broadcast_bucket(const Group& group, const std::vector<at::Tensor>& tensors, int64_t root) {
   const Route way = route(group, tensors[0].device());
   std::vector<at::Tensor> pieces;
@@ -59,7 +65,7 @@ void broadcast_bucket(const Group& group, const std::vector<at::Tensor>& tensors
   way.backend.broadcast(flat, {.rootRank = root})->wait();
   int64_t offset = 0;
   for (size_t i = 0; group.rank() != root && i < tensors.size(); ++i) {
-    // A copy, since a view as a wider dtype must be aligned.
+    // Copy the piece, because bytes must be aligned before they can be viewed as a wider dtype.
     const at::Tensor piece = flat[0].narrow(0, offset, pieces[i].numel()).clone();
     tensors[i].copy_(piece.view(tensors[i].scalar_type()).view(tensors[i].sizes()));
     offset += piece.numel();
@@ -83,8 +89,8 @@ Group group_named(const std::string& name) {
     }
   }
   require(backends.host || backends.gpu,
-          "samestep: the process group must serve CPU or CUDA tensors; got backend {}. Use gloo or "
-          "nccl.",
+          "samestep: the process group must serve CPU or CUDA tensors; got backend {}. "
+          "Use gloo or nccl.",
           group->getBackendName());
   return Group(std::move(backends));
 }
@@ -95,6 +101,8 @@ void broadcast_all(const Group& group, const std::vector<at::Tensor>& tensors, i
     return;
   }
   communicate(group, [&] {
+    // Tensors are joined into buckets. One collective for each tensor would be slow, and one for
+    // all of them would need a second copy of the whole model.
     std::vector<at::Tensor> bucket;
     size_t bytes = 0;
     for (const at::Tensor& tensor : tensors) {
@@ -140,7 +148,9 @@ std::vector<std::string> gather_messages(const Group& group, const std::string& 
     return {message};
   }
   const Unobserved unobserved;
-  // Most messages fit the first round, which also tells whether a second is needed.
+  // A gather needs equally many bytes from each rank, so each sends its message's length and then
+  // `room` bytes. Most messages fit. If one does not, all ranks see its length, and go round again
+  // with enough room.
   constexpr size_t kPrefix = sizeof(size_t);
   for (size_t room = 1016;;) {
     const size_t own_length = message.size();
@@ -179,7 +189,8 @@ void all_to_all(const Group& group, std::vector<at::Tensor> outgoing,
     if (way.device.is_cuda()) {
       works.push_back(way.backend.alltoall(landing, outgoing));
     }
-    // Gloo's own all-to-all and all-gather copy everything once more.
+    // On the CPU, send and receive in pairs, because Gloo's own all-to-all and all-gather copy
+    // everything once more. Empty tensors are skipped at both ends.
     for (int64_t hop = 1; way.device.is_cpu() && hop < group.size(); ++hop) {
       const auto from = static_cast<int>((group.rank() + group.size() - hop) % group.size());
       const auto to = static_cast<int>((group.rank() + hop) % group.size());

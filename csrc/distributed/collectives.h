@@ -19,11 +19,13 @@ struct Backends {
   int64_t rank = 0;
   int64_t size = 1;
   at::Device device = at::kCPU;
+  /// The backends that carry CPU tensors and CUDA tensors.
   std::shared_ptr<c10d::Backend> host = nullptr;
   std::shared_ptr<c10d::Backend> gpu = nullptr;
 };
 
-/// One of Python's process groups, by its name. An empty name gives a group of one.
+/// One of Python's process groups, by its name. An empty name gives a group of one. Throws
+/// std::invalid_argument if the process group carries neither CPU nor CUDA tensors.
 Group group_named(const std::string& name);
 
 /// Overwrites the tensors with those of rank `root`, whatever their dtypes and strides.
@@ -40,7 +42,8 @@ std::vector<std::string> gather_messages(const Group& group, const std::string& 
 void all_to_all(const Group& group, std::vector<at::Tensor> outgoing,
                 std::vector<at::Tensor> incoming);
 
-/// `flat` consists of one equal slice for each rank. Each rank brings its own, and gets the others.
+/// `flat` consists of one equal slice for each rank. Each rank has filled its own slice, and this
+/// fills the others from their ranks.
 void share_slices(const Group& group, const at::Tensor& flat);
 
 }  // namespace samestep

@@ -1,3 +1,5 @@
+// The Gloo backend. It has a file to itself because only this file is compiled against the stand-in
+// headers in third_party/gloo.
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include "distributed/backends.h"

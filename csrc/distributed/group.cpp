@@ -1,3 +1,4 @@
+// The public Group: how the ranks that a launcher started connect, and what they can do together.
 #include <ATen/Context.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
@@ -18,6 +19,8 @@
 namespace samestep {
 namespace {
 
+/// Meets the other ranks at the TCP store, and sets the backends. Gloo is made even on GPUs, since
+/// the ranks' small messages are CPU tensors.
 void connect(Backends& backends, const Launch& launch, std::chrono::milliseconds timeout) {
   const StoreChoice choice = choose_store();
   try {
@@ -54,6 +57,7 @@ Group::Group(Backends&& backends) : backends_(std::make_shared<Backends>(std::mo
 Group Group::from_env(const GroupOptions& options) {
   in_range("from_env", "timeout, in milliseconds,", options.timeout.count(), 1, int64_t{1} << 40);
   const Launch launch = find_launch().value_or(Launch{});
+  // Report a build without NCCL before connect(), which would blame the network for that error.
   if (launch.ranks > 1 && (options.device ? options.device->is_cuda() : gpu_count() > 0)) {
     require_nccl();
   }

@@ -15,7 +15,9 @@ StoreChoice choose_store() {
   require(host || launch.local_ranks == launch.ranks,
           "samestep: {} ranks need MASTER_ADDR, which is not set. Export it as the host of rank 0.",
           launch.ranks);
-  // torchrun's agent serves the store itself, and keeps the keys of attempts that failed.
+  // torchrun's agent serves the store itself, and keeps its entries when it restarts the
+  // ranks. With the attempt's number in the prefix, they do not read the addresses of ranks
+  // that have died.
   const std::string attempt = env("TORCHELASTIC_RESTART_COUNT").value_or("0");
   return {.host = host.value_or("127.0.0.1"),
           .port = static_cast<uint16_t>(env_integer("MASTER_PORT", 29500, 1, 65535)),
@@ -36,11 +38,10 @@ c10::Device choose_device(std::string_view who, std::optional<c10::Device> wante
   c10::Device device = wanted.value_or(c10::kCUDA);
   const std::optional<Launch> launch = find_launch();
   const int64_t local_ranks = launch ? std::max(launch->local_ranks, launch->local_rank + 1) : 1;
-  require(
-      (device.has_index() ? device.index() + 1 : local_ranks) <= gpu_count(),
-      "{}: each local rank needs a GPU of its own; got {} local ranks on {}, and {} GPUs. Start "
-      "fewer ranks here, or pass the CPU as the device.",
-      who, local_ranks, device.str(), gpu_count());
+  require((device.has_index() ? device.index() + 1 : local_ranks) <= gpu_count(),
+          "{}: each local rank needs a GPU of its own; got {} local ranks on {}, and {} GPUs. "
+          "Start fewer ranks here, or pass the CPU as the device.",
+          who, local_ranks, device.str(), gpu_count());
   if (!device.has_index()) {
     device.set_index(launch ? static_cast<c10::DeviceIndex>(launch->local_rank)
                             : at::detail::getCUDAHooks().getCurrentDevice());

@@ -1,3 +1,4 @@
+// The NCCL backend, for builds that have it. no_nccl.cpp replaces this file in the others.
 #if __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 using Nccl = c10d::ProcessGroupNCCL;

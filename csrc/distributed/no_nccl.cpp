@@ -1,3 +1,4 @@
+// Replaces nccl.cpp in builds without NCCL. Asking for the backend gives an error with the remedy.
 #include "base/error.h"
 #include "distributed/backends.h"
 

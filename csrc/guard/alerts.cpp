@@ -18,15 +18,19 @@ bool tensor_at(Arguments arguments, size_t i) {
   return i < arguments.size() && arguments[i].isTensor() && arguments[i].toTensor().defined();
 }
 
+// Some ops alert only for certain arguments. The tests below find those by their index in the op's
+// schema. This first one holds for floating-point and complex inputs.
 bool inexact(Arguments arguments) {
   return tensor_at(arguments, 0) &&
          (arguments[0].toTensor().is_floating_point() || arguments[0].toTensor().is_complex());
 }
 
+/// Argument 3 of nll_loss2d_forward is the reduction, where 0 means 'none'.
 bool reduces_loss(Arguments arguments) {
   return !integer_is(arguments, 3, 0);
 }
 
+/// Argument 7 of _embedding_bag_dense_backward is the mode, where 2 means 'max'.
 bool bags_by_max(Arguments arguments) {
   return integer_is(arguments, 7, 2);
 }
@@ -47,6 +51,7 @@ bool quantized(Arguments arguments) {
   return tensor_at(arguments, 0) && arguments[0].toTensor().is_quantized();
 }
 
+/// The `until` of an alert that no release of torch is known to have removed.
 constexpr int kAlways = 9999;
 constexpr std::string_view kPool = "Use a strided convolution, or reshape and take mean or amax.";
 constexpr std::string_view kResize = "Use nearest-neighbour upsampling, then a convolution.";
@@ -54,6 +59,7 @@ constexpr std::string_view kPad = "Pad with flip and cat, or with zeros.";
 constexpr std::string_view kUnpool = "Write the values with index_put_ or scatter.";
 constexpr std::string_view kOnCpu = "Run this op on the CPU.";
 
+/// The rows for all supported releases of torch.
 std::vector<Alert> table() {
   // NOLINTBEGIN(modernize-use-designated-initializers): one row a line.
   return {
@@ -98,7 +104,7 @@ std::vector<Alert> table() {
 }  // namespace
 
 const std::vector<Alert>& alerts() {
-  // Never destroyed: ops may run while the process exits.
+  // The table is never destroyed, because ops may still run while the process exits.
   static const auto* const rows = [] {
     auto* current = new std::vector<Alert>(table());
     std::erase_if(*current, [](const Alert& alert) {

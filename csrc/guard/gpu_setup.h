@@ -1,23 +1,30 @@
-// The GPU set-up that a guard cannot put right after the fact.
+// Checks the parts of the GPU set-up that must be right before CUDA or NCCL starts. A guard that
+// comes later cannot correct them, so it lists them as findings.
 #pragma once
 
 #include <samestep/determinism/guard.h>
 
 namespace samestep {
 
+/// What a guard finds when it starts.
 struct GpuSetup {
+  /// The value of CUBLAS_WORKSPACE_CONFIG, if it is set.
   std::optional<std::string> cublas_workspace;
   bool cuda_started = false;
+  /// Whether a NCCL group was made while deterministic mode was off.
   bool early_nccl_group = false;
 };
 
+/// The value that a guard gives CUBLAS_WORKSPACE_CONFIG.
 inline constexpr const char* kCublasWorkspace = ":4096:8";
 
+/// Whether `value` is one of the two with which cuBLAS is deterministic.
 inline bool is_deterministic_workspace(const std::optional<std::string>& value) {
   return value == kCublasWorkspace || value == ":16:8";
 }
 
-/// An unset workspace is no finding before CUDA starts: the guard sets it.
+/// Returns a finding for each problem in `setup`. An unset workspace is none before CUDA starts,
+/// because the guard can still set it.
 inline std::vector<Finding> check_gpu_setup(const GpuSetup& setup) {
   std::vector<Finding> findings;
   if (!is_deterministic_workspace(setup.cublas_workspace) &&
@@ -43,7 +50,8 @@ inline std::vector<Finding> check_gpu_setup(const GpuSetup& setup) {
   return findings;
 }
 
-/// Tells later guards that a NCCL group exists. It counts if deterministic mode is off now.
+/// Call this when a NCCL group is made. If deterministic mode is off at that moment, every later
+/// guard lists the group as a finding.
 void note_nccl_group();
 
 }  // namespace samestep

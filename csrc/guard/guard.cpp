@@ -1,7 +1,13 @@
-// torch reports a nondeterministic kernel by throwing or, in warn-only mode, through the calling
-// thread's warning handler. Callbacks around every op put our handler in place on whatever thread
-// runs it. In error mode they also switch to warn-only while an allowed or known op runs: the
-// handler then records the finding and throws itself, so an exemption never covers another op.
+// DeterministicGuard: sets torch's determinism switches, and collects the ops that break the rule.
+//
+// torch reports a nondeterministic kernel by throwing or, in warn-only mode, through the warning
+// handler of the calling thread. Callbacks around every op install the Watcher as that handler, on
+// whichever thread runs the op.
+//
+// In error mode, torch's own exception would allow no exemption and carry no advice. So while an
+// op that is allowed or in the table of alerts runs, the callbacks lift torch to warn-only mode.
+// The Watcher then records each alert and throws unless it is exempt, so that an exemption never
+// covers another op.
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <ATen/record_function.h>
@@ -21,6 +27,7 @@
 
 namespace samestep {
 
+/// One guard's options and findings. The registry's mutex protects the findings.
 struct GuardState {
   GuardOptions options;
   std::vector<Finding> findings;
@@ -28,7 +35,8 @@ struct GuardState {
 
 namespace {
 
-/// The same op, however it was spelt.
+/// An op's name without its namespace and default overload, so that "torch.ops.aten.put_.default",
+/// "aten::put_" and "put_" compare equal.
 std::string_view bare(std::string_view op) {
   for (const std::string_view prefix : {"torch.ops.", "aten::", "aten."}) {
     op.remove_prefix(op.starts_with(prefix) ? prefix.size() : 0);
@@ -41,22 +49,29 @@ bool allows(const GuardOptions& options, std::string_view op) {
                              [&](const auto& name) { return bare(name) == bare(op); });
 }
 
-/// The live guards, and the switches as they were before the first.
+/// The live guards of the process, and what to restore when the last one ends.
 struct Registry {
   std::mutex mutex;
+  /// From the oldest to the newest, which decides the mode and the exemptions.
   std::vector<std::shared_ptr<GuardState>> guards;
-  /// Whether an op needs a look at `guards` even if it is not known to alert.
+  /// Whether the newest guard allows any op. If not, ops outside the table of alerts
+  /// skip the mutex.
   std::atomic<bool> any_allowed = false;
   std::atomic<bool> early_nccl_group = false;
+  /// How many running ops, on all threads, need torch to be in warn-only mode.
   int lifts = 0;
   at::CallbackHandle callback = at::INVALID_CALLBACK_HANDLE;
+  /// Whether `callback` is given the ops' arguments. That costs time, and only an audit needs them.
   bool sees_inputs = false;
+  /// torch's four switches as they were before the first guard.
   bool algorithms = false;
   bool warn_only = false;
   bool cudnn = false;
   bool benchmark = false;
+  /// The thread count from before a guard pinned it; nothing while none does.
   std::optional<int> threads;
 
+  /// Sets torch to throw or to warn, as the newest guard and the running ops require.
   void apply_mode() const {
     if (!guards.empty()) {
       at::globalContext().setDeterministicAlgorithms(
@@ -65,12 +80,13 @@ struct Registry {
   }
 };
 
+/// The registry is never destroyed, because ops may still run while the process exits.
 Registry& registry() {
   static auto* const instance = new Registry();
   return *instance;
 }
 
-/// Returns whether the guard had not seen this op before.
+/// Lists the finding, or counts it if its op is listed already. Returns whether the op is new.
 bool add_finding(GuardState& guard, const Finding& finding) {
   const auto known = std::ranges::find(guard.findings, finding.op, &Finding::op);
   if (known != guard.findings.end()) {
@@ -84,25 +100,32 @@ bool add_finding(GuardState& guard, const Finding& finding) {
 /// An op that is running on this thread.
 struct Frame {
   const char* op = nullptr;
+  /// The handler to put back when the op ends. It is null if the Watcher was installed already.
   c10::WarningHandler* displaced = nullptr;
+  /// Whether this call is counted in Registry::lifts.
   bool lifted = false;
-  /// The audit has counted this call.
+  /// Whether the audit has counted this call, so that a real alert does not count it again.
   bool audited = false;
 };
 
+/// A thread's warning handler while it runs ops under a guard, and the stack of those ops.
 class Watcher final : public c10::WarningHandler {
  public:
-  /// Deeper ops are still watched, under the name of the one around them.
+  /// Ops nested deeper than this get no frame. Their alerts go under the innermost op that has one.
   static constexpr size_t kMaxDepth = 64;
   std::array<Frame, kMaxDepth> frames;
   size_t depth = 0;
 
+  /// The ops that are running on this thread, from the outermost to the innermost.
   std::span<Frame> running() { return {frames.data(), std::min(depth, kMaxDepth)}; }
 
+  /// Whether the innermost op, or any op that called it, is allowed.
   bool exempt(const GuardOptions& options) {
     return std::ranges::any_of(running(), [&](const Frame& f) { return allows(options, f.op); });
   }
 
+  /// Takes torch's alerts, which only their wording tells from other warnings. Other warnings, and
+  /// alerts that should be shown, go on to the handler that the Watcher displaced.
   void process(const c10::Warning& warning) override {
     const std::string& message = warning.msg();
     const size_t kernel_end = message.find(" does not have a deterministic implementation");
@@ -118,7 +141,9 @@ class Watcher final : public c10::WarningHandler {
   }
 
  private:
-  /// Returns whether the warning should still be shown.
+  /// Lists an alert from the innermost op in every guard, unless it is exempt, and then throws in
+  /// error mode. `kernel` is torch's name for the kernel, or empty. Returns whether the warning
+  /// should still be shown, which it is once for each op.
   bool report(const std::string& kernel) {
     const Frame& frame = running().back();
     const Alert* alert = find_alert(frame.op);
@@ -139,7 +164,8 @@ class Watcher final : public c10::WarningHandler {
     bool fresh = false;
     for (const auto& guard : guards) {
       if (frame.audited && guard->options.audit) {
-        // The audit's guess gives way to the real alert.
+        // The audit has already counted this call as one that would alert on CUDA. It did alert, so
+        // replace the reason and leave the count.
         const auto guess = std::ranges::find(guard->findings, finding.op, &Finding::op);
         if (guess != guard->findings.end()) {
           guess->reason = finding.reason;
@@ -149,7 +175,7 @@ class Watcher final : public c10::WarningHandler {
       fresh = add_finding(*guard, finding);
     }
     if (guards.back()->options.mode == GuardMode::Error) {
-      // The first words are torch's own, which users search for.
+      // The message starts as torch's own does, since those are the words that users search for.
       throw c10::Error(text(R"({} does not have a deterministic implementation, and a samestep )"
                             R"(guard is on. {} Or exempt it: allow "{}".)",
                             kernel.empty() ? frame.op : kernel, finding.advice, finding.op));
@@ -158,13 +184,16 @@ class Watcher final : public c10::WarningHandler {
   }
 };
 
+/// The calling thread's Watcher.
 Watcher& watcher() {
-  // In storage that is never destructed: ops may run while a thread exits.
+  // It is built in raw storage and never destroyed, because ops may run while the thread exits.
   alignas(Watcher) static thread_local std::array<std::byte, sizeof(Watcher)> storage;
   static thread_local auto* const instance = new (storage.data()) Watcher();
   return *instance;
 }
 
+/// Prepares for an op that is in the table of alerts or may be allowed: lifts error mode for it if
+/// needed, and lists it in the guards that audit. `alert` is its row, or null.
 void consider(const at::RecordFunction& call, const Alert* alert, Frame& frame) {
   Registry& all = registry();
   const std::scoped_lock lock(all.mutex);
@@ -184,7 +213,7 @@ void consider(const at::RecordFunction& call, const Alert* alert, Frame& frame) 
   frame.audited = true;
   const auto outer = watcher().running().first(watcher().running().size() - 1);
   if (std::ranges::any_of(outer, [&](const Frame& f) { return f.audited && f.op == alert->op; })) {
-    return;  // One overload calling another.
+    return;  // One overload of the op has called another, and the outer call is counted already.
   }
   for (const auto& guard : all.guards) {
     if (guard->options.audit) {
@@ -196,6 +225,7 @@ void consider(const at::RecordFunction& call, const Alert* alert, Frame& frame) 
   }
 }
 
+/// Called before every op. It pushes the op's frame and installs the Watcher.
 std::unique_ptr<at::ObserverContext> enter_op(const at::RecordFunction& call) {
   Watcher& own = watcher();
   if (own.depth++ >= Watcher::kMaxDepth) {
@@ -208,7 +238,8 @@ std::unique_ptr<at::ObserverContext> enter_op(const at::RecordFunction& call) {
     c10::WarningUtils::set_warning_handler(&own);
   }
   const Alert* alert = find_alert(frame.op);
-  // resize_ runs inside many kernels and alerts only for quantized tensors; torch's error will do.
+  // resize_ runs inside many kernels, and alerts only for quantized tensors. Unless an audit needs
+  // it, spare all those calls the mutex and leave that rare case to torch's own error.
   if (alert != nullptr && !call.needsInputs() && alert->op == "aten::resize_") {
     alert = nullptr;
   }
@@ -218,6 +249,7 @@ std::unique_ptr<at::ObserverContext> enter_op(const at::RecordFunction& call) {
   return nullptr;
 }
 
+/// Called after every op. It undoes what enter_op() did.
 void leave_op(const at::RecordFunction& /*call*/, at::ObserverContext* /*context*/) {
   Watcher& own = watcher();
   if (own.depth == 0) {
@@ -237,7 +269,8 @@ void leave_op(const at::RecordFunction& /*call*/, at::ObserverContext* /*context
   }
 }
 
-/// Brings switches, thread count and callbacks in line with the live guards.
+/// Brings torch's switches, the thread count and the callbacks in line with the live guards. The
+/// caller holds the registry's mutex.
 void refresh(Registry& all) {
   std::optional<int64_t> threads;
   bool audit = false;
@@ -260,7 +293,8 @@ void refresh(Registry& all) {
     all.apply_mode();
     return;
   }
-  // The new callback comes before the old one goes, so that no op on another thread slips between.
+  // Add the new callback before removing the old one, so that no op on another thread runs
+  // unwatched in between.
   const at::CallbackHandle old = std::exchange(all.callback, at::INVALID_CALLBACK_HANDLE);
   if (on) {
     all.sees_inputs = audit;
@@ -298,7 +332,7 @@ DeterministicGuard::DeterministicGuard(GuardOptions options)
   }
   const std::scoped_lock lock(all.mutex);
   if (!setup.cuda_started && !is_deterministic_workspace(setup.cublas_workspace)) {
-    // It stays after the guard: cuBLAS may have sized a workspace from it by then.
+    // The variable stays set after the guard, because cuBLAS may have sized a workspace from it.
     setenv("CUBLAS_WORKSPACE_CONFIG", kCublasWorkspace, /*overwrite=*/1);
   }
   if (all.guards.empty()) {

@@ -35,11 +35,13 @@ auto for_python(const Function& function) {
   }
 }
 
-/// Defines an op that does not depend on the devices of its arguments. If `returns` names a Class,
-/// it becomes the schema's result.
+/// Registers `function` as the op with this `schema`, for all devices. Its arguments and result are
+/// converted as crossing.h describes. An op that returns a Handle gives its Class's name as
+/// `returns`, and leaves the result out of the schema.
 template <typename Function>
 void define(torch::Library& library, std::string schema, Function function, Text returns = "") {
   schema += returns.empty() ? "" : " -> __torch__.torch.classes.samestep." + returns;
+  // Passing the function through std::function is what deduces the types of its arguments.
   [&]<typename Result, typename... Args>(std::function<Result(Args...)> call) {
     library.def(schema.c_str(), [call](Passed<Args>... args) {
       return for_python([&] { return call(from_python<Args>(args)...); });
@@ -55,6 +57,7 @@ struct Handle final : torch::CustomClassHolder {
   Value value;
 };
 
+/// Constructs a `Value` from `args`, for Python to hold.
 template <typename Value, typename... Args>
 c10::intrusive_ptr<Handle<Value>> handle(Args... args) {
   return c10::make_intrusive<Handle<Value>>(std::move(args)...);
@@ -64,13 +67,15 @@ c10::intrusive_ptr<Handle<Value>> handle(Args... args) {
 template <typename Value, typename... Args>
 inline constexpr auto handle_of = [](Args... args) { return handle<Value>(std::move(args)...); };
 
-/// Declares the Python class of a Handle. It must come before the ops that return one.
+/// Declares the Python class of a Handle<Value>. It must be declared before any op that returns
+/// one, since that op's schema names it.
 template <typename Value>
 class Class {
  public:
   explicit Class(Text name) : class_("samestep", name) {}
 
-  /// `function` takes the object first. `names` are those of its other arguments.
+  /// Adds a method. `function` is a member of `Value`, or takes the object as its first argument.
+  /// `names` are the names of its other arguments.
   template <typename Result, typename Self, typename... Args, typename... Names>
   Class& method(Text name, Result (*function)(Self, Args...), Names... names) {
     return add<Args...>(name, function, {torch::arg(names)...});

@@ -23,6 +23,7 @@ using Tensors = std::vector<at::Tensor>;
 using Text = const std::string&;
 using Texts = c10::Dict<std::string, std::string>;
 
+/// Whether `Value` is one of the `Others`.
 template <typename Value, typename... Others>
 inline constexpr bool kAmong = (std::is_same_v<Value, Others> || ...);
 
@@ -34,7 +35,8 @@ using Passed =
                        std::conditional_t<kAmong<Value, uint64_t> || std::is_enum_v<Value>, int64_t,
                                           std::conditional_t<kAmong<Value, Record>, Texts, Value>>>;
 
-/// The result may refer to `passed`, as a string_view does.
+/// Converts an argument from the type in which Python passed it. It may move from `passed`, and the
+/// result may refer to it, as a string_view does.
 template <typename Argument, typename Value = std::remove_cvref_t<Argument>>
 Value from_python(Passed<Argument>& passed) {
   if constexpr (kAmong<Value, Group>) {
@@ -52,6 +54,7 @@ Value from_python(Passed<Argument>& passed) {
   }
 }
 
+/// Converts a result to a type that a schema can name. Other types go through unchanged.
 template <typename Value>
 auto to_python(Value value) {
   if constexpr (kAmong<Value, uint64_t, uint16_t> || std::is_enum_v<Value>) {
@@ -76,7 +79,8 @@ auto to_python(Value value) {
   }
 }
 
-/// Python turns a tensor into a list far faster than it receives a long list from an op.
+/// The values as an int64 tensor. Long results cross in this form, because Python turns a tensor
+/// into a list far faster than it receives a long list from an op.
 inline at::Tensor tensor_of(const Integers& values) {
   at::Tensor out = at::empty({std::ssize(values)}, at::kLong);
   std::ranges::copy(values, out.data_ptr<int64_t>());

@@ -6,6 +6,7 @@
 namespace samestep::ops {
 namespace {
 
+/// fail_together() for a Python exception, whose class is named `kind`.
 void fail_on_all(const Group& group, Text who, Text kind, Text message) {
   if (kind == "TypeError") {
     fail_together(group, who, WrongType(message));

@@ -1,4 +1,5 @@
-// Shard arithmetic and Progress, for the Python package.
+// Shard arithmetic and Progress, for the Python package. The functions here only adapt arguments
+// and results; order/plan.h and order/progress.h have the rules.
 #include "data/loader_agreement.h"
 #include "ops/binding.h"
 
@@ -9,11 +10,15 @@ auto for_shard(const ShardRules& rules, Text who) {
   return batch_layout(who, rules);
 }
 
+/// The number of steps from `start`, the number in which this rank has a part, and Plan::even().
 auto count_steps(const Layout& layout, int64_t size, int64_t start) {
   const Plan plan(layout, size, start);
   return std::tuple(plan.steps(), plan.steps_of(layout.rank), plan.even());
 }
 
+/// Plans up to `count` steps from step `first` in one call, since each call from Python is costly.
+/// Returns a table with a row for each step (position, end, number of parts), and one with a row
+/// for each of those parts (slot, position, count, real).
 auto plan_steps(const Layout& layout, int64_t size, int64_t start, int64_t first, int64_t count) {
   const Plan plan(layout, size, start);
   Integers steps;
@@ -28,6 +33,7 @@ auto plan_steps(const Layout& layout, int64_t size, int64_t start, int64_t first
   return std::tuple(tensor_of(steps).view({-1, 3}), tensor_of(parts).view({-1, 4}));
 }
 
+/// Each of this rank's slots in the step at `position`, with the lane that fills it.
 auto lanes_at(const Layout& layout, int64_t lanes, bool steps, int64_t position) {
   const SlotRange own = slots_of(layout.slots, layout.ranks, layout.rank);
   std::vector<std::tuple<int64_t, int64_t>> out;
@@ -91,6 +97,8 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
       .method("use_global_batch", &Progress::use_global_batch, "size");
   define(lib, "_progress(str order, int seed, bool explicit_seed)",
          handle_of<Progress, std::string, uint64_t, bool>, "_Progress");
+  // Crossing does the work here: the state is parsed and checked on its way in, and written again
+  // on its way out.
   define(lib, "_parse_state(str state) -> str", [](State state) { return state; });
 }
 

@@ -9,7 +9,8 @@
 namespace samestep::ops {
 namespace {
 
-/// An order, and the epoch of it that was read last.
+/// An order as Python holds it. It keeps the reader of the last epoch, so that each read does not
+/// open that epoch again.
 struct HeldOrder {
   explicit HeldOrder(std::shared_ptr<const Order> made) : order(std::move(made)) {}
 
@@ -24,6 +25,8 @@ auto order_info(const HeldOrder& held) {
                     info.batched);
 }
 
+/// Reads several batches in one call. Each row of `spans` is a position and a count. Returns all
+/// their indices end to end, and where each row's indices end.
 auto read_spans(HeldOrder& held, uint64_t seed, int64_t epoch, const at::Tensor& spans) {
   const std::scoped_lock lock(held.mutex);
   const auto reader = EpochReader::reuse(held.reader, held.order, seed, epoch);
@@ -59,6 +62,7 @@ auto token_budget(const at::Tensor& lengths, int64_t max_tokens) {
   return handle<HeldOrder>(token_budget_order(span_of<int64_t>(lengths), max_tokens));
 }
 
+/// The keys of the `count` samples of the batch at `position`, and then the batch's own key.
 Integers batch_keys(uint64_t seed, int64_t epoch, int64_t position, int64_t count, bool batched) {
   Integers keys;
   for (int64_t i = 0; i < count; ++i) {
@@ -72,6 +76,7 @@ auto packing(const at::Tensor& lengths, int64_t length, Text strategy) {
   return handle<PackingPlan>(span_of<int64_t>(lengths), length, strategy);
 }
 
+/// A table with the document, offset and length of each segment of these rows.
 at::Tensor segments_of(const PackingPlan& plan, const Integers& rows) {
   Integers out;
   for (const int64_t row : rows) {
@@ -82,6 +87,8 @@ at::Tensor segments_of(const PackingPlan& plan, const Integers& rows) {
   return tensor_of(out).view({-1, 3});
 }
 
+/// Builds these rows from tokens that Python has fetched. With the segments numbered as in
+/// segments_of(), the document of segment i starts at `tokens[which[i]][starts[i]]`.
 Tensors fill_rows(const PackingPlan& plan, const Integers& rows, const Tensors& tokens,
                   const at::Tensor& which, const at::Tensor& starts) {
   size_t i = 0;

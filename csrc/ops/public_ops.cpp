@@ -1,4 +1,5 @@
-// torch.ops.samestep.indices and torch.ops.samestep.digest.
+// The public ops, torch.ops.samestep.indices and torch.ops.samestep.digest. Unlike the private ops,
+// they have fake kernels, so that torch.compile can trace them.
 #include <ATen/ops/full.h>
 #include <samestep/order/order.h>
 
@@ -12,6 +13,7 @@ namespace samestep::ops {
 namespace {
 
 // NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher passes SymInt by value.
+/// The CPU kernel of indices(): the dataset indices at `count` positions from `start`.
 at::Tensor fill_indices(const at::Tensor& /*anchor*/, c10::SymInt size, c10::SymInt seed,
                         c10::SymInt epoch, c10::SymInt start, c10::SymInt count,
                         std::string_view name) try {
@@ -25,6 +27,8 @@ at::Tensor fill_indices(const at::Tensor& /*anchor*/, c10::SymInt size, c10::Sym
   at::Tensor out = at::empty({length}, at::kLong);
   auto* const data = out.data_ptr<int64_t>();
   prefer_huge_pages(data, out.nbytes());
+  // Only the stateless order is split among threads. With the "torch" order, each thread would have
+  // to repeat the shuffle up to its own stretch.
   const int64_t grain = name == "stateless" ? int64_t{1} << 16 : kMaxSize;
   for_stretches(out, grain, [&](int64_t begin, int64_t end) {
     order->open(bits, e)->fill(first + begin, end - begin, data + begin);
@@ -34,13 +38,15 @@ at::Tensor fill_indices(const at::Tensor& /*anchor*/, c10::SymInt size, c10::Sym
   throw c10::ValueError(error.what());
 }
 
+/// The fake kernel of indices(), which gives only the result's shape and dtype.
 at::Tensor fake_indices(const at::Tensor& anchor, c10::SymInt /*size*/, c10::SymInt /*seed*/,
                         c10::SymInt /*epoch*/, c10::SymInt /*start*/, c10::SymInt count,
                         std::string_view /*order*/) {
   return at::empty_symint({std::move(count)}, anchor.options());
 }
 
-/// An op without a tensor has no device to dispatch on, and so no fake kernel. This lends it one.
+/// An op without a tensor argument has no device to dispatch on, and so cannot have a fake kernel.
+/// This one forwards to _indices, with an empty tensor as the anchor to dispatch on.
 at::Tensor indices(c10::SymInt size, c10::SymInt seed, c10::SymInt epoch, c10::SymInt start,
                    c10::SymInt count, std::string_view order) {
   static const auto op = c10::Dispatcher::singleton()
@@ -55,6 +61,7 @@ at::Tensor digest_on_cpu(const at::Tensor& tensor) {
   return at::full({}, to_python(translate([&] { return digest(tensor); })), at::kLong);
 }
 
+/// The kernel of digest for every device but the CPU.
 at::Tensor digest_anywhere(const at::Tensor& tensor) {
   return translate([&] { return digest_on_device(tensor); });
 }
@@ -80,7 +87,7 @@ TORCH_LIBRARY(samestep, library) {
   library.impl("digest", c10::DispatchKey::CompositeExplicitAutograd, digest_anywhere);
   library.impl("digest", c10::DispatchKey::Meta, fake_digest);
   library.impl("digest", c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
-  // The CUDA path, on any device, so that it can be compared with the CPU's.
+  // This takes the GPU's path on any device, so that tests can compare it with the CPU's.
   define(library, "_digest_on_device(Tensor tensor) -> Tensor", digest_on_device);
 }
 

@@ -15,7 +15,9 @@
 namespace samestep::ops {
 namespace {
 
-/// Fills NumPy's twister with the 312 words after torch's and, if asked, keys torch's too.
+/// Fills `numpy_words`, the memory of NumPy's Mersenne twister, with words 312 to 623 of the key.
+/// torch's twister gets words 0 to 311, so the two draw different numbers. With `torch_too`, it
+/// keys torch's in the same call.
 void key_twisters(uint64_t key, const at::Tensor& numpy_words, bool torch_too) {
   TORCH_CHECK(numpy_words.is_cpu() && numpy_words.is_contiguous() &&
               numpy_words.nbytes() == 312 * 8);
@@ -28,6 +30,7 @@ void key_twisters(uint64_t key, const at::Tensor& numpy_words, bool torch_too) {
   }
 }
 
+/// Keys the default generators of the CPU and of `device`, without saving them first.
 void key_generators(at::Device device, uint64_t key) {
   for (const at::Generator& generator : default_generators(device)) {
     key_generator(generator, key);
@@ -38,6 +41,7 @@ int64_t own_threads(int64_t count) {
   return set_own_threads(static_cast<int>(count));
 }
 
+/// The digest of a nested Python value, given as its tensors and a text for everything else.
 uint64_t digest_all(const Tensors& tensors, Text rest) {
   uint64_t hash = hash_text(rest);
   for (const at::Tensor& tensor : tensors) {
@@ -55,11 +59,13 @@ auto fields_of(const std::vector<Finding>& findings) {
   return out;
 }
 
+/// The findings that a guard would have for this set-up, without starting one.
 auto gpu_findings(const std::optional<std::string>& workspace, bool started, bool early_nccl) {
   return fields_of(check_gpu_setup(
       {.cublas_workspace = workspace, .cuda_started = started, .early_nccl_group = early_nccl}));
 }
 
+/// Each op in the table of alerts with the names that torch documents it under, for the tests.
 Texts documented_alerts() {
   Texts table;
   for (const Alert& alert : alerts()) {
@@ -68,7 +74,8 @@ Texts documented_alerts() {
   return table;
 }
 
-/// Python ends a guard at a moment of its choice, and not when the handle is collected.
+/// A guard that stop() can end. Python must end it when its `with` block does, and cannot wait for
+/// the handle to be collected.
 using LiveGuard = std::unique_ptr<DeterministicGuard>;
 
 auto start_guard(bool warn, std::optional<int64_t> threads, std::vector<std::string> allow,
@@ -78,6 +85,7 @@ auto start_guard(bool warn, std::optional<int64_t> threads, std::vector<std::str
       GuardOptions{.mode = mode, .threads = threads, .allow = std::move(allow), .audit = audit}));
 }
 
+/// The guard's findings, and the same as a printed table.
 auto guard_report(const LiveGuard& guard) {
   require<std::logic_error>(guard != nullptr, "samestep: the guard has stopped.");
   return std::tuple(fields_of(guard->findings()), c10::str(*guard));
@@ -97,8 +105,8 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
       .method("stop", +[](LiveGuard& guard) { guard.reset(); });
   define(lib, "_guard(bool warn, int? threads, str[] allow, bool audit)", start_guard, "_Guard");
   define(lib,
-         "_gpu_findings(str? workspace, bool cuda_started, bool early_nccl) -> ((str, str, int, "
-         "str)[])",
+         "_gpu_findings(str? workspace, bool cuda_started, bool early_nccl) -> "
+         "((str, str, int, str)[])",
          gpu_findings);
   define(lib, "_alerts() -> Dict(str, str)", documented_alerts);
   define(lib, "_note_nccl_group() -> ()", note_nccl_group);

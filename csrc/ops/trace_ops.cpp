@@ -10,6 +10,8 @@ namespace {
 
 using OpenTrace = std::shared_ptr<TraceFile>;
 
+/// Opens a trace in `folder`. Without a folder it opens the one that `samestep check` asks for, and
+/// the handle is empty if none is asked for. Python reports its optimizer steps itself.
 auto open_trace(const std::optional<std::string>& folder, bool ops, int64_t rank, int64_t ranks) {
   const auto options = folder ? TraceFileOptions{.folder = *folder,
                                                  .rank = rank,
@@ -19,11 +21,13 @@ auto open_trace(const std::optional<std::string>& folder, bool ops, int64_t rank
   return handle<OpenTrace>(options ? recorder::open(*options, /*detect_steps=*/false) : nullptr);
 }
 
+/// Records a batch. `epoch` is given only for a batch from a prepared loader.
 void trace_batch(uint64_t digest, std::optional<int64_t> epoch, int64_t position) {
   recorder::batch(
       digest, epoch ? std::optional(Cursor{.epoch = *epoch, .position = position}) : std::nullopt);
 }
 
+/// recorder::begin_update(), with None for a parameter that has no gradient.
 void begin_update(const Tensors& weights, const c10::List<std::optional<at::Tensor>>& gradients) {
   Tensors all;
   for (const std::optional<at::Tensor> gradient : gradients) {
@@ -50,16 +54,17 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
   define(lib, "_begin_update(Tensor[] weights, Tensor?[] gradients) -> ()", begin_update);
   define(lib, "_end_update(Tensor[] weights, Dict(str, str) generators) -> ()",
          recorder::end_update);
-  define(
-      lib,
-      "_compare_traces(str a, str b, bool rerun) -> (int status, str summary, str cause, int step, "
-      "int rank, int steps_compared, str op, str shapes, str phase, str source, str[] advice)",
-      compare);
+  define(lib,
+         "_compare_traces(str a, str b, bool rerun) -> "
+         "(int status, str summary, str cause, int step, int rank, int steps_compared, "
+         "str op, str shapes, str phase, str source, str[] advice)",
+         compare);
 }
 
 }  // namespace samestep::ops
 
-/// Ops cannot carry a function, so the package passes its locator through ctypes.
+/// Sets the function that tells a trace the current Python line. An op cannot take a function as an
+/// argument, so the package calls this through ctypes.
 extern "C" SAMESTEP_API void samestep_set_locator(samestep::Locator locator) {
   samestep::set_locator(locator);
 }

@@ -8,6 +8,8 @@ namespace {
 
 using NamedTensors = c10::Dict<std::string, at::Tensor>;
 
+/// Reduction::begin(), with the step given as its fields. `slot_keys` holds the slot and the key of
+/// each of this rank's micro-batches.
 void begin_step(Reduction& reduction, const Group& group, int64_t epoch, int64_t position,
                 int64_t slots, int64_t ranks, int64_t rank,
                 const std::vector<std::tuple<int64_t, int64_t>>& slot_keys,
@@ -19,7 +21,8 @@ void begin_step(Reduction& reduction, const Group& group, int64_t epoch, int64_t
   reduction.begin(group, std::move(step), parameters, buffers);
 }
 
-/// The errno and the message of a FileError, or 0. An op cannot raise Python's OSError itself.
+/// Calls `work`, and returns the errno and message of its FileError, or 0 if it throws none. An op
+/// cannot raise Python's OSError, so the package raises it from this result.
 std::tuple<int64_t, std::string> file_error_of(const std::function<void()>& work) {
   try {
     work();
@@ -29,6 +32,7 @@ std::tuple<int64_t, std::string> file_error_of(const std::function<void()>& work
   }
 }
 
+/// Collective. Adds Python's texts and tensors to the entries, and writes them to `path`.
 auto write_file(Entries& entries, const Group& group, Text path, const Texts& texts,
                 const NamedTensors& tensors) {
   for (const auto& entry : texts) {
@@ -40,6 +44,7 @@ auto write_file(Entries& entries, const Group& group, Text path, const Texts& te
   return file_error_of([&] { write_together(group, path, [&] { return entries; }); });
 }
 
+/// Collective. Replaces the entries with those of the file at `path`.
 auto read_file(Entries& entries, const Group& group, Text path) {
   return file_error_of([&] { entries = read_together(group, path); });
 }

@@ -9,7 +9,8 @@
 
 namespace samestep {
 
-/// Threads may share it. It opens the epoch at the first read, since opening may shuffle a table.
+/// An order at one seed and epoch. Threads may share it. It opens the epoch only at the first read,
+/// since opening can be costly: a weighted order sorts its samples.
 class EpochReader {
  public:
   EpochReader(std::shared_ptr<const Order> order, uint64_t for_seed, int64_t for_epoch)

@@ -15,6 +15,7 @@ struct Identity {
   std::string digest = {};
 };
 
+/// The identity of a built-in order, with its digest in the form that a state stores.
 Identity identity_of(const OrderInfo& info);
 
 /// Throws std::invalid_argument unless `state` is in range and belongs to the order `own`. Its

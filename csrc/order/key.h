@@ -7,7 +7,8 @@ namespace samestep {
 
 __extension__ using Uint128 = unsigned __int128;
 
-/// The numbers are part of format version 1.
+/// What a key is used for, so that two uses at one position get unrelated keys. The numbers are
+/// part of format version 1, and docs/formats.md tells what each is for.
 enum class Purpose : uint8_t {
   Sample = 1,
   Batch = 2,
@@ -19,6 +20,7 @@ enum class Purpose : uint8_t {
   Bucket = 8,
 };
 
+/// Derives a key. `slot` tells apart several keys of one purpose at one position.
 constexpr uint64_t make_key(Purpose purpose, uint64_t seed, int64_t epoch, int64_t position,
                             int64_t slot = 0) {
   uint64_t key = absorb(absorb(0, static_cast<uint64_t>(purpose)), seed);
@@ -28,7 +30,9 @@ constexpr uint64_t make_key(Purpose purpose, uint64_t seed, int64_t epoch, int64
   return key;
 }
 
-/// The key of sample `i` of the batch at `position`. Where positions count batches, `i` is a slot.
+/// The key of sample `i` of the batch at `position`. A sample normally has a position of its own,
+/// which makes its key independent of the batch size. If positions count whole batches (`batched`),
+/// the samples share one position and `i` tells them apart.
 constexpr uint64_t sample_key(uint64_t seed, int64_t epoch, int64_t position, int64_t i,
                               bool batched) {
   return make_key(Purpose::Sample, seed, epoch, batched ? position : position + i, batched ? i : 0);
@@ -39,6 +43,8 @@ constexpr uint64_t uniform_below(uint64_t key, uint64_t range) {
   for (uint64_t attempt = 0;; ++attempt) {
     const Uint128 product = Uint128{word(key, attempt)} * range;
     const auto low = static_cast<uint64_t>(product);
+    // Reject a low half below 2^64 mod range, which would make some values likelier than others.
+    // That remainder is below `range`, so the first test nearly always spares the division.
     if (low >= range || low >= (0 - range) % range) {
       return static_cast<uint64_t>(product >> 64);
     }

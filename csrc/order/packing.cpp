@@ -1,5 +1,6 @@
-// Best-fit decreasing, as in Ding et al., "Fewer Truncations Improve Language Modeling" (2024).
-// The departure: full rows cut from long documents are found by search, never stored.
+// Plans which parts of which documents fill each row. "best_fit" is best-fit decreasing, as in Ding
+// et al., "Fewer Truncations Improve Language Modeling" (2024). Unlike there, the full rows that
+// are cut from long documents are never stored: a binary search finds them when they are asked for.
 #include <samestep/order/order.h>
 #include <samestep/order/packing.h>
 
@@ -12,12 +13,14 @@
 namespace samestep {
 namespace {
 
-/// The last index whose running total is at most `value`.
+/// The last index whose running total is at most `value`. Taking the last skips empty items.
 size_t locate(const std::vector<int64_t>& totals, int64_t value) {
   return static_cast<size_t>(std::ranges::upper_bound(totals, value) - totals.begin()) - 1;
 }
 
-/// A stable counting sort of `items` by `group_of(index in items)`. Fills in each group's start.
+/// Returns `items` sorted by `group_of(i)`, a number below `groups` for the item at index i. It is
+/// a counting sort, and keeps equal items in sequence. `starts` receives the index at which each
+/// number's items start, and then the count of all.
 template <typename GroupOf>
 std::vector<int64_t> group_by(const std::vector<int64_t>& items, size_t groups, GroupOf group_of,
                               std::vector<int64_t>& starts) {
@@ -57,6 +60,8 @@ PackingPlan::PackingPlan(std::span<const int64_t> lengths, int64_t length,
   }
 }
 
+// A document's remainder is what is left of it after its full rows. This puts each remainder into a
+// row, which it may share with others.
 void PackingPlan::fit_remainders(std::span<const int64_t> lengths) {
   std::vector<int64_t> documents;
   full_rows_.reserve(lengths.size() + 1);
@@ -66,6 +71,7 @@ void PackingPlan::fit_remainders(std::span<const int64_t> lengths) {
       documents.push_back(static_cast<int64_t>(i));
     }
   }
+  // Sort the remainders by the gap that each would leave in an empty row, so the longest are first.
   std::vector<int64_t> by_gap;
   documents = group_by(
       documents, static_cast<size_t>(length_),
@@ -75,6 +81,8 @@ void PackingPlan::fit_remainders(std::span<const int64_t> lengths) {
       },
       by_gap);
 
+  // Each remainder goes into the fullest row that has room for it, or else starts a new row. Of
+  // equally full rows it takes the one added to last, a choice that docs/formats.md fixes.
   std::map<int64_t, std::vector<size_t>> rows_by_room;
   std::vector<size_t> row_of;
   row_of.reserve(documents.size());

@@ -1,7 +1,7 @@
 // A generalized Feistel network over Z_a x Z_b with cycle walking (Black and Rogaway, "Ciphers with
 // Arbitrary Finite Domains", 2002). Here a is a power of two near sqrt(size), so splitting a
-// position needs no division, and both halves fit 32-bit vector lanes. Rounds add modulo a or b:
-// with XOR, only even permutations would come out.
+// position needs no division, and each half fits in 32 bits, which suits vector instructions. The
+// rounds add modulo a or b, because with XOR only even permutations would come out.
 #include "order/permutation.h"
 
 #include <algorithm>
@@ -13,8 +13,10 @@
 namespace samestep {
 namespace {
 
+/// How many positions fill() sends through the network at once.
 constexpr int kBlock = 64;
 
+/// The round function. Its high bits are the best mixed, so callers use those.
 constexpr uint32_t scramble(uint32_t half, uint32_t key) {
   const uint32_t x = (half ^ key) * 0x9E3779B1U;
   return (x ^ (x >> 15)) * 0x85EBCA77U;
@@ -49,6 +51,8 @@ void Permutation::encrypt(uint32_t* low, uint32_t* high) const {
       low[i] = (low[i] + (scramble(high[i], low_key) >> shift)) & mask;
       const uint32_t sum =
           high[i] + static_cast<uint32_t>((uint64_t{scramble(low[i], high_key)} * range) >> 32);
+      // This is sum mod range without a branch: if sum < range, the difference wraps around and is
+      // the larger of the two.
       high[i] = std::min(sum, sum - range);
     }
   }
@@ -63,6 +67,8 @@ uint64_t Permutation::encrypt(uint64_t value) const {
 
 int64_t Permutation::operator()(int64_t position) const {
   uint64_t value = encrypt(static_cast<uint64_t>(position));
+  // Cycle walking: the network permutes a x b values, which may be more than the size. Applying it
+  // again until the value is below the size gives a bijection on [0, size).
   while (value >= size_) {
     value = encrypt(value);
   }
@@ -73,6 +79,7 @@ void Permutation::fill(int64_t start, int64_t count, int64_t* out, Simd simd) co
   with_simd(simd, [&] {
     const int bits = low_bits_;
     const auto size = static_cast<int64_t>(size_);
+    // A block is always computed whole, so the last few positions are left to the plain loop below.
     for (; count >= kBlock / 8; count -= kBlock, start += kBlock, out += kBlock) {
       std::array<uint32_t, kBlock> low{};
       std::array<uint32_t, kBlock> high{};
@@ -87,6 +94,7 @@ void Permutation::fill(int64_t start, int64_t count, int64_t* out, Simd simd) co
         out[i] = (int64_t{high[i]} << bits) | low[i];
         largest = std::max(largest, out[i]);
       }
+      // Values that are too large finish their cycle walk one at a time.
       for (int64_t i = 0; largest >= size && i < taken; ++i) {
         if (out[i] >= size) {
           out[i] = (*this)(out[i]);

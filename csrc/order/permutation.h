@@ -1,4 +1,5 @@
-// A keyed bijection on [0, size), in constant memory.
+// The shuffle behind the "stateless" order: a bijection on [0, size) that a key chooses. Any
+// position can be computed alone, in constant memory.
 #pragma once
 
 #include <cstdint>
@@ -7,29 +8,36 @@
 
 namespace samestep {
 
+/// Immutable, so threads may share it, and cheap enough to construct for a single position.
 class Permutation {
  public:
-  /// The rounds for a size. docs/orders.md tells how they were chosen.
+  /// The number of Feistel rounds for a size. Small sizes need more to look random; docs/orders.md
+  /// tells how the numbers were chosen.
   static int rounds_for(int64_t size);
 
   /// `size` is from 1 to 2^62.
   Permutation(int64_t size, uint64_t key) : Permutation(size, key, rounds_for(size)) {}
-  /// With an even number of rounds of the caller's choice, for judging that choice.
+  /// Takes an even number of rounds in place of rounds_for(), so that tests can judge that choice.
   Permutation(int64_t size, uint64_t key, int rounds);
 
+  /// The value at `position`, which must be below the size.
   int64_t operator()(int64_t position) const;
 
-  /// The values at `count` positions from `start`.
+  /// Writes the values at `count` positions from `start` to `out`. They equal those of operator(),
+  /// but are computed with vector instructions.
   void fill(int64_t start, int64_t count, int64_t* out, Simd simd = best_simd()) const;
 
  private:
+  /// Applies the network once, in place, to `Lanes` values that are split into their two halves.
   template <int Lanes>
   void encrypt(uint32_t* low, uint32_t* high) const;
+  /// Applies the network once to one value. The result may be `size_` or more.
   uint64_t encrypt(uint64_t value) const;
 
   uint64_t size_;
   uint64_t key_;
   int rounds_;
+  /// A value's low half has `low_bits_` bits, and its high half is below `high_range_`.
   int low_bits_;
   uint32_t high_range_;
 };

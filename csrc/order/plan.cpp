@@ -7,9 +7,11 @@
 namespace samestep {
 namespace {
 
+// These limits keep a step's size, which is their product at most, well within 64 bits.
 constexpr int64_t kMaxSlots = int64_t{1} << 20;
 constexpr int64_t kMaxBatch = int64_t{1} << 40;
 
+/// The checks that every kind of layout shares.
 void check_rules(std::string_view who, const ShardRules& rules) {
   in_range(who, "batch_size", rules.batched ? 1 : rules.batch_size, 1, kMaxBatch);
   in_range(who, "num_processes", rules.ranks, 1, kMaxSlots);
@@ -24,7 +26,8 @@ void check_rules(std::string_view who, const ShardRules& rules) {
           rules.ranks, rules.lanes, ((rules.lanes / rules.ranks) + 1) * rules.ranks);
 }
 
-/// The multiples of `unit` on each side of `value`, as a remedy.
+/// The positive multiples of `unit` on each side of `value`, such as "8 or 12", for an error to
+/// offer as its remedy.
 std::string multiples_near(int64_t value, int64_t unit) {
   const int64_t below = value / unit * unit;
   return below == 0 ? text("{}", unit) : text("{} or {}", below, below + unit);
@@ -83,6 +86,7 @@ Layout step_layout(const ShardRules& rules, std::optional<int64_t> global_batch_
 }
 
 SlotRange slots_of(int64_t slots, int64_t ranks, int64_t rank) {
+  // Rounding up is what gives slot 0 to rank 0 when there are more ranks than slots.
   const auto edge = [&](int64_t r) { return ((r * slots) + ranks - 1) / ranks; };
   return {.begin = edge(rank), .end = edge(rank + 1)};
 }
@@ -121,12 +125,13 @@ std::vector<Part> Plan::parts(int64_t step) const {
 int64_t replay_count(const Layout& layout, std::string_view who, int64_t size, int64_t position,
                      int64_t count) {
   const int64_t end = size + (layout.tail == Tail::Pad ? layout.step_size() - 1 : 0);
-  require<std::out_of_range>(
-      position >= 0 && position < end,
-      "{}: position must be from 0 to {}; got {}. Pass a position within the epoch.", who, end - 1,
-      position);
+  require<std::out_of_range>(position >= 0 && position < end,
+                             "{}: position must be from 0 to {}; got {}. "
+                             "Pass a position within the epoch.",
+                             who, end - 1, position);
   in_range(who, "count", count, 1, kMaxSize);
-  // Only a single batch runs on into padding; a longer request is for the order itself.
+  // Padding is shown only to a request for a single batch, or one that starts in the padding. A
+  // longer request asks for the order itself, and stops at its end.
   const bool one_batch = count <= layout.batch_size || position >= size;
   return std::min(count, (one_batch ? end : size) - position);
 }

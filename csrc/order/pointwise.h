@@ -1,4 +1,4 @@
-// An epoch whose positions can each be computed alone.
+// Makes an EpochOrder from a function, for orders that compute each position on its own.
 #pragma once
 
 #include <samestep/order/order.h>
@@ -7,7 +7,7 @@
 
 namespace samestep {
 
-/// `index_at` maps a position to an index.
+/// Returns the epoch whose dataset index at each position is `index_at(position)`.
 template <typename Function>
 std::unique_ptr<EpochOrder> pointwise(Function index_at) {
   class Pointwise final : public EpochOrder {

@@ -74,7 +74,8 @@ void Progress::set_epoch(int64_t epoch) {
         "repeat. Start the epoch loop at loader.epoch.",
         epoch, held_->epoch);
   }
-  // A loaded position outlasts a visit to a later epoch. A sought one does not, as on a sampler.
+  // A loaded position is remembered even if a later epoch is set in between. One from seek() is
+  // forgotten as soon as another epoch is set, as a sampler forgets it.
   if (held_ && !held_by_load_ && epoch != held_->epoch) {
     held_.reset();
   }

@@ -26,8 +26,8 @@ struct Leg {
   int64_t start = 0;
 };
 
-/// The seed and the cursor, which are equal on all ranks. It is thread-safe. A loader runs a pass
-/// so:
+/// The seed and the cursor, which are equal on all ranks. It is thread-safe. A loader makes a
+/// pass like this:
 ///
 ///     for (auto leg = progress.begin_pass(steps); leg; leg = progress.follow(leg->epoch)) {
 ///       while (progress.owns(leg->id) && a step of the epoch is left) {

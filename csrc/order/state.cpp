@@ -1,3 +1,5 @@
+// Writes and reads a state's JSON, and checks that a state belongs to the loader that loads it.
+// docs/formats.md lists the fields.
 #include "base/error.h"
 #include "base/hash.h"
 #include "base/record.h"
@@ -8,6 +10,8 @@ namespace {
 
 constexpr int64_t kVersion = 1;
 
+/// Reads a seed that is written as a string or a number. A negative one stands for the unsigned
+/// seed with the same bits.
 uint64_t seed_of(const Record& record) {
   require(record.has("seed"), "it has no field seed");
   const std::string& digits = record.get("seed");
@@ -17,6 +21,7 @@ uint64_t seed_of(const Record& record) {
   return static_cast<uint64_t>(record.integer("seed"));
 }
 
+/// Refuses numbers that no loader saves. Only a stream may have size -1, which means unknown.
 void check_ranges(const State& state) {
   const auto check = [](std::string_view name, int64_t value, int64_t low, int64_t high) {
     require(value >= low && value <= high,
@@ -35,6 +40,7 @@ void check_ranges(const State& state) {
 std::string State::to_json() const {
   Record record;
   record.add("version", kVersion).add("epoch", epoch).add("position", position).add("size", size);
+  // The seed is a string, since JSON readers that use doubles would round a 64-bit number.
   record.add("seed", std::to_string(seed)).add("order", order);
   if (!digest.empty()) {
     record.add("digest", digest);
@@ -48,6 +54,8 @@ State State::from_json(std::string_view json) {
   try {
     const Record record = Record::parse(json);
     version = record.integer("version");
+    // Another version may have other fields. It gets its own error below, and is
+    // not called damaged.
     if (version == kVersion) {
       require(record.has("order"), "it has no field order");
       state = {.epoch = record.integer("epoch"),
@@ -86,6 +94,7 @@ void check_state(const State& state, const Identity& own, uint64_t seed) {
   };
   same("order", state.order, own.order, "Use the sampler and order that the state was saved with.");
   same("seed", std::to_string(state.seed), std::to_string(seed), "Pass the state's seed, or none.");
+  // A stream does not know its own size before its end, so it accepts that of the state.
   same("size", std::to_string(state.size), std::to_string(own.size < 0 ? state.size : own.size),
        "Use the dataset that the state was saved with.");
   same("digest", state.digest, own.digest,

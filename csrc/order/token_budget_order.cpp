@@ -1,5 +1,8 @@
-// Samples are lined up in buckets of nearly equal length, longest first, and the line is cut into
-// batches once. An epoch shuffles each bucket and then the batches, so the cuts never move.
+// The "token-budget" order, whose positions are batches of samples of similar length.
+//
+// The samples are lined up in buckets of nearly equal length, longest first, and that line is cut
+// into batches once. An epoch shuffles the samples within each bucket, and then the batches. The
+// cuts never move, so every epoch has equally many batches and any of them can be computed alone.
 #include <samestep/order/order.h>
 
 #include <algorithm>
@@ -14,20 +17,24 @@
 namespace samestep {
 namespace {
 
-/// Lengths that share their six leading bits share a bucket: they differ by under 1/32.
+/// The shortest length in the bucket of `length`. Lengths that share their six leading bits share a
+/// bucket, so they differ by less than 1/32.
 int64_t bucket_of(int64_t length) {
   const int spare =
       std::max(0, static_cast<int>(std::bit_width(static_cast<uint64_t>(length))) - 6);
   return (length >> spare) << spare;
 }
 
+/// The samples lined up by bucket, before any shuffle.
 struct Line {
   std::vector<int64_t> samples;
-  /// Where each bucket and each batch starts in `samples`, and then its size.
+  /// The index in `samples` at which each bucket starts, and then the number of samples.
   std::vector<int64_t> buckets;
+  /// The same for the batches.
   std::vector<int64_t> cuts{0};
 };
 
+/// Sorts the samples into buckets, and cuts the line into batches within `max_tokens`.
 Line line_up(std::span<const int64_t> lengths, int64_t max_tokens) {
   struct Bucket {
     int64_t longest = 1;
@@ -48,6 +55,8 @@ Line line_up(std::span<const int64_t> lengths, int64_t max_tokens) {
   for (const auto& [floor, bucket] : buckets) {
     line.buckets.push_back(std::ssize(line.samples));
     line.samples.insert(line.samples.end(), bucket.samples.begin(), bucket.samples.end());
+    // A batch is sized for the longest sample of the bucket in which it starts. It may reach into
+    // later buckets, whose samples are shorter, so no shuffle can take it over the budget.
     while (line.cuts.back() < std::ssize(line.samples)) {
       line.cuts.push_back(
           std::min(std::ssize(lengths), line.cuts.back() + (max_tokens / bucket.longest)));
@@ -57,6 +66,8 @@ Line line_up(std::span<const int64_t> lengths, int64_t max_tokens) {
   return line;
 }
 
+/// One epoch. `batches_` maps a position to a batch of the line, and each bucket's own permutation
+/// decides which samples stand there.
 class Batches final : public EpochOrder {
  public:
   Batches(const Line& line, uint64_t seed, int64_t epoch)

@@ -1,5 +1,6 @@
-// Fisher-Yates on MT19937, draw for draw as in torch. The departure: below the threshold a position
-// is final after its own swap, so only as much of the permutation is made as has been asked for.
+// The Fisher-Yates shuffle on MT19937, draw for draw as in torch. Unlike torch, this makes only as
+// much of a permutation as has been asked for. That works below kTorchThreshold, where a position
+// is final once its own swap is done.
 #include "order/torch_order.h"
 
 #include <algorithm>
@@ -16,11 +17,12 @@ namespace {
 using Twister = std::mersenne_twister_engine<uint32_t, 32, 624, 397, 31, 0x9908B0DF, 11, 0xFFFFFFFF,
                                              7, 0x9D2C5680, 15, 0xEFC60000, 18, 1812433253>;
 
-/// The generator's words, with a way to go to any of them.
+/// The sequence of 32-bit words that the generator gives for a seed.
 class Words {
  public:
   explicit Words(uint64_t seed) : seed_(static_cast<uint32_t>(seed)), twister_(seed_) {}
 
+  /// Makes word `index` the next one. The twister cannot step back, so going back starts it again.
   void seek(uint64_t index) {
     if (index < index_) {
       twister_.seed(seed_);
@@ -35,6 +37,7 @@ class Words {
     return twister_();
   }
 
+  /// Two words as one 64-bit draw, the high half first as in torch.
   uint64_t next_wide() {
     const uint64_t high = next();
     return (high << 32) | next();
@@ -48,9 +51,11 @@ class Words {
 
 /// Swap partners are drawn this far ahead, so that their cache lines arrive in time.
 constexpr int64_t kAhead = 64;
-/// A reader that goes past this position is taken to want the whole epoch.
+/// A reader that goes past this position is taken to want the whole epoch, for which huge pages pay
+/// off. A reader of the first few batches is faster without them.
 constexpr int64_t kGlance = 8192;
 
+/// One permutation after another. Only the one being read is in memory, as a table of `Index`.
 template <typename Index>
 class Permutations final : public EpochOrder {
  public:
@@ -74,9 +79,12 @@ class Permutations final : public EpochOrder {
   void reach(int64_t round, int64_t end) {
     const bool lazy = size_ < kTorchThreshold;
     const bool huge = !lazy || (end > kGlance && size_ > (1 << 20));
+    // Start with a new table for another permutation, or to change to huge pages. The old table is
+    // freed first, so that two are never in memory at once.
     if (!pages_ || round != round_ || (huge && !huge_)) {
       pages_.reset();
       pages_ = std::make_unique<ZeroPages>(static_cast<size_t>(size_) * sizeof(Index), huge);
+      // Skip the words that the earlier permutations drew.
       words_.seek(static_cast<uint64_t>(round) *
                   static_cast<uint64_t>(lazy ? size_ - 1 : 2 * size_));
       round_ = round;
@@ -94,7 +102,9 @@ class Permutations final : public EpochOrder {
     }
   }
 
-  // Entries that are not final hold value ^ position, so untouched zero pages are the identity.
+  /// Does the swaps of `count` positions from `first`, each with itself or a later position. An
+  /// entry that is not final yet holds value ^ position. So a table of zeros is the identity, and
+  /// it need not be filled before the first swap.
   void swap_forward(uint32_t first, uint32_t count) {
     auto* table = pages_->as<Index>();
     const auto size = static_cast<uint32_t>(size_);
@@ -113,6 +123,8 @@ class Permutations final : public EpochOrder {
     }
   }
 
+  /// Does `count` steps of the inside-out shuffle, from `first`. Each step may change any earlier
+  /// position, so none is final until all steps are done.
   void insert(uint64_t first, uint64_t count) {
     auto* table = pages_->as<Index>();
     std::array<uint64_t, kAhead> partners{};
@@ -129,16 +141,19 @@ class Permutations final : public EpochOrder {
   int64_t size_;
   Words words_;
   std::unique_ptr<ZeroPages> pages_;
+  /// Which permutation the table holds, and how many steps of its shuffle are done.
   int64_t round_ = 0;
   int64_t done_ = 0;
   bool huge_ = false;
 };
 
+/// Draws with replacement. Each takes a fixed number of words, so a position tells which are its.
 class Draws final : public EpochOrder {
  public:
   Draws(int64_t size, uint64_t seed) : size_(static_cast<uint64_t>(size)), words_(seed) {}
 
   void fill(int64_t start, int64_t count, int64_t* out) override {
+    // torch.randint takes 64 bits for each draw from this range on.
     const bool wide = size_ >= (uint64_t{1} << 28);
     words_.seek(static_cast<uint64_t>(start) * (wide ? 2 : 1));
     for (int64_t i = 0; i < count; ++i) {

@@ -5,18 +5,20 @@
 
 namespace samestep {
 
-/// From this size on, torch.randperm shuffles inside-out on 64-bit draws.
+/// From this size on, torch.randperm uses another algorithm: the inside-out shuffle,
+/// on 64-bit draws.
 inline constexpr int64_t kTorchThreshold = 214'748'364;
 
-/// Bytes that each index of a permutation of `size` takes.
+/// The bytes that each entry takes in the table of a permutation of `size`.
 constexpr int64_t torch_index_bytes(int64_t size) {
   return size <= (int64_t{1} << 32) ? 4 : 8;
 }
 
-/// Successive permutations of `size` from one generator. Only the seed's low 32 bits count.
+/// What successive calls of torch.randperm(size) give on one generator, joined end to end. As in
+/// torch, only the low 32 bits of the seed count.
 std::unique_ptr<EpochOrder> torch_permutations(int64_t size, uint64_t seed);
 
-/// Successive draws below `size`.
+/// What successive draws of torch.randint(size) give on one generator.
 std::unique_ptr<EpochOrder> torch_draws(int64_t size, uint64_t seed);
 
 }  // namespace samestep

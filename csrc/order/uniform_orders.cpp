@@ -22,6 +22,8 @@ class SequentialOrder final : public Order {
   }
 };
 
+/// One epoch of the "stateless" order. If the epoch is longer than the dataset, one permutation
+/// follows another, each under its own key.
 class StatelessPermutations final : public EpochOrder {
  public:
   StatelessPermutations(int64_t size, uint64_t seed, int64_t epoch)
@@ -45,6 +47,7 @@ class StatelessPermutations final : public EpochOrder {
   int64_t epoch_;
 };
 
+/// The "torch" and "stateless" orders, with or without replacement.
 class RandomOrder final : public Order {
  public:
   RandomOrder(OrderInfo info, bool stateless, bool replacement)
@@ -70,6 +73,7 @@ class RandomOrder final : public Order {
   bool replacement_;
 };
 
+/// Returns a dataset's size if it is in range. An empty dataset gets an error with its own remedy.
 int64_t checked_size(std::string_view who, int64_t size) {
   require(size != 0, "{}: the dataset must hold a sample; got size 0. Check its path and filters.",
           who);
@@ -98,6 +102,8 @@ std::shared_ptr<const Order> random_order(int64_t size, const RandomOrderOptions
       .name = options.order + (options.replacement ? "-replacement" : ""),
       .size = in_range(kWho, "num_samples", options.num_samples.value_or(size), 1, kMaxSize),
       .dataset_size = size};
+  // A state's size is that of the epoch. Where the dataset's size differs from it, the digest must
+  // hold that, or a state could be loaded on a dataset of another size.
   if (info.size != size) {
     info.digest = absorb(0, static_cast<uint64_t>(size));
   }

@@ -1,6 +1,8 @@
-// With replacement: Walker's alias method (1977), built in integers so that no mass is lost.
-// Without: the smallest exponential keys win (Efraimidis and Spirakis, 2006), compared as
-// logarithms.
+// The orders that draw samples in proportion to their weights.
+//
+// With replacement, this is Walker's alias method (1977), built in integers so that rounding loses
+// no mass. Without, each sample gets an exponential random time whose rate is its weight, and the
+// earliest win (Efraimidis and Spirakis, 2006). The times are compared as logarithms.
 #include <samestep/order/order.h>
 
 #include <algorithm>
@@ -18,12 +20,16 @@ constexpr std::string_view kWho = "WeightedSampler";
 /// The mass of one column of the alias table.
 constexpr uint64_t kColumn = uint64_t{1} << 32;
 
+/// Draws with replacement. The table has a column of equal mass for each sample, which that sample
+/// shares with at most one other, its alias. A draw picks a column, and then one of the two.
 class AliasOrder final : public Order {
  public:
   template <typename Real>
   AliasOrder(OrderInfo info, std::span<const Real> weights, const Weights& summary)
       : Order(std::move(info)), table_(weights.size()) {
     const uint64_t whole = weights.size() * kColumn;
+    // Give each sample its share of the whole mass as an integer. The fraction that is cut off goes
+    // to the next sample of positive weight, so one of weight 0 never gets any.
     uint64_t dealt = 0;
     double carry = 0;
     for (size_t i = 0; i < weights.size(); ++i) {
@@ -34,6 +40,8 @@ class AliasOrder final : public Order {
         dealt += table_[i];
       }
     }
+    // pair_up() needs the exact total. The heaviest sample takes what is missing or too much, since
+    // that changes its chance the least.
     table_[summary.heaviest()] += whole - dealt;
     pair_up();
   }
@@ -48,7 +56,9 @@ class AliasOrder final : public Order {
   }
 
  private:
-  /// Turns masses into entries: the column's own mass in the high half, its alias in the low.
+  /// Fills the column of each light sample, one with less than a column's mass, from a heavy donor.
+  /// Each mass in the table becomes an entry: the sample's own mass in the high half, and its alias
+  /// in the low half.
   void pair_up() {
     const size_t size = table_.size();
     std::vector<bool> heavy(size);
@@ -63,13 +73,15 @@ class AliasOrder final : public Order {
     };
     size_t donor = next_heavy(0);
     for (size_t i = 0; i < size; ++i) {
-      // A donor that falls below a column is topped up by the next one.
+      // A donor that is left with less than a column's mass is in need itself, and is filled at
+      // once from the next donor.
       for (size_t needy = heavy[i] ? size : i; needy < size;) {
         table_[donor] -= kColumn - table_[needy];
         table_[needy] = (table_[needy] << 32) | donor;
         needy = table_[donor] < kColumn ? std::exchange(donor, next_heavy(donor + 1)) : size;
       }
     }
+    // The remaining donors have exactly one column's mass, so each is its own alias.
     for (; donor < size; donor = next_heavy(donor + 1)) {
       table_[donor] = donor;
     }
@@ -78,7 +90,8 @@ class AliasOrder final : public Order {
   std::vector<uint64_t> table_;
 };
 
-/// The natural logarithm of a positive number from + - x / alone, so no maths library can move it.
+/// The natural logarithm of a positive number. It uses only exactly rounded arithmetic, because the
+/// last bit of std::log depends on the maths library and could change the order.
 double exact_log(double x) {
   int exponent = 0;
   double mantissa = std::frexp(x, &exponent);
@@ -86,6 +99,7 @@ double exact_log(double x) {
     mantissa *= 2;
     --exponent;
   }
+  // ln(m) = 2 (z + z^3/3 + z^5/5 + ...), which converges fast since m is close to 1.
   const double z = (mantissa - 1) / (mantissa + 1);
   double series = 0;
   for (int k = 19; k >= 1; k -= 2) {
@@ -94,6 +108,7 @@ double exact_log(double x) {
   return (2 * z * series) + (exponent * std::numbers::ln2);
 }
 
+/// Draws without replacement: an epoch lists the samples with the earliest random times.
 class RaceOrder final : public Order {
  public:
   template <typename Real>
@@ -107,6 +122,8 @@ class RaceOrder final : public Order {
   std::unique_ptr<EpochOrder> open(uint64_t seed, int64_t epoch) const override {
     const auto wanted = static_cast<size_t>(info().size);
     const uint64_t key = make_key(Purpose::Draw, seed, epoch, 0);
+    // Whenever the candidates are twice as many as are wanted, the later half is dropped. So memory
+    // grows with the number of draws, and not with the size of the dataset.
     std::vector<std::pair<double, int64_t>> best;
     best.reserve(std::min(2 * wanted, logs_.size()));
     double cutoff = std::numeric_limits<double>::infinity();
@@ -119,6 +136,7 @@ class RaceOrder final : public Order {
       if (logs_[i] == kNever) {
         continue;
       }
+      // The half keeps the number strictly between 0 and 1, so both logarithms are finite.
       const double uniform = (static_cast<double>(word(key, i) >> 12) + 0.5) * 0x1p-52;
       const double time = exact_log(-exact_log(uniform)) - logs_[i];
       if (time < cutoff) {
@@ -136,10 +154,12 @@ class RaceOrder final : public Order {
   }
 
  private:
+  /// The logarithm of weight 0. Such a sample is never drawn.
   static constexpr double kNever = -std::numeric_limits<double>::infinity();
   std::vector<double> logs_;
 };
 
+/// weighted_order() for either type of weight.
 template <typename Real>
 std::shared_ptr<const Order> make(std::span<const Real> weights, int64_t num_samples,
                                   bool replacement) {

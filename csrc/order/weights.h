@@ -1,4 +1,5 @@
-// Checks a caller's weights and turns them into shares, with exactly rounded arithmetic only.
+// Checks a caller's weights and turns them into shares. It uses only exactly rounded arithmetic, so
+// that every machine gets the same shares, and with them the same order.
 #pragma once
 
 #include <algorithm>
@@ -11,16 +12,19 @@
 
 namespace samestep {
 
+/// A summary of a list of weights. It does not keep the list.
 class Weights {
  public:
+  /// Throws std::invalid_argument, in the name of `who`, unless all weights are finite, none is
+  /// negative and at least one is positive.
   template <typename Real>
   Weights(std::string_view who, std::span<const Real> weights) {
     require(!weights.empty(), "{}: weights must not be empty. Pass one for each item.", who);
     for (size_t i = 0; i < weights.size(); ++i) {
       const double weight = weights[i];
       require(std::isfinite(weight) && weight >= 0,
-              "{}: weights must be finite and not negative; got {} at index {}. Use 0 to leave an "
-              "item out.",
+              "{}: weights must be finite and not negative; got {} at index {}. "
+              "Use 0 to leave an item out.",
               who, weight, i);
       if (weight > largest_) {
         largest_ = weight;
@@ -36,7 +40,8 @@ class Weights {
             "the items to draw a weight above 0.",
             who, weights.size());
     digest_ = absorb(digest_, weights.size());
-    double lost = 0;  // Kahan's compensation.
+    // Sum the weights as fractions of the largest, so that the total cannot overflow.
+    double lost = 0;  // What rounding has lost so far, as in Kahan's summation.
     for (const double weight : weights) {
       const double term = (weight / largest_) - lost;
       const double sum = total_ + term;
@@ -47,8 +52,11 @@ class Weights {
 
   /// The weight's part of the whole, from 0 to 1.
   double share(double weight) const { return weight / largest_ / total_; }
+  /// The index of the first of the largest weights.
   size_t heaviest() const { return heaviest_; }
+  /// How many weights are above 0.
   int64_t positive() const { return positive_; }
+  /// A digest of the weights, by which a state notices that they have changed.
   uint64_t digest() const { return digest_; }
 
  private:

@@ -1,3 +1,5 @@
+// The C++ GradientReducer: the loop over a step's micro-batches. Reduction does the rest, for the
+// Python reducer too.
 #include <samestep/train/gradient_reducer.h>
 
 #include "reduce/reduction.h"

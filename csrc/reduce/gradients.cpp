@@ -11,7 +11,8 @@
 namespace samestep {
 namespace {
 
-/// A gradient is summed as its parameter lies in memory, which spares channels-last ones a copy.
+/// The strides in which a parameter's gradient is summed. They are the parameter's own, which
+/// spares a channels-last gradient a copy, unless the parameter has gaps or overlaps in memory.
 std::vector<int64_t> strides_of(const at::Tensor& parameter) {
   return parameter.is_non_overlapping_and_dense()
              ? parameter.strides().vec()
@@ -20,6 +21,8 @@ std::vector<int64_t> strides_of(const at::Tensor& parameter) {
                    .vec();
 }
 
+/// The gradient as a flat, dense, real tensor of `dtype`, laid out by strides_of(parameter). A
+/// complex element becomes two real ones.
 at::Tensor flatten(at::Tensor gradient, const at::Tensor& parameter, at::ScalarType dtype) {
   gradient = (gradient.layout() == at::kStrided ? gradient : gradient.to_dense())
                  .resolve_conj()
@@ -31,6 +34,7 @@ at::Tensor flatten(at::Tensor gradient, const at::Tensor& parameter, at::ScalarT
   return (gradient.is_complex() ? at::view_as_real(gradient).view({-1}) : gradient).to(dtype);
 }
 
+/// The inverse of flatten(): a dense tensor with the parameter's dtype and shape.
 at::Tensor unflatten(at::Tensor flat, const at::Tensor& parameter) {
   if (parameter.is_complex()) {
     flat = at::view_as_complex(flat.clone().view({-1, 2}));
@@ -69,6 +73,7 @@ void Gradients::make_buckets(int64_t ranks) {
     return at::dtype(wide ? at::kDouble : at::kFloat).device(parameters_[i].device());
   };
   buckets_.clear();
+  // Each parameter that is in no bucket yet starts one, and takes the later ones of its kind along.
   std::vector<bool> taken(parameters_.size());
   for (size_t first = 0; first < parameters_.size(); ++first) {
     const at::TensorOptions options = options_of(first);
@@ -96,8 +101,10 @@ void Gradients::skip_to(int64_t slot) {
   }
 }
 
-// Freeing all gradients at once makes glibc give their pages back, and the next micro-batch would
-// fault each one in again. It gives back only what lies above the last block in use.
+// Keeps the CPU gradient with the highest address alive until the next micro-batch is added. If all
+// gradients were freed at once, glibc would give their pages back to the kernel, and the next
+// micro-batch would fault each in again. It gives back only what lies above the last block in use.
+// The largest blocks are mapped apart from the heap, so keeping one of those would not help.
 void Gradients::pin_heap() {
   constexpr size_t kAlwaysMapped = size_t{32} << 20;
   heap_pin_.reset();

@@ -10,7 +10,8 @@
 namespace samestep {
 namespace {
 
-/// Expanded and sparse tensors are constants, such as position numbers and adjacency matrices.
+/// The distinct tensors that can be copied into. Expanded and sparse ones are left out, and taken
+/// to be constants such as position numbers and adjacency matrices.
 std::vector<at::Tensor> writable(const std::vector<at::Tensor>& tensors) {
   std::vector<at::Tensor> out = distinct(tensors);
   std::erase_if(out, [](const at::Tensor& tensor) {
@@ -26,9 +27,10 @@ std::vector<at::Tensor> cloned(const std::vector<at::Tensor>& tensors) {
   return copies;
 }
 
+/// Copies each of `copies` into its tensor, in place, so that the model sees the value.
 void restore(const std::vector<at::Tensor>& tensors, const std::vector<at::Tensor>& copies) {
   for (size_t i = 0; i < copies.size(); ++i) {
-    // Quantization's observers resize their buffers.
+    // A forward pass may have resized the buffer, as quantization's observers do.
     if (tensors[i].sizes() != copies[i].sizes()) {
       tensors[i].resize_(copies[i].sizes());
     }

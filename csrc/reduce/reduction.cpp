@@ -12,6 +12,7 @@
 namespace samestep {
 namespace {
 
+/// Adds one value for each slot along the same tree as the gradients, as docs/formats.md requires.
 double tree_sum(const std::vector<double>& values) {
   Tree<double> tree(std::ssize(values));
   for (int64_t slot = 0; slot < std::ssize(values); ++slot) {
@@ -25,8 +26,8 @@ double tree_sum(const std::vector<double>& values) {
 bool needs_backward(const at::Tensor& loss, double weight) {
   if (!loss.defined() || loss.numel() != 1 || !loss.is_floating_point()) {
     fail(
-        "backward: the function must return its mean loss as one number; got {}. Return "
-        "loss.mean().",
+        "backward: the function must return its mean loss as one number; got {}. "
+        "Return loss.mean().",
         loss.defined() ? describe(loss) : "an undefined tensor");
   }
   require(weight >= 0 && weight <= 0x1p64,
@@ -54,6 +55,8 @@ void Reduction::begin(const Group& group, StepInfo step, const std::vector<at::T
     if (parameter.requires_grad()) {
       trainable.push_back(parameter);
     }
+    // A C++ trace learns of parameters from the ops that use them, but a rank without a micro-batch
+    // calls none. Its trace must still list the same parameters as the other ranks' do.
     if (recorder::active()) {
       note_parameter(parameter);
     }
@@ -130,6 +133,8 @@ at::Tensor Reduction::finish(const Group& group) try {
   }
   buffers_.share(group, report.buffer_shapes);
   release();
+  // The collectives above are hidden from traces. Mark the reduction, so that a comparison of two
+  // traces can name it as the cause.
   if (recorder::wants_ops()) {
     recorder::op(Record().add("kind", "collective").add("name", "samestep::GradientReducer"));
   }

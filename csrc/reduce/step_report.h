@@ -6,6 +6,8 @@
 
 namespace samestep {
 
+/// From all ranks' reports, each rank learns the total weight, the mean loss, and which slots and
+/// parameters have a gradient.
 struct StepReport {
   /// A micro-batch whose weight is above 0.
   struct Result {
@@ -20,6 +22,7 @@ struct StepReport {
   /// See StepBuffers::kept_shapes().
   std::vector<int64_t> buffer_shapes;
 
+  /// The report as bytes, which decode() reads back on another rank.
   std::string encode() const {
     return Message().put(results).put(reached).put(buffer_shapes).bytes;
   }

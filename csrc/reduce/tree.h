@@ -1,5 +1,9 @@
-// The fixed summation tree over a step's slots. A node is an aligned power-of-two block, cut off at
-// the last slot, and its value is left + right. A slot with nothing in it changes no bit.
+// The fixed tree along which a step's slots are summed. Floating-point addition is not associative,
+// so this tree is what makes the sum independent of the number of ranks.
+//
+// A node covers a range of slots whose length is a power of two and whose start is a multiple of
+// that length, cut off at the last slot. Its value is left child + right child. An empty slot
+// changes no bit of the sum.
 #pragma once
 
 #include <bit>
@@ -10,13 +14,15 @@
 
 namespace samestep {
 
+/// Whether `left` and `right` are the two children of one node in the tree over `slots` slots.
 inline bool are_siblings(SlotRange left, SlotRange right, int64_t slots) {
   const int64_t size = left.end - left.begin;
   return left.end == right.begin && std::has_single_bit(static_cast<uint64_t>(size)) &&
          left.begin % (2 * size) == 0 && right.end == std::min(right.begin + size, slots);
 }
 
-/// Takes nodes from left to right and keeps only the largest finished ones: at most 2 log2(slots).
+/// Sums a range of the tree. It takes nodes from left to right and joins siblings as soon as it has
+/// both, so it holds at most 2 log2(slots) values at a time.
 template <typename Value>
 class Tree {
  public:
@@ -27,8 +33,10 @@ class Tree {
 
   explicit Tree(int64_t slots) : slots_(slots) {}
 
-  /// Removes the nodes that `range` completes, nearest first, and widens `range` over them. The
-  /// caller adds them up in that sequence and pushes the sum.
+  /// Prepares to add the node `range`. It removes that node's left sibling, then the left
+  /// sibling of their parent, and so on for as long as they are held, and widens `range` to
+  /// cover them. Returns their values in that sequence, in which the caller must add them before
+  /// it calls push().
   std::vector<Value> take_siblings(SlotRange& range) {
     std::vector<Value> siblings;
     while (!nodes_.empty() && are_siblings(nodes_.back().range, range, slots_)) {
@@ -39,11 +47,12 @@ class Tree {
     return siblings;
   }
 
+  /// Stores a node whose siblings take_siblings() has removed.
   void push(SlotRange range, Value value) {
     nodes_.push_back({.range = range, .value = std::move(value)});
   }
 
-  /// Both of those, with `plus(left, right)`.
+  /// Adds a node in one call: it joins the node with its siblings by `plus(left, right)`.
   template <typename Plus>
   void add(SlotRange range, Value value, Plus plus) {
     for (auto&& left : take_siblings(range)) {
@@ -52,6 +61,7 @@ class Tree {
     push(range, std::move(value));
   }
 
+  /// The nodes that are held, from left to right. Once all slots are added, only the root is left.
   std::vector<Node>& nodes() { return nodes_; }
 
  private:

@@ -1,6 +1,9 @@
 // Each rank sums its own slots as far as the tree allows. Then rank r receives slice r of every
-// rank's finished nodes, completes the tree on that slice, and shares the result. So collectives
-// only move bytes. Products are rounded before they are added: no fused multiply-add.
+// rank's nodes, completes the tree on that slice, and shares the result. So the collectives only
+// move bytes, and no backend chooses the sequence of an addition.
+//
+// A product is rounded before it is added. A fused multiply-add would skip that rounding only where
+// two leaves meet on one rank, so the bits would depend on the number of ranks.
 #include "reduce/tree_sum.h"
 
 #include <ATen/ops/div.h>
@@ -17,8 +20,9 @@
 namespace samestep {
 namespace {
 
-/// out = weight x leaf + addends[0] + addends[1] + ..., from the left, in one pass over memory.
-/// `out` may be an addend. Without a leaf the sum starts from -0, which changes no bit.
+/// Computes out = weight x leaf + addends[0] + addends[1] + ..., from the left. It works in small
+/// blocks, so that each tensor is read from memory once. `out` may be one of the addends. Without a
+/// leaf the sum starts from -0, the one number that changes no bit of what is added to it.
 template <typename Real>
 void fold_on_cpu(const at::Tensor& out, const at::Tensor& leaf, Real weight,
                  const std::vector<at::Tensor>& addends) {
@@ -52,6 +56,7 @@ void fold_on_cpu(const at::Tensor& out, const at::Tensor& leaf, Real weight,
   });
 }
 
+/// fold_on_cpu() for any device. If there are addends, `out` must be the last of them.
 void fold(const at::Tensor& out, const at::Tensor& leaf, double weight,
           const std::vector<at::Tensor>& addends) {
   const bool single = out.scalar_type() == at::kFloat;
@@ -68,7 +73,8 @@ void fold(const at::Tensor& out, const at::Tensor& leaf, double weight,
   addends.empty() ? out.copy_(sum) : out.add_(sum);
 }
 
-/// The nodes that a rank holds once it has added all its slots, and whether each has a value.
+/// The nodes that `rank` holds once it has added all its slots, and whether each has a value. Every
+/// rank can work this out for every other, so the nodes travel without any description.
 std::vector<Tree<bool>::Node> nodes_of(const std::vector<bool>& filled, int64_t ranks,
                                        int64_t rank) {
   Tree<bool> tree(std::ssize(filled));
@@ -92,7 +98,8 @@ TreeSum::TreeSum(const std::vector<int64_t>& lengths, at::TensorOptions options,
 
 void TreeSum::begin(int64_t slots) {
   tree_ = Tree<at::Tensor>(slots);
-  // A result that the caller kept is the caller's now.
+  // A buffer that is still shared is a result that the caller has kept. Leave it to the caller, so
+  // that the pool does not keep it alive later.
   std::erase_if(pool_, [](const at::Tensor& buffer) { return buffer.storage().use_count() > 1; });
 }
 
@@ -114,10 +121,12 @@ void TreeSum::add(int64_t slot, const std::vector<at::Tensor>& pieces, double we
   SlotRange range{.begin = slot, .end = slot + 1};
   std::vector<at::Tensor> siblings = tree_.take_siblings(range);
   std::erase_if(siblings, [](const at::Tensor& sibling) { return !sibling.defined(); });
+  // With an empty leaf and at most one sibling that has a value, there is nothing to add up.
   if (pieces.empty() && siblings.size() <= 1) {
     tree_.push(range, siblings.empty() ? at::Tensor() : siblings[0]);
     return;
   }
+  // The sum overwrites the last sibling, so a new buffer is needed only if there is none.
   const at::Tensor sum = siblings.empty() ? take_buffer() : siblings.back();
   for (size_t i = 0; i + 1 < offsets_.size(); ++i) {
     const auto cut = [&](const at::Tensor& flat) {
@@ -140,7 +149,8 @@ at::Tensor TreeSum::sum_own_slice(const Group& group, const std::vector<bool>& f
     nodes.push_back(nodes_of(filled, ranks_, rank));
     rounds = std::max(rounds, nodes.back().size());
   }
-  // received[i][r] is this rank's slice of rank r's node i.
+  // In round i every rank sends its node i, if it has one with a value. received[i][r] is this
+  // rank's slice of rank r's node i, or is empty.
   std::vector<std::vector<at::Tensor>> received;
   for (size_t i = 0; i < rounds; ++i) {
     const bool sends = i < tree_.nodes().size() && tree_.nodes()[i].value.defined();
@@ -153,6 +163,7 @@ at::Tensor TreeSum::sum_own_slice(const Group& group, const std::vector<bool>& f
     incoming[static_cast<size_t>(group.rank())] = outgoing[static_cast<size_t>(group.rank())];
     bytes_sent_ += static_cast<int64_t>(outgoing[0].nbytes()) * (ranks_ - 1);
   }
+  // The ranks' ranges follow each other, so going rank by rank gives the nodes from left to right.
   Tree<at::Tensor> whole(std::ssize(filled));
   for (size_t r = 0; r < ranks; ++r) {
     for (size_t i = 0; i < nodes[r].size(); ++i) {
@@ -171,7 +182,8 @@ at::Tensor TreeSum::sum_own_slice(const Group& group, const std::vector<bool>& f
 std::vector<at::Tensor> TreeSum::finish(const Group& group, const std::vector<bool>& filled,
                                         double divisor) {
   bytes_sent_ = 0;
-  // A tensor, since CUDA would multiply by a number's reciprocal instead.
+  // The divisor is a tensor because CUDA divides by a plain number by multiplying with its
+  // reciprocal, which rounds differently.
   const at::Tensor by = at::full({}, divisor, options_);
   at::Tensor result = tree_.nodes().empty() ? at::Tensor() : tree_.nodes()[0].value;
   if (ranks_ == 1) {

@@ -22,10 +22,13 @@ void key_generator(at::Generator generator, uint64_t key) {
     const uint64_t pair = word(key, i / 2);
     std::memcpy(&data.state_[i], &pair, sizeof pair);
   }
-  static thread_local at::mt19937 engine;  // Constructing one would seed it for nothing.
+  // The engine is reused, because constructing one seeds all its words, which are replaced anyway.
+  static thread_local at::mt19937 engine;
   engine.set_data(data);
   auto* cpu = generator.get<at::CPUGeneratorImpl>();
   cpu->set_engine(engine);
+  // torch makes normal samples in pairs and keeps the second. One kept from before the key must not
+  // come out after it.
   cpu->set_next_float_normal_sample(std::nullopt);
   cpu->set_next_double_normal_sample(std::nullopt);
 }

@@ -1,4 +1,4 @@
-// Puts torch's generators under a key.
+// Seeds torch's random generators from keys, and digests them for traces.
 #pragma once
 
 #include <ATen/core/Generator.h>
@@ -9,15 +9,18 @@
 
 namespace samestep {
 
-/// Fills a CPU generator's whole state from the key; seeding would keep only 32 of its bits.
+/// Makes the generator's draws a function of `key`. All of a CPU generator's words are filled from
+/// the key, because seeding it would keep only 32 of the key's bits. Any other generator is seeded.
 void key_generator(at::Generator generator, uint64_t key);
 
-/// The default generators of the CPU and, if it is another one, of `device`.
+/// The CPU's default generator and then, unless `device` is the CPU, that of `device`.
 std::vector<at::Generator> default_generators(at::Device device);
 
+/// A digest of where the generator stands in its sequence. It draws nothing.
 uint64_t generator_digest(at::Generator generator);
 
-/// Keys the default generators, and restores them when it ends.
+/// Keys default_generators(device) while it lives. Afterwards they are as they were before, so the
+/// program's own draws do not depend on how many micro-batches this rank ran.
 class KeyedGenerators {
  public:
   KeyedGenerators(at::Device device, uint64_t key);

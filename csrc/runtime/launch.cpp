@@ -29,6 +29,7 @@ std::optional<std::string> env(const char* name) {
 }
 
 std::optional<Launch> find_launch() {
+  // Each launcher's names for the four fields of a Launch. None is read for Slurm's local ranks.
   using Names = std::array<const char*, 4>;
   constexpr std::array<Names, 3> kLaunchers{{
       {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"},
@@ -36,7 +37,8 @@ std::optional<Launch> find_launch() {
        "OMPI_COMM_WORLD_LOCAL_SIZE"},
       {"SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", ""},
   }};
-  // A batch script has Slurm's variables too, but only srun starts the other ranks.
+  // A batch script has Slurm's variables too, but only srun starts the other ranks. A program that
+  // the script starts directly must not wait for them.
   const bool batch_script = env("SLURM_JOB_ID") && !env("SLURM_STEP_ID") && !env("SLURM_STEPID");
   for (const auto& [rank, ranks, local_rank, local_ranks] : kLaunchers) {
     if (!env(ranks) || (batch_script && std::string_view(ranks).starts_with("SLURM"))) {
@@ -44,8 +46,8 @@ std::optional<Launch> find_launch() {
     }
     Launch launch{.ranks = env_integer(ranks, 1, 1, 1 << 20)};
     require(launch.ranks == 1 || env(rank),
-            "{}: {} is {}, but {} is not set. Start the program with torchrun, srun or mpirun, or "
-            "unset {}.",
+            "{}: {} is {}, but {} is not set. "
+            "Start the program with torchrun, srun or mpirun, or unset {}.",
             kWho, ranks, launch.ranks, rank, ranks);
     launch.rank = env_integer(rank, 0, 0, launch.ranks - 1);
     launch.local_rank = env_integer(local_rank, launch.rank, 0, 1 << 20);

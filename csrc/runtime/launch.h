@@ -7,13 +7,14 @@
 
 namespace samestep {
 
-/// Unset and empty are the same.
+/// The value of an environment variable, or nothing if it is unset or empty.
 std::optional<std::string> env(const char* name);
 
 /// The variable's value, or `fallback` if it is unset. Throws std::invalid_argument unless it is an
 /// integer from `low` to `high`.
 int64_t env_integer(const char* name, int64_t fallback, int64_t low, int64_t high);
 
+/// This process's rank and the number of ranks: in the whole job, and (local) on this machine.
 struct Launch {
   int64_t rank = 0;
   int64_t ranks = 1;
@@ -21,7 +22,9 @@ struct Launch {
   int64_t local_ranks = 1;
 };
 
-/// Reads torchrun's, Open MPI's or Slurm's variables, in that order. Nothing without a launcher.
+/// Reads the variables of torchrun, Open MPI or Slurm, whichever of these is found first. Returns
+/// nothing without a launcher. Throws std::invalid_argument if a variable is malformed or out of
+/// range, or if there are several ranks and this one's number is missing.
 std::optional<Launch> find_launch();
 
 }  // namespace samestep

@@ -12,7 +12,8 @@
 namespace samestep {
 namespace {
 
-/// From the driver that torch has loaded, so that the build needs no CUDA toolkit.
+/// The GPU's model name, or "unknown". It asks the driver that torch has already loaded, so that
+/// the build needs no CUDA toolkit.
 std::string gpu_model(c10::DeviceIndex index) {
   std::array<char, 256> name{};
   if (void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD)) {

@@ -1,4 +1,5 @@
-// What, besides data and seeds, decides a run's bits.
+// The settings that decide a run's bits besides its data and seeds. Traces and checkpoints record
+// them, so that a change can be named as the cause of a difference.
 #pragma once
 
 #include <c10/core/Device.h>
@@ -9,13 +10,13 @@
 
 namespace samestep {
 
-/// The GPU that this process has started to use, if any.
+/// A GPU on which this process has a CUDA context, the current one if possible, or else nothing.
 std::optional<c10::Device> started_gpu();
 
 /// The torch build, the CPU's instruction set, the GPU model and the thread count.
 Record platform();
 
-/// platform() and the determinism and precision switches.
+/// The fields of platform(), and then torch's switches for determinism and precision.
 Record settings();
 
 }  // namespace samestep

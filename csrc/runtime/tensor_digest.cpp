@@ -12,17 +12,20 @@ namespace {
 void require_dense(const at::Tensor& tensor) {
   if (!is_dense(tensor)) {
     fail(
-        "digest: the tensor must be dense and hold data; got {}. Pass to_dense(), to_local() or "
-        "its parts.",
+        "digest: the tensor must be dense and hold data; got {}. "
+        "Pass to_dense(), to_local() or its parts.",
         tensor.defined() ? tensor.toString() : "an undefined tensor");
   }
 }
 
+/// Whether the tensor's memory is on the host and holds its values as they are, with no
+/// conjugation, negation or other conversion still to be applied.
 bool is_plain_cpu(const at::Tensor& tensor) {
   return tensor.is_cpu() && !tensor.is_conj() && !tensor.is_neg() && !tensor.is_quantized() &&
          !tensor._is_zerotensor();
 }
 
+/// A hash of the dtype and shape, so that equal bytes in another form get another digest.
 uint64_t form_of(const at::Tensor& tensor) {
   uint64_t hash = hash_text(dtype_name(tensor.scalar_type()));
   for (const int64_t size : tensor.sizes()) {
@@ -31,7 +34,8 @@ uint64_t form_of(const at::Tensor& tensor) {
   return hash;
 }
 
-/// mix() on int64, whose shifts keep the sign.
+/// mix() on each element, in place. A right shift of int64 copies the sign bit, so those copies are
+/// masked off to match the unsigned shift.
 at::Tensor mix_each(at::Tensor x) {
   const auto xorshift = [&](int bits) {
     x.bitwise_xor_(x.bitwise_right_shift(bits).bitwise_and_((int64_t{1} << (64 - bits)) - 1));
@@ -44,6 +48,7 @@ at::Tensor mix_each(at::Tensor x) {
   return x;
 }
 
+/// absorb() on each element of `hash`.
 at::Tensor absorb_each(const at::Tensor& hash, uint64_t value) {
   return mix_each(
       hash.bitwise_xor(static_cast<int64_t>(value)).add_(static_cast<int64_t>(kGolden)));
@@ -80,7 +85,7 @@ at::Tensor bytes_of(const at::Tensor& tensor) {
   if (plain.numel() == 0) {
     return at::zeros({0}, plain.options().dtype(at::kByte));
   }
-  // As bytes first: some dtypes have no copy kernel of their own.
+  // Some one-byte dtypes have no copy kernel, so view them as uint8 before contiguous() copies.
   if (!plain.is_contiguous() && plain.element_size() == 1) {
     plain = plain.view(at::kByte);
   }
@@ -90,10 +95,12 @@ at::Tensor bytes_of(const at::Tensor& tensor) {
 at::Tensor digest_on_device(const at::Tensor& tensor) {
   require_dense(tensor);
   const Unobserved unobserved;
-  constexpr int64_t kChunk = int64_t{1} << 26;  // Bounds the temporaries.
+  constexpr int64_t kChunk = int64_t{1} << 26;  // Limits the size of the temporary tensors.
   const at::Tensor bytes = bytes_of(tensor);
   const auto options = bytes.options().dtype(at::kLong);
   at::Tensor sum = at::zeros({}, options);
+  // This is sum_words() in tensor ops. Each chunk is copied into zeroed words, which aligns it and
+  // pads its last word.
   for (int64_t start = 0; start < bytes.numel(); start += kChunk) {
     const int64_t size = std::min(kChunk, bytes.numel() - start);
     const at::Tensor words = at::zeros({(size + 7) / 8}, options);

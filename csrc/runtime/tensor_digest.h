@@ -1,4 +1,4 @@
-// The forms of digest() that the ops and traces need.
+// Reads tensors as bytes, and gives the variants of digest() that ops and traces need.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -9,22 +9,27 @@ namespace samestep {
 /// Whether the tensor is strided and holds its own data.
 bool is_dense(const at::Tensor& tensor);
 
-/// The digest as an int64 scalar on the tensor's device, from ATen's integer ops alone.
+/// The value of digest() as an int64 scalar on the tensor's device. It is computed there
+/// with ATen's integer ops, so the tensor is not copied to the host. Throws
+/// std::invalid_argument unless is_dense(tensor).
 at::Tensor digest_on_device(const at::Tensor& tensor);
 
-/// Takes any tensor: sparse ones by their parts, and those without data by their shape.
+/// digest() for any tensor, since a trace cannot refuse one. A sparse or nested tensor is digested
+/// by its parts, one without readable data by its dtype and shape, and an undefined one is 0.
 uint64_t digest_any(const at::Tensor& tensor);
 
-/// Like digest_any(), but reads a transposed tensor as it lies in memory, which spares a copy.
+/// Like digest_any(), but reads a permuted CPU tensor as it lies in memory, which spares a copy. So
+/// equal tensors with different strides may get different digests.
 uint64_t digest_as_stored(const at::Tensor& tensor);
 
-/// The tensor's bytes in row-major order, as a flat uint8 tensor on its device.
+/// The tensor's bytes in row-major order, as a flat uint8 tensor on its device. It may share
+/// the tensor's memory.
 at::Tensor bytes_of(const at::Tensor& tensor);
 
-/// "float32", "int64", ...
+/// The dtype's name as Python spells it, such as "float32".
 std::string dtype_name(at::ScalarType dtype);
 
-/// "float32[2,3]"
+/// The dtype and shape, such as "float32[2,3]". Nested and symbolic shapes are left empty.
 std::string describe(const at::Tensor& tensor);
 
 }  // namespace samestep

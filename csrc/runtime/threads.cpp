@@ -12,6 +12,8 @@ void for_stretches(const at::TensorBase& flat, int64_t grain,
     work(0, flat.numel());
     return;
   }
+  // TensorIterator's loop is compiled into torch, with torch's threading. It passes pointers, which
+  // are turned back into indices here.
   const auto* const first = static_cast<const char*>(flat.const_data_ptr());
   at::TensorIterator::borrowing_nullary_op(flat).for_each(
       [&](char** data, const int64_t* /*strides*/, int64_t size) {
@@ -22,7 +24,7 @@ void for_stretches(const at::TensorBase& flat, int64_t grain,
 }
 
 int set_own_threads(int count) {
-  // From the runtimes that torch has loaded, where it has them.
+  // Look the setters up in the OpenMP and MKL runtimes that torch has loaded. Either may be absent.
   static const auto set_omp =
       reinterpret_cast<void (*)(int)>(dlsym(RTLD_DEFAULT, "omp_set_num_threads"));
   static const auto set_mkl =

@@ -1,4 +1,4 @@
-// torch's intra-op threads, and their count for the calling thread alone.
+// Uses torch's intra-op threads, and sets their count for the calling thread alone.
 #pragma once
 
 #include <ATen/core/TensorBase.h>
@@ -7,16 +7,19 @@
 
 namespace samestep {
 
-/// Calls `work(begin, end)` on torch's thread pool for stretches, of at least `grain` elements, of
-/// a flat CPU tensor. Unlike at::parallel_for, it does not need this library to be built with
-/// OpenMP.
+/// Splits the elements of a flat CPU tensor into stretches, and calls `work(begin, end)` for each
+/// on torch's thread pool. A tensor of up to `grain` elements is one stretch. Unlike
+/// at::parallel_for, this does not need the library to be built with OpenMP.
 void for_stretches(const at::TensorBase& flat, int64_t grain,
                    const std::function<void(int64_t, int64_t)>& work);
 
-/// Returns the previous count. Unlike at::set_num_threads, it is cheap and leaves other threads be.
+/// Sets the intra-op thread count of the calling thread, and returns the previous count.
+/// Unlike at::set_num_threads, which it falls back on without OpenMP, it is cheap and affects
+/// no other thread.
 int set_own_threads(int count);
 
-/// Runs the calling thread's kernels on one thread while it lives: the count changes bits.
+/// While it lives, the calling thread's kernels use one thread. The count changes the bits of some
+/// results, so a sample would otherwise depend on where it was fetched.
 class OneThread {
  public:
   OneThread() : before_(set_own_threads(1)) {}

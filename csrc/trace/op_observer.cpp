@@ -1,4 +1,3 @@
-// Only outermost ops are digested: inner ones see scratch memory, which gives false alarms.
 #include "trace/op_observer.h"
 
 #include <ATen/SequenceNumber.h>
@@ -19,32 +18,43 @@
 namespace samestep {
 namespace {
 
+/// What the trace does with a call that torch reports.
 enum class Role : uint8_t {
-  /// A profiler range or the like: the ops inside it are outermost.
+  /// A profiler range or the like. The ops inside it still count as outermost.
   NotAnOp,
-  /// Makes a view or uninitialized memory.
+  /// An op with no result worth comparing, such as a view or uninitialized memory.
   Ignored,
+  /// A reduction or all-to-all between ranks. Only its name is recorded.
   Collective,
+  /// Any other op. The digests of its inputs and outputs are recorded.
   Recorded,
 };
 
+/// What an op's schema tells about it.
 struct OpInfo {
   Role role = Role::NotAnOp;
+  /// Whether the op draws from a generator.
   bool random = false;
+  /// The arguments that it writes. They stand in for the outputs of an op that returns nothing.
   std::vector<size_t> written;
-  /// Arguments that are only written, and may hold anything before.
+  /// The arguments whose contents it never reads. They may be uninitialized, so they are left out
+  /// of the digest of its inputs.
   std::vector<size_t> unread;
 };
 
+/// The watch of this process. `mutex` protects the two maps.
 struct Observer {
   at::CallbackHandle callback = at::INVALID_CALLBACK_HANDLE;
   bool record = false;
   std::atomic<bool> detect_steps = false;
+  /// The thread whose ops are watched outside backward passes. Those of others, such as a loader's
+  /// workers, come in no fixed sequence.
   std::atomic<std::thread::id> owner;
   std::atomic<Locator> locator = nullptr;
   std::mutex mutex;
   std::unordered_map<std::string, OpInfo> ops;
-  /// The Python line of each recent forward op, by the number of its first autograd node.
+  /// The Python line of each recent forward op, by the number of its first autograd node. A
+  /// backward op is given the line of the forward op that made its node.
   std::map<uint64_t, const char*> sources;
 };
 
@@ -53,6 +63,8 @@ Observer& observer() {
   return *instance;
 }
 
+// Whether this thread is inside an op, how deep it is in autograd nodes, and the number of the node
+// that it entered last.
 thread_local int op_depth = 0;
 thread_local int backward_depth = 0;
 thread_local int64_t backward_node = -1;
@@ -62,6 +74,7 @@ bool contains(std::string_view name, std::initializer_list<std::string_view> par
                              [&](auto part) { return name.find(part) != std::string_view::npos; });
 }
 
+/// Works out an op's role and the use of its arguments from its schema and name.
 OpInfo classify(const at::RecordFunction& call) {
   const auto name = call.operator_name();
   const auto handle = name ? c10::Dispatcher::singleton().findSchema(*name) : std::nullopt;
@@ -75,7 +88,7 @@ OpInfo classify(const at::RecordFunction& call) {
     return result.alias_info() != nullptr && !result.alias_info()->isWrite();
   });
   if (contains(op, {"c10d"})) {
-    // Their results arrive later, so they are only marked.
+    // A collective returns before its result has arrived, so there is no output to digest.
     info.role =
         contains(op, {"reduce", "alltoall", "all_to_all"}) ? Role::Collective : Role::Ignored;
   } else if (view ||
@@ -86,6 +99,8 @@ OpInfo classify(const at::RecordFunction& call) {
     info.role = Role::Recorded;
   }
   info.random = handle->hasTag(at::Tag::nondeterministic_seeded);
+  // A schema does not say that an op ignores the contents of its first argument, so such ops are
+  // known by name. In-place random ops fill theirs too, except for dropout and rrelu.
   const bool overwrites = contains(op, {"::copy_", "::fill_", "::zero_", "_foreach_copy_",
                                         "_foreach_zero_", "_like", "::new_"}) ||
                           (info.random && op.ends_with('_') && !contains(op, {"dropout", "rrelu"}));
@@ -101,6 +116,7 @@ OpInfo classify(const at::RecordFunction& call) {
   return info;
 }
 
+/// classify(), done once for each overload.
 const OpInfo& info_of(const at::RecordFunction& call) {
   const std::string key = std::string(call.name()) + '.' + call.overload_name();
   const std::scoped_lock lock(observer().mutex);
@@ -109,6 +125,8 @@ const OpInfo& info_of(const at::RecordFunction& call) {
                                        : observer().ops.emplace(key, classify(call)).first->second;
 }
 
+/// Absorbs an argument or a result into `hash`. Types other than tensors, real numbers, booleans,
+/// strings and lists of those are skipped.
 uint64_t fold(uint64_t hash, const c10::IValue& value) {
   if (value.isTensor()) {
     return absorb(hash, digest_as_stored(value.toTensor()));
@@ -128,7 +146,8 @@ uint64_t fold(uint64_t hash, const c10::IValue& value) {
   return value.isString() ? absorb(hash, hash_text(value.toStringRef())) : hash;
 }
 
-/// The state of the generator that a random op is about to draw from.
+/// The digest of the generator that a random op is about to draw from: the one that it was given,
+/// or else the default one of its device.
 uint64_t generator_of(c10::ArrayRef<const c10::IValue> arguments) {
   at::Device device = at::kCPU;
   for (const c10::IValue& argument : arguments) {
@@ -144,6 +163,8 @@ uint64_t generator_of(c10::ArrayRef<const c10::IValue> arguments) {
   return generator_digest(default_generators(device).back());
 }
 
+/// The Python line of the op that is starting, or null. For a forward op, it also remembers the
+/// line for the backward pass.
 const char* source_now() {
   Observer& all = observer();
   if (backward_depth > 0) {
@@ -161,12 +182,14 @@ const char* source_now() {
   return source;
 }
 
+/// What enter() hands to leave() for an outermost op.
 struct Call final : at::ObserverContext {
-  /// Empty if the op is not recorded.
+  /// The op's line in the trace, still without its outputs. It is empty if the op is not recorded.
   Record line;
   std::vector<c10::IValue> written;
 };
 
+/// Starts the op's line. This must happen before the op runs, since it may overwrite its inputs.
 void describe_inputs(const at::RecordFunction& call, const OpInfo& info, Call& context) {
   const auto arguments = call.inputs();
   uint64_t hash = 0;
@@ -195,6 +218,7 @@ void describe_inputs(const at::RecordFunction& call, const OpInfo& info, Call& c
   context.line = std::move(line);
 }
 
+/// Called before every op and autograd node. Returns a Call only for a watched, outermost op.
 std::unique_ptr<at::ObserverContext> enter(const at::RecordFunction& call) {
   if (call.scope() == at::RecordScope::BACKWARD_FUNCTION) {
     ++backward_depth;
@@ -223,6 +247,7 @@ std::unique_ptr<at::ObserverContext> enter(const at::RecordFunction& call) {
   return context;
 }
 
+/// Called after every op and autograd node. It completes a recorded op's line with its outputs.
 void leave(const at::RecordFunction& call, at::ObserverContext* context) {
   if (call.scope() == at::RecordScope::BACKWARD_FUNCTION) {
     --backward_depth;

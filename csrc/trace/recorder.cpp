@@ -16,13 +16,17 @@
 namespace samestep::recorder {
 namespace {
 
+/// The open traces of this process. `mutex` protects all but the two atomic flags, which let ops
+/// skip it when nothing is recorded.
 struct Recorder {
   std::mutex mutex;
   std::vector<std::shared_ptr<TraceFile>> files;
   std::atomic<bool> active = false;
   std::atomic<bool> wants_ops = false;
   bool detect_steps = false;
+  /// The last line of settings that was written.
   std::string settings;
+  /// The generators' digests at the start of the present step.
   Record generators;
 
   void add(const Record& line) const {
@@ -32,6 +36,7 @@ struct Recorder {
     }
   }
 
+  /// Updates the flags and the watch on ops, after a trace has opened, closed or ended a step.
   void refresh() {
     active = !files.empty();
     wants_ops = std::ranges::any_of(files, &TraceFile::wants_ops);
@@ -41,6 +46,7 @@ struct Recorder {
 
 Recorder& instance() {
   static Recorder* const recorder = [] {
+    // A forked child, such as a loader's worker, must not write to its parent's files.
     pthread_atfork(nullptr, nullptr, [] {
       instance().active = instance().wants_ops = false;
       instance().files.clear();
@@ -50,6 +56,7 @@ Recorder& instance() {
   return *recorder;
 }
 
+/// Describes each tensor, and joins the results with spaces. An undefined tensor is "none".
 template <typename Describe>
 std::string join(const std::vector<at::Tensor>& tensors, Describe describe_one) {
   std::string out;
@@ -59,6 +66,7 @@ std::string join(const std::vector<at::Tensor>& tensors, Describe describe_one) 
   return out;
 }
 
+/// A line of this `kind` with the digest of each tensor.
 Record digests(std::string kind, const std::vector<at::Tensor>& tensors) {
   Record line;
   line.add("kind", std::move(kind));
@@ -66,6 +74,7 @@ Record digests(std::string kind, const std::vector<at::Tensor>& tensors) {
   return line;
 }
 
+/// Returns `others` with the digests of torch's default generators added.
 Record generator_digests(Record others) {
   for (const at::Generator& generator : default_generators(started_gpu().value_or(at::kCPU))) {
     others.add(generator.device().is_cpu() ? "torch" : "torch.cuda",
@@ -74,6 +83,8 @@ Record generator_digests(Record others) {
   return others;
 }
 
+/// Writes a batch's or a value's line. It belongs to the next step if an update is under way, so
+/// that update is ended first.
 void add(const Record& line) {
   finish_detected_update();
   const std::scoped_lock lock(instance().mutex);
@@ -168,7 +179,7 @@ void begin_update(const std::vector<at::Tensor>& weights,
   }
   Recorder& all = instance();
   const std::scoped_lock lock(all.mutex);
-  // Compared at each step, since programs change them after a trace has started.
+  // The settings are checked at every step, since a program may change them after the trace starts.
   if (Record now = settings().add("kind", "settings"); now.json() != all.settings) {
     all.settings = now.json();
     all.add(now);
@@ -188,7 +199,8 @@ void end_update(const std::vector<at::Tensor>& weights, const Record& others) {
   Recorder& all = instance();
   const std::scoped_lock lock(all.mutex);
   all.add(digests("weights", weights));
-  // A generator that nothing seeds differs between runs, which is harmless while nothing uses it.
+  // A generator that nothing seeds differs between runs, which is harmless while nothing draws from
+  // it. So one that has not moved in this step is written as "idle", without its digest.
   const Record before = std::exchange(all.generators, generator_digests(others));
   Record line;
   line.add("kind", "generators");

@@ -13,24 +13,38 @@
 
 namespace samestep::recorder {
 
-/// With `detect_steps`, updates are found by watching ops; otherwise the caller reports them.
+/// Starts a trace. With `detect_steps`, optimizer steps are found by watching ops. Otherwise the
+/// caller reports them with begin_update() and end_update(). Throws std::invalid_argument if the
+/// file cannot be made.
 std::shared_ptr<TraceFile> open(const TraceFileOptions& options, bool detect_steps);
+/// Ends a trace with its last checksum. A file that is null or already closed is ignored.
 void close(const std::shared_ptr<TraceFile>& file);
 
-/// What `samestep check` asks of this process, if it runs under it.
+/// The trace that `samestep check` asks of this process through the environment, if it
+/// asks for one.
 std::optional<TraceFileOptions> requested(int64_t rank, int64_t ranks);
 
+/// Whether any trace is open.
 bool active();
+/// Whether any open trace records the ops of its present step.
 bool wants_ops();
 
-/// `start` is where a prepared loader took the batch from.
+/// Records a batch's digest. `start` is its epoch and position, if a prepared loader gave it.
 void batch(uint64_t digest, const std::optional<Cursor>& start);
+/// Records the digest of a value that the user has named.
 void value(std::string_view name, uint64_t digest);
+/// Writes the line of an op or a collective to those traces that record ops.
 void op(const Record& line);
 
-/// `others` holds the digests of generators that only the caller can see.
+/// Remembers where the generators stand, so that end_update() can tell which have moved. `others`
+/// holds the digests of those that only the caller can see, such as NumPy's.
 void note_generators(const Record& others);
+/// Call this just before the optimizer writes. It records the gradients, any change of settings
+/// and, in a trace's first step, the initial weights.
 void begin_update(const std::vector<at::Tensor>& weights, const std::vector<at::Tensor>& gradients);
+/// Call this once the optimizer has written. It records the weights and generators, and
+/// ends the step. `others` is as in note_generators(). After a trace's `stop_after` steps,
+/// the process exits.
 void end_update(const std::vector<at::Tensor>& weights, const Record& others);
 
 }  // namespace samestep::recorder

@@ -26,7 +26,7 @@ std::vector<std::string> split(const std::string& words) {
   return {std::istream_iterator<std::string>(in), {}};
 }
 
-/// "3 of 8 tensors, first parameter 2"
+/// Tells how two lines of digests differ, such as "3 of 8 tensors, first parameter 2".
 std::string which_tensors(const Record& a, const Record& b) {
   const auto left = split(a.get("digests"));
   const auto right = split(b.get("digests"));
@@ -44,7 +44,8 @@ std::string which_tensors(const Record& a, const Record& b) {
   return text("{} of {} tensors, first parameter {}", count, left.size(), first);
 }
 
-/// The first pair of lines of one kind that differ; a missing line is an empty one.
+/// Pairs up the two steps' lines of one kind, and returns the first pair that differs. Where one
+/// step has fewer lines, an empty record stands in.
 std::optional<std::pair<Record, Record>> first_mismatch(const std::vector<Record>& a,
                                                         const std::vector<Record>& b,
                                                         std::string_view kind) {
@@ -59,6 +60,7 @@ std::optional<std::pair<Record, Record>> first_mismatch(const std::vector<Record
   return std::nullopt;
 }
 
+/// Compares what a trace holds at any level: batches, recorded values, gradients and weights.
 std::optional<Difference> compare_results(const std::vector<Record>& a,
                                           const std::vector<Record>& b, bool results_only) {
   if (!results_only) {
@@ -82,8 +84,9 @@ std::optional<Difference> compare_results(const std::vector<Record>& a,
   return std::nullopt;
 }
 
-/// The first op at which the runs part. Ops that merely carry a harmless difference, such as a
-/// logged time, are looked past unless the step's results differ.
+/// Finds the first op at which the runs part. An op that gives different outputs for equal inputs
+/// is always a difference. Any other counts only if `results_differ`, because ops may handle values
+/// that differ harmlessly, such as a time that is logged.
 std::optional<Difference> compare_ops(const std::vector<Record>& a, const std::vector<Record>& b,
                                       bool results_differ) {
   const Lines left = of_kind(a, {"op", "collective", "gradients"});
@@ -98,6 +101,9 @@ std::optional<Difference> compare_ops(const std::vector<Record>& a, const std::v
       first = std::move(difference);
     }
   };
+  // Whether a collective has come since the last gradients. A collective has no digests of its
+  // own, so it is blamed if the first difference shows in the gradients, or outside the backward
+  // pass, after it.
   bool reduced = false;
   for (size_t i = 0; i < std::min(left.size(), right.size()); ++i) {
     const Record& x = *left[i];

@@ -9,7 +9,9 @@
 
 namespace samestep {
 
-/// From the likeliest origin to the mere effect: of a step's differences, the first is reported.
+/// What can differ between two runs. Up to Weights, they go from the likeliest origin to the mere
+/// effect, and of a step's differences the one listed first is reported. explain() in
+/// trace_diff.cpp has a row for each, in this sequence.
 enum class Cause : uint8_t {
   InitialWeights,
   Batch,
@@ -25,23 +27,30 @@ enum class Cause : uint8_t {
   Length,
 };
 
+/// One way in which the runs differ.
 struct Difference {
   Cause cause = Cause::Weights;
+  /// A clause for the verdict, such as "the batch differs".
   std::string what;
   /// The op's line, if an op is to blame.
   Record op = {};
 };
 
+/// What compare_steps() finds.
 struct StepComparison {
+  /// The difference that is the likeliest origin, or nothing if the steps agree.
   std::optional<Difference> difference;
-  /// The generators that moved in this step, and to different states.
+  /// The names of the generators whose digests differ after this step. That alone is no
+  /// `difference`, since their draws may not have affected the results.
   std::vector<std::string> generators;
 };
 
-/// With `results_only`, just gradients and weights are compared: all that runs on different numbers
-/// of ranks share, or a run and its resumption in the first step.
+/// Compares two steps. With `results_only`, it looks only at gradients and weights. Nothing else
+/// can be expected to match between runs on different numbers of ranks, or in the first step after
+/// one of the runs has resumed.
 StepComparison compare_steps(const TracedStep& a, const TracedStep& b, bool results_only);
 
+/// Lists the settings that both records have with different values, or returns nothing.
 std::optional<Difference> compare_settings(const Record& a, const Record& b);
 
 }  // namespace samestep

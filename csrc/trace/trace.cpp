@@ -1,3 +1,4 @@
+// The public Trace of C++, and the trace that `samestep check` starts in a program without one.
 #include <ATen/record_function.h>
 #include <dlfcn.h>
 #include <samestep/determinism/trace.h>
@@ -11,6 +12,7 @@
 namespace samestep {
 namespace {
 
+/// Closes a trace from a destructor, which must not throw. An error is printed instead.
 void close_quietly(const std::shared_ptr<TraceFile>& file) noexcept {
   try {
     recorder::close(file);
@@ -34,8 +36,9 @@ struct RequestedTrace {
   RequestedTrace& operator=(const RequestedTrace&) = delete;
 };
 
-// It starts at the first op, since torch may not be ready when this library loads. Being
-// thread-local, it ends before torch's own state does. In Python, the package starts it instead.
+// Runs when the library is loaded, and arranges for the requested trace to start at the first op,
+// since torch may not be ready yet. The trace is thread-local so that it ends before torch's static
+// objects are destroyed. In a Python process the package starts the trace instead.
 __attribute__((constructor)) void await_first_op() {
   if (!env("SAMESTEP_TRACE") || dlsym(RTLD_DEFAULT, "Py_IsInitialized") != nullptr) {
     return;

@@ -1,3 +1,5 @@
+// compare_traces(): lines two runs up by step, finds where they first part, and words the verdict.
+// The functions here throw std::invalid_argument with the reason if no verdict is possible.
 #include <algorithm>
 #include <array>
 
@@ -12,6 +14,7 @@ struct Explanation {
   std::vector<std::string> advice;
 };
 
+/// A cause's public name, and what the user should try.
 Explanation explain(Cause cause) {
   const std::string sets =
       "Sort any set of strings before you iterate over it: its order changes with PYTHONHASHSEED.";
@@ -51,6 +54,7 @@ Explanation explain(Cause cause) {
   return all.at(static_cast<size_t>(cause));
 }
 
+/// A difference, with the step and rank at which it was found.
 struct Located {
   Difference difference;
   int64_t step = 0;
@@ -58,6 +62,7 @@ struct Located {
   std::string last_batch;
 };
 
+/// The verdict for runs that part at `found`. All text from the traces is made safe to print.
 Verdict different(const Located& found, int64_t steps_compared) {
   const Explanation explanation = explain(found.difference.cause);
   const Record& op = found.difference.op;
@@ -76,12 +81,14 @@ Verdict different(const Located& found, int64_t steps_compared) {
           .source = printable(op.get("source"))};
 }
 
-/// Walks two runs in step. `early` starts no later than `late`.
+/// Goes through the common steps of two runs. Step 0 of `late` is step `offset` of `early`.
+/// `swapped` says that the user named `late` first, so that messages can keep the user's sequence.
 class Walk {
  public:
   Walk(const TracedRun& early, const TracedRun& late, size_t offset, bool swapped)
       : early_(early), late_(late), offset_(offset), swapped_(swapped) {}
 
+  /// Compares until the first difference. With `rerun`, the runs must also be equally long.
   Verdict verdict(bool rerun) {
     const auto& a = early_.at(0);
     const auto& b = late_.at(0);
@@ -92,6 +99,7 @@ class Walk {
       }
       compared += b[i].epilogue ? 0 : 1;
       if (const auto found = compare(i)) {
+        // Settings that differ, in this step or an earlier one, are the likelier cause.
         return different(settings_.value_or(*found), compared);
       }
     }
@@ -120,10 +128,11 @@ class Walk {
   }
 
  private:
+  /// A rank's step, or null if that rank did not trace it.
   static const TracedStep* find(const TracedRun& run, int64_t rank, size_t step) {
     const auto steps = run.find(rank);
     require(steps != run.end(), "the trace of rank {} is missing", rank);
-    // A kill may leave ranks a step apart.
+    // A missing step is no error, because a kill may leave the ranks a step apart.
     return step < steps->second.size() && steps->second[step].file ? &steps->second[step] : nullptr;
   }
 
@@ -131,6 +140,8 @@ class Walk {
   std::optional<Located> compare(size_t i) {
     const int64_t ranks = late_.at(0)[i].ranks;
     const bool same_ranks = early_.at(0)[offset_ + i].ranks == ranks;
+    // On different numbers of ranks, only gradients and weights can match. Those are the same on
+    // all ranks of a run, so rank 0 stands for them.
     std::optional<Located> best;
     for (int64_t rank = 0; rank < (same_ranks ? ranks : 1); ++rank) {
       const TracedStep* a = find(early_, rank, offset_ + i);
@@ -154,6 +165,8 @@ class Walk {
     return best;
   }
 
+  /// Compares one rank's step, which `here` locates, and returns the difference to blame. It also
+  /// remembers settings and generators that differ, since their effect may show only later.
   std::optional<Located> judge(const TracedStep& a, const TracedStep& b, bool results_only,
                                Located here) {
     if (const auto changed = compare_settings(*a.settings, *b.settings); changed && !settings_) {
@@ -161,7 +174,7 @@ class Walk {
       settings_->difference = *changed;
     }
     const StepComparison result = compare_steps(a, b, results_only);
-    // A generator is to blame if it was drawn from in the step whose results differ.
+    // Of the generators that differ in this step, find the one that began to differ first.
     std::optional<Located> drawn;
     for (const std::string& name : result.generators) {
       here.difference = {.cause = Cause::Generator,
@@ -174,6 +187,8 @@ class Walk {
       return std::nullopt;
     }
     const Cause cause = result.difference->cause;
+    // Blame that generator if the step's own difference is further from the origin, or if the
+    // generator already differed in an earlier step. A nondeterministic op is never its fault.
     if (drawn && (cause > Cause::Generator || (cause != Cause::Op && drawn->step < here.step))) {
       return drawn;
     }
@@ -185,12 +200,15 @@ class Walk {
   const TracedRun& late_;
   size_t offset_;
   bool swapped_;
+  /// The first difference in settings.
   std::optional<Located> settings_;
-  /// The first generator that differed, and when each did.
+  /// The first difference in any generator.
   std::optional<Located> generator_;
+  /// The first difference in each generator, by rank and name.
   std::map<std::pair<int64_t, std::string>, Located> generators_;
 };
 
+/// Says where a run starts, for an error. `offset` is its first step's number in the other run.
 std::string start_of(const TracedStep& step, std::optional<size_t> offset) {
   if (!step.last_batch.empty()) {
     return step.last_batch;
@@ -198,11 +216,14 @@ std::string start_of(const TracedStep& step, std::optional<size_t> offset) {
   return offset > 0 ? text("the other's weights before step {}", offset.value_or(0)) : "step 0";
 }
 
+/// Finds out whether the runs start together or one resumes within the other, and compares them.
 Verdict compare(const TracedRun& a, const TracedRun& b, bool rerun) {
   const TracedStep& first_a = a.at(0).front();
   const TracedStep& first_b = b.at(0).front();
   const auto b_in_a = find_start(a.at(0), first_b);
   const auto a_in_b = find_start(b.at(0), first_a);
+  // If neither start is found in the other run but the positions match, the runs start together
+  // from different weights.
   if (b_in_a == 0 || (!b_in_a && !a_in_b && first_a.last_batch == first_b.last_batch)) {
     return Walk(a, b, 0, false).verdict(rerun);
   }

@@ -16,7 +16,7 @@ namespace samestep {
 
 TraceFile::TraceFile(TraceFileOptions options, const Record& settings)
     : options_(std::move(options)) {
-  std::error_code ignored;  // open() reports it.
+  std::error_code ignored;  // If the folder cannot be made, open() fails below and says why.
   std::filesystem::create_directories(options_.folder, ignored);
   for (int start = 0; descriptor_ < 0; ++start) {
     const auto path = options_.folder / text("rank-{}.{}.jsonl", options_.rank, start);
@@ -79,7 +79,8 @@ void TraceFile::flush() {
 }
 
 void TraceFile::stop() const {
-  // A rank that left at once would break the last collective of a slower one.
+  // A rank that left at once would break the last collective of a slower one. So each rank makes a
+  // marker file, and waits for those of the others.
   const auto marker = [&](int64_t rank) { return options_.folder / text("stopped-{}", rank); };
   std::ofstream(marker(options_.rank)).flush();
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(60);

@@ -12,6 +12,7 @@
 namespace samestep {
 
 inline constexpr int64_t kTraceVersion = 1;
+/// A step number that no run reaches.
 inline constexpr int64_t kNever = std::numeric_limits<int64_t>::max();
 
 struct TraceFileOptions {
@@ -24,9 +25,13 @@ struct TraceFileOptions {
   int64_t stop_after = kNever;
 };
 
+/// The file of one process. It is not thread-safe, so the recorder locks around it. A write that
+/// fails throws std::runtime_error.
 class TraceFile {
  public:
-  /// Takes the first free name of rank-R.0.jsonl, rank-R.1.jsonl, ...
+  /// Makes the file, and writes its header with `settings`. It takes the first free name of
+  /// rank-R.0.jsonl, rank-R.1.jsonl and so on, so a resumed run overwrites nothing. Throws
+  /// std::invalid_argument if the file cannot be made.
   TraceFile(TraceFileOptions options, const Record& settings);
   ~TraceFile();
   TraceFile(const TraceFile&) = delete;
@@ -35,14 +40,19 @@ class TraceFile {
   bool wants_ops() const { return step_ >= options_.ops_from; }
   bool at_first_step() const { return step_ == 0; }
 
+  /// Appends a line of JSON, given without its newline.
   void add(const std::string& line);
+  /// Ends the step and writes it out, so that it survives a kill. After `stop_after` steps, this
+  /// ends the process.
   void end_step();
+  /// Ends the trace, and writes out what came after the last step.
   void end();
 
  private:
-  /// Closes the lines so far with their checksum, and writes them out.
+  /// Appends `line` with the checksum of all lines since the last seal, and writes them out.
   void seal(Record line);
   void flush();
+  /// Exits the process with status 0, once all ranks have come this far or a minute has passed.
   [[noreturn]] void stop() const;
 
   TraceFileOptions options_;

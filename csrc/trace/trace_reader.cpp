@@ -10,11 +10,13 @@
 namespace samestep {
 namespace {
 
+/// Whether the line ends a step or the trace, and so carries a checksum.
 bool is_seal(const Record& line) {
   return line.get("kind") == "step" || line.get("kind") == "end";
 }
 
-/// The next line that is not blank. One that a kill cut short counts as the end.
+/// The next line that is not blank, or nothing at the end of the file. `number` counts the lines
+/// read. A malformed last line without a newline was cut short by a kill, and counts as the end.
 std::optional<Record> next_line(std::istream& in, int64_t& number) {
   for (std::string line; std::getline(in, line);) {
     ++number;
@@ -32,6 +34,7 @@ std::optional<Record> next_line(std::istream& in, int64_t& number) {
   return std::nullopt;
 }
 
+/// Appends the file's steps to `steps`. If it throws, `number` is that of the line at fault.
 void read_steps(const std::filesystem::path& path, int64_t& number,
                 std::vector<TracedStep>& steps) {
   std::ifstream in(path, std::ios::binary);
@@ -60,6 +63,7 @@ void read_steps(const std::filesystem::path& path, int64_t& number,
           text("epoch {}, position {}", line->integer("epoch"), line->integer("position"));
     }
     if (!is_seal(*line)) {
+      // The line is written anew for the checksum, so that a change of white space does no harm.
       const std::string json = line->json();
       checksum.update(json.data(), json.size());
       continue;
@@ -78,7 +82,7 @@ void read_steps(const std::filesystem::path& path, int64_t& number,
 
 using Files = std::map<int64_t, std::map<int64_t, std::filesystem::path>>;
 
-/// By rank, and then by how often that rank had been started before.
+/// The folder's trace files by rank, and then by how often that rank had been started before.
 Files list_files(const std::filesystem::path& folder) {
   Files files;
   std::error_code error;
@@ -135,6 +139,7 @@ std::optional<size_t> find_start(const std::vector<TracedStep>& steps, const Tra
   if (steps[0].initial && steps[0].initial->get("digests") == weights) {
     return first.last_batch == steps[0].last_batch ? std::optional<size_t>(0) : std::nullopt;
   }
+  // A resumed run starts after the step that left the weights with which it begins.
   const auto before = std::ranges::find_if(steps, [hash = hash_text(weights)](const auto& step) {
     return step.weights == hash && !step.epilogue;
   });
@@ -151,7 +156,9 @@ TracedRun read_traces(const std::filesystem::path& folder) {
       }
       std::vector<TracedStep>& steps = run[rank];
       std::erase_if(steps, [](const TracedStep& step) { return step.epilogue; });
-      // A rank may join a run late, so it is placed by rank 0's steps.
+      // A rank may join only when a run resumes, so its start is looked up in rank 0's steps. If it
+      // is not found there, steps with positions are appended. Steps without are taken to be a
+      // fresh run, and replace all earlier ones.
       const auto start = find_start(run[0], more.front());
       const bool rerun_without_loader = more.front().last_batch.empty();
       steps.resize(start.value_or(rerun_without_loader ? 0 : steps.size()));

@@ -1,4 +1,5 @@
-// Reads a folder of traces. It treats them as data from a stranger.
+// Reads a folder of traces. The files may be damaged or come from a stranger, so they are checked
+// as they are read.
 #pragma once
 
 #include <filesystem>
@@ -12,11 +13,14 @@
 
 namespace samestep {
 
-/// What is kept of each step; its lines are read again when they are compared.
+/// A summary of one rank's step. Its lines stay on disk until they are compared, so that a long
+/// trace need not fit in memory.
 struct TracedStep {
+  /// The file, and the byte at which the step's lines start.
   std::shared_ptr<const std::filesystem::path> file;
   std::streamoff offset = 0;
   int64_t ranks = 1;
+  /// The settings that held in this step.
   std::shared_ptr<const Record> settings;
   /// "epoch E, position P" of the step's last batch; empty without a prepared loader.
   std::string last_batch;
@@ -24,25 +28,30 @@ struct TracedStep {
   std::shared_ptr<const Record> initial;
   /// A hash of the weights after the step.
   uint64_t weights = 0;
+  /// Whether the step's ops were recorded.
   bool has_ops = false;
-  /// No step, but what came after the last one.
+  /// Whether this is not a real step, but the lines between the last step and the end of the trace.
   bool epilogue = false;
 
+  /// Reads the step's lines from its file.
   std::vector<Record> lines() const;
 };
 
-/// The steps of one process. Lines that a kill left unsealed are dropped; any other damage throws
-/// std::invalid_argument.
+/// The steps of one process. Lines after the last checksum were left by a kill, and are dropped.
+/// Any other damage throws std::invalid_argument.
 std::vector<TracedStep> read_trace_file(const std::filesystem::path& path);
 
-/// Where in `steps` a run that begins with `first` takes up: by its batch's position, else by its
-/// initial weights. It may be `steps.size()`.
+/// The index in `steps` at which a run whose first step is `first` starts, or nothing if it is not
+/// found. The batch's position is tried first, and then the initial weights. The result is
+/// `steps.size()` if that run starts where `steps` end.
 std::optional<size_t> find_start(const std::vector<TracedStep>& steps, const TracedStep& first);
 
-/// Steps by rank, numbered as rank 0's. A rank that was absent from a step has one with no file.
+/// Each rank's steps, numbered as those of rank 0. A step from which a rank was absent has no file.
 using TracedRun = std::map<int64_t, std::vector<TracedStep>>;
 
-/// Where a run was resumed into the same folder, the later steps replace the earlier.
+/// Reads all files in `folder`. If a run was resumed into the same folder, the steps that it
+/// repeated replace the earlier ones. Throws std::invalid_argument if the folder cannot be read, a
+/// file is damaged, or rank 0 has no step.
 TracedRun read_traces(const std::filesystem::path& folder);
 
 }  // namespace samestep

@@ -12,12 +12,14 @@ namespace {
 
 struct Detector {
   std::recursive_mutex mutex;
-  /// In the sequence first seen. Weak, which also keeps an address in `seen` from being reused.
+  /// The parameters, in the sequence in which they were first seen. A weak pointer lets a model be
+  /// freed, yet keeps its address in `seen` from being reused for another tensor.
   std::vector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> parameters;
   std::unordered_set<const c10::TensorImpl*> seen;
   /// The parameters under update; empty at other times.
   std::vector<at::Tensor> updating;
 
+  /// Returns the parameters that still exist, and forgets the others.
   std::vector<at::Tensor> living() {
     std::vector<at::Tensor> tensors;
     std::erase_if(parameters, [&](const auto& weak) {
@@ -37,6 +39,7 @@ Detector& detector() {
   return *instance;
 }
 
+/// Calls `visit` on the value if it is a tensor, or on each item if it is a list of tensors.
 template <typename Visit>
 void for_each_tensor(const c10::IValue& value, Visit visit) {
   if (value.isTensor() && value.toTensor().defined()) {
@@ -74,6 +77,8 @@ void detect_update(std::string_view op, c10::ArrayRef<const c10::IValue> argumen
   }
   Detector& own = detector();
   const std::scoped_lock lock(own.mutex);
+  // Only an in-place op can start an update. Its name ends in "_", and it writes
+  // its first argument.
   if (!own.updating.empty() || !op.ends_with('_') || arguments.empty()) {
     return;
   }
