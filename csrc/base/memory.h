@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <string_view>
 
+#include "base/lifetime.h"
+
 namespace samestep {
 
 /// Throws std::invalid_argument unless `count` items of `item_bytes` each fit the machine's memory,
@@ -18,14 +20,12 @@ void require_memory(std::string_view who, int64_t count, int64_t item_bytes,
 void prefer_huge_pages(void* data, size_t bytes);
 
 /// Owns a block of zeros. A page of it takes real memory only once it is written.
-class ZeroPages {
+class ZeroPages : NotCopyable {
  public:
   /// Huge pages speed up access all over the block, but make the first few writes slow. Throws
   /// std::bad_alloc if the block cannot be mapped.
   ZeroPages(size_t bytes, bool huge);
   ~ZeroPages();
-  ZeroPages(const ZeroPages&) = delete;
-  ZeroPages& operator=(const ZeroPages&) = delete;
 
   /// The block as an array of T.
   template <typename T>

@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "base/lifetime.h"
 
 namespace samestep {
 
@@ -23,15 +24,13 @@ struct EntryHead {
 
 /// Writes an entry file to `path` + ".partial", and renames that to `path` in commit(). So `path`
 /// never holds half a file. Any call that the operating system refuses throws FileError.
-class EntryWriter {
+class EntryWriter : NotCopyable {
  public:
   /// Begins a file. The caller must then call add() exactly `entries` times.
   EntryWriter(std::filesystem::path path, uint64_t entries);
 
   /// Removes the partial file, unless it was committed.
   ~EntryWriter();
-  EntryWriter(const EntryWriter&) = delete;
-  EntryWriter& operator=(const EntryWriter&) = delete;
 
   /// Appends an entry whose `head.bytes` bytes are at `data`. Throws std::invalid_argument if its
   /// shape has more dimensions than a reader accepts.

@@ -11,7 +11,8 @@ namespace samestep {
 namespace {
 
 /// Returns the value that a JSON entry stands for, or nothing if Value has no type for it.
-std::optional<Value> decode(const Record& record, const Entries& entries) {
+std::optional<Value> decode(const std::string& json, const Entries& entries) try {
+  const Record record = Record::parse(json);
   if (record.has("bool")) {
     return record.integer("bool") != 0;
   }
@@ -30,6 +31,8 @@ std::optional<Value> decode(const Record& record, const Entries& entries) {
   const bool parsed =
       std::from_chars(digits.data(), digits.data() + digits.size(), real).ec == std::errc();
   return parsed ? std::optional<Value>(real) : std::nullopt;
+} catch (const std::invalid_argument&) {
+  return std::nullopt;
 }
 
 }  // namespace
@@ -61,12 +64,7 @@ Value get_value(const Entries& entries, const std::string& name) {
           "load_checkpoint: the checkpoint has no {}. Pass the objects that it was saved with, "
           "under the same names.",
           name);
-  std::optional<Value> value;
-  try {
-    value = decode(Record::parse(json->second), entries);
-  } catch (const std::invalid_argument&) {
-    value.reset();
-  }
+  const std::optional<Value> value = decode(json->second, entries);
   if (!value) {
     fail(
         "load_checkpoint: C++ reads numbers, strings and tensors; {} is none of those. "

@@ -29,8 +29,6 @@ class Workers {
 
   /// Waits for the jobs that have started, and abandons the rest.
   ~Workers();
-  Workers(const Workers&) = delete;
-  Workers& operator=(const Workers&) = delete;
 
   int64_t threads() const { return std::ssize(threads_); }
   const detail::Source& source() const { return *source_; }

@@ -127,10 +127,9 @@ at::Tensor gather_rows(const Group& group, std::string_view who, const at::Tenso
       padded.numel() == 0
           ? at::empty(shape, rows.options())
           : gather_bytes(group, bytes_of(padded)).view(rows.scalar_type()).view(shape);
-  std::vector<at::Tensor> pieces;
-  pieces.reserve(counts.size());
-  for (const int64_t count : counts) {
-    pieces.push_back(all[std::ssize(pieces)].narrow(0, 0, count));
+  std::vector<at::Tensor> pieces = all.unbind();
+  for (size_t rank = 0; rank < pieces.size(); ++rank) {
+    pieces[rank] = pieces[rank].narrow(0, 0, counts[rank]);
   }
   return at::cat(pieces);
 }

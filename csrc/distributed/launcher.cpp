@@ -13,7 +13,7 @@ StoreChoice choose_store() {
   static std::atomic<int> groups_made = 0;
   const auto host = env("MASTER_ADDR");
   require(host || launch.local_ranks == launch.ranks,
-          "samestep: {} ranks need MASTER_ADDR, which is not set. Export it as the host of rank 0.",
+          "from_env: {} ranks need MASTER_ADDR, which is not set. Export it as the host of rank 0.",
           launch.ranks);
   // torchrun's agent serves the store itself, and keeps its entries when it restarts the
   // ranks. With the attempt's number in the prefix, they do not read the addresses of ranks
@@ -23,11 +23,6 @@ StoreChoice choose_store() {
           .port = static_cast<uint16_t>(env_integer("MASTER_PORT", 29500, 1, 65535)),
           .serves = launch.rank == 0 && env("TORCHELASTIC_USE_AGENT_STORE") != "True",
           .prefix = text("samestep/{}/{}/", attempt, groups_made++)};
-}
-
-int64_t gpu_count() {
-  const auto& cuda = at::detail::getCUDAHooks();
-  return cuda.hasCUDA() ? cuda.deviceCount() : 0;
 }
 
 c10::Device choose_device(std::string_view who, std::optional<c10::Device> wanted) {
@@ -41,7 +36,7 @@ c10::Device choose_device(std::string_view who, std::optional<c10::Device> wante
   require((device.has_index() ? device.index() + 1 : local_ranks) <= gpu_count(),
           "{}: each local rank needs a GPU of its own; got {} local ranks on {}, and {} GPUs. "
           "Start fewer ranks here, or pass the CPU as the device.",
-          who, local_ranks, device.str(), gpu_count());
+          who, local_ranks, device.str(), int64_t{gpu_count()});
   if (!device.has_index()) {
     device.set_index(launch ? static_cast<c10::DeviceIndex>(launch->local_rank)
                             : at::detail::getCUDAHooks().getCurrentDevice());

@@ -2,9 +2,8 @@
 // takes. Group::from_env() and Python's prepare() both make these choices here.
 #pragma once
 
-#include <c10/core/Device.h>
-
 #include "runtime/launch.h"
+#include "runtime/settings.h"
 
 namespace samestep {
 
@@ -21,9 +20,6 @@ struct StoreChoice {
 /// Chooses the store from the launcher's variables. Every call gives a new prefix, so all ranks
 /// must make equally many calls. Throws std::invalid_argument if MASTER_ADDR is needed and missing.
 StoreChoice choose_store();
-
-/// The number of GPUs that this process can see.
-int64_t gpu_count();
 
 /// Returns `wanted`, or by default a GPU if there is one and else the CPU. A GPU without an index
 /// becomes that of the local rank or, without a launcher, the current one. Throws

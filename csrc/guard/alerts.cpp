@@ -51,8 +51,6 @@ bool quantized(Arguments arguments) {
   return tensor_at(arguments, 0) && arguments[0].toTensor().is_quantized();
 }
 
-/// The `until` of an alert that no release of torch is known to have removed.
-constexpr int kAlways = 9999;
 constexpr std::string_view kPool = "Use a strided convolution, or reshape and take mean or amax.";
 constexpr std::string_view kResize = "Use nearest-neighbour upsampling, then a convolution.";
 constexpr std::string_view kPad = "Pad with flip and cat, or with zeros.";

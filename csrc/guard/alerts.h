@@ -10,6 +10,9 @@
 
 namespace samestep {
 
+/// Stands for the last torch release of an alert that no release has removed.
+inline constexpr int kAlways = 9999;
+
 /// One row of the table.
 struct Alert {
   /// The dispatcher's name for the op, without an overload.
@@ -20,7 +23,7 @@ struct Alert {
   /// What the user can do in place of the op.
   std::string_view advice;
   /// The last torch release with this alert, as 100 x major + minor.
-  int until = 9999;
+  int until = kAlways;
   /// Tells whether a call with these arguments alerts. It is null if every call does.
   bool (*applies)(c10::ArrayRef<const c10::IValue> arguments) = nullptr;
 };

@@ -20,6 +20,7 @@
 #include <span>
 
 #include "base/error.h"
+#include "base/lifetime.h"
 #include "guard/alerts.h"
 #include "guard/gpu_setup.h"
 #include "runtime/launch.h"
@@ -80,11 +81,7 @@ struct Registry {
   }
 };
 
-/// The registry is never destroyed, because ops may still run while the process exits.
-Registry& registry() {
-  static auto* const instance = new Registry();
-  return *instance;
-}
+constexpr auto& registry = immortal<Registry>;
 
 /// Lists the finding, or counts it if its op is listed already. Returns whether the op is new.
 bool add_finding(GuardState& guard, const Finding& finding) {

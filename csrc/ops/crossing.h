@@ -29,11 +29,10 @@ inline constexpr bool kAmong = (std::is_same_v<Value, Others> || ...);
 
 /// The type in which Python passes an argument.
 template <typename Argument, typename Value = std::remove_cvref_t<Argument>>
-using Passed =
-    std::conditional_t<kAmong<Value, Group, State, std::string_view, std::filesystem::path>,
-                       std::string,
-                       std::conditional_t<kAmong<Value, uint64_t> || std::is_enum_v<Value>, int64_t,
-                                          std::conditional_t<kAmong<Value, Record>, Texts, Value>>>;
+using Passed = std::conditional_t<
+    kAmong<Value, Group, State, std::string_view, std::filesystem::path>, std::string,
+    std::conditional_t<kAmong<Value, uint64_t, int> || std::is_enum_v<Value>, int64_t,
+                       std::conditional_t<kAmong<Value, Record>, Texts, Value>>>;
 
 /// Converts an argument from the type in which Python passed it. It may move from `passed`, and the
 /// result may refer to it, as a string_view does.
@@ -57,7 +56,7 @@ Value from_python(Passed<Argument>& passed) {
 /// Converts a result to a type that a schema can name. Other types go through unchanged.
 template <typename Value>
 auto to_python(Value value) {
-  if constexpr (kAmong<Value, uint64_t, uint16_t> || std::is_enum_v<Value>) {
+  if constexpr (kAmong<Value, uint64_t, uint16_t, int> || std::is_enum_v<Value>) {
     return static_cast<int64_t>(value);
   } else if constexpr (kAmong<Value, State>) {
     return value.to_json();

@@ -8,13 +8,11 @@ namespace {
 
 /// fail_together() for a Python exception, whose class is named `kind`.
 void fail_on_all(const Group& group, Text who, Text kind, Text message) {
-  if (kind == "TypeError") {
-    fail_together(group, who, WrongType(message));
-  } else if (kind == "ValueError") {
-    fail_together(group, who, std::invalid_argument(message));
-  } else {
-    fail_together(group, who, std::runtime_error(message));
-  }
+  together(group, who, [&] {
+    require<WrongType>(kind != "TypeError", "{}", message);
+    require(kind != "ValueError", "{}", message);
+    throw std::runtime_error(message);
+  });
 }
 
 }  // namespace

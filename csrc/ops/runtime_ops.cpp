@@ -37,10 +37,6 @@ void key_generators(at::Device device, uint64_t key) {
   }
 }
 
-int64_t own_threads(int64_t count) {
-  return set_own_threads(static_cast<int>(count));
-}
-
 /// The digest of a nested Python value, given as its tensors and a text for everything else.
 uint64_t digest_all(const Tensors& tensors, Text rest) {
   uint64_t hash = hash_text(rest);
@@ -96,7 +92,7 @@ auto guard_report(const LiveGuard& guard) {
 TORCH_LIBRARY_FRAGMENT(samestep, lib) {
   define(lib, "_key_twisters(int key, Tensor numpy_words, bool torch_too) -> ()", key_twisters);
   define(lib, "_key_generators(Device device, int key) -> ()", key_generators);
-  define(lib, "_set_own_threads(int count) -> int", own_threads);
+  define(lib, "_set_own_threads(int count) -> int", set_own_threads);
   define(lib, "_digest_all(Tensor[] tensors, str rest) -> int", digest_all);
   define(lib, "_settings() -> str", [] { return settings().json(); });
 

@@ -87,8 +87,8 @@ void Progress::set_epoch(int64_t epoch) {
 int64_t Progress::seek(int64_t position, int64_t size, std::optional<int64_t> epoch,
                        std::optional<uint64_t> seed) {
   const std::scoped_lock lock(mutex_);
-  held_ = cursor_ = {
-      .epoch = epoch.value_or(next().epoch), .position = position, .ended = position == size};
+  epoch = epoch.value_or(next().epoch);
+  held_ = cursor_ = {.epoch = *epoch, .position = position, .ended = position == size};
   held_by_load_ = next_pass_empty_ = false;
   seed_ = seed.value_or(seed_);
   ++owner_;

@@ -2,7 +2,6 @@
 // that every machine gets the same shares, and with them the same order.
 #pragma once
 
-#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <span>

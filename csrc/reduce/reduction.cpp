@@ -152,8 +152,9 @@ void Reduction::abandon(const Group& group, const std::optional<std::string>& re
   release();
   try {
     if (reason) {
-      fail_together(group, "backward",
-                    std::runtime_error("backward: a micro-batch failed: " + *reason));
+      fail_together(
+          group, "backward",
+          std::runtime_error("backward: a micro-batch failed: " + reason->substr(0, 500)));
     }
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
     // The caller goes on to throw its own error, which has the original type.

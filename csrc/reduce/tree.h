@@ -6,8 +6,8 @@
 // changes no bit of the sum.
 #pragma once
 
+#include <algorithm>
 #include <bit>
-#include <cstdint>
 #include <vector>
 
 #include "order/plan.h"

@@ -29,11 +29,9 @@ void fold_on_cpu(const at::Tensor& out, const at::Tensor& leaf, Real weight,
   constexpr int64_t kBlock = 512;
   auto* const target = out.data_ptr<Real>();
   const Real* const source = leaf.defined() ? leaf.const_data_ptr<Real>() : nullptr;
-  std::vector<const Real*> others;
-  others.reserve(addends.size());
-  for (const at::Tensor& addend : addends) {
-    others.push_back(addend.const_data_ptr<Real>());
-  }
+  std::vector<const Real*> others(addends.size());
+  std::ranges::transform(addends, others.begin(),
+                         [](auto& t) { return t.template data_ptr<Real>(); });
   for_stretches(out, 1 << 17, [&](int64_t begin, int64_t end) {
     with_simd(best_simd(), [&] {
       std::array<Real, kBlock> sum{};

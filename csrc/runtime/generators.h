@@ -7,6 +7,8 @@
 #include <utility>
 #include <vector>
 
+#include "base/lifetime.h"
+
 namespace samestep {
 
 /// Makes the generator's draws a function of `key`. All of a CPU generator's words are filled from
@@ -21,12 +23,10 @@ uint64_t generator_digest(at::Generator generator);
 
 /// Keys default_generators(device) while it lives. Afterwards they are as they were before, so the
 /// program's own draws do not depend on how many micro-batches this rank ran.
-class KeyedGenerators {
+class KeyedGenerators : NotCopyable {
  public:
   KeyedGenerators(at::Device device, uint64_t key);
   ~KeyedGenerators();
-  KeyedGenerators(const KeyedGenerators&) = delete;
-  KeyedGenerators& operator=(const KeyedGenerators&) = delete;
 
  private:
   std::vector<std::pair<at::Generator, at::Tensor>> saved_;

@@ -35,9 +35,14 @@ const char* on_off(bool value) {
 
 }  // namespace
 
+c10::DeviceIndex gpu_count() {
+  const auto& cuda = at::detail::getCUDAHooks();
+  return cuda.hasCUDA() ? cuda.deviceCount() : c10::DeviceIndex{0};
+}
+
 std::optional<c10::Device> started_gpu() {
   const auto& cuda = at::detail::getCUDAHooks();
-  const c10::DeviceIndex count = cuda.hasCUDA() ? cuda.deviceCount() : c10::DeviceIndex{0};
+  const c10::DeviceIndex count = gpu_count();
   if (count > 0 && cuda.hasPrimaryContext(cuda.getCurrentDevice())) {
     return c10::Device(c10::kCUDA, cuda.getCurrentDevice());
   }

@@ -10,6 +10,9 @@
 
 namespace samestep {
 
+/// The GPUs that this process can see. Asking starts the CUDA driver.
+c10::DeviceIndex gpu_count();
+
 /// A GPU on which this process has a CUDA context, the current one if possible, or else nothing.
 std::optional<c10::Device> started_gpu();
 

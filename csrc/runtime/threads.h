@@ -5,6 +5,8 @@
 
 #include <functional>
 
+#include "base/lifetime.h"
+
 namespace samestep {
 
 /// Splits the elements of a flat CPU tensor into stretches, and calls `work(begin, end)` for each
@@ -20,12 +22,10 @@ int set_own_threads(int count);
 
 /// While it lives, the calling thread's kernels use one thread. The count changes the bits of some
 /// results, so a sample would otherwise depend on where it was fetched.
-class OneThread {
+class OneThread : NotCopyable {
  public:
   OneThread() : before_(set_own_threads(1)) {}
   ~OneThread() { set_own_threads(before_); }
-  OneThread(const OneThread&) = delete;
-  OneThread& operator=(const OneThread&) = delete;
 
  private:
   int before_;

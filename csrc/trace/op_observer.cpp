@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "base/hash.h"
+#include "base/lifetime.h"
 #include "runtime/generators.h"
 #include "runtime/tensor_digest.h"
 #include "trace/recorder.h"
@@ -58,10 +59,7 @@ struct Observer {
   std::map<uint64_t, const char*> sources;
 };
 
-Observer& observer() {
-  static auto* const instance = new Observer();
-  return *instance;
-}
+constexpr auto& observer = immortal<Observer>;
 
 // Whether this thread is inside an op, how deep it is in autograd nodes, and the number of the node
 // that it entered last.

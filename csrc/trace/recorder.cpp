@@ -1,6 +1,5 @@
 #include "trace/recorder.h"
 
-#include <ATen/Context.h>
 #include <pthread.h>
 
 #include <atomic>

@@ -5,6 +5,7 @@
 
 #include <iostream>
 
+#include "base/lifetime.h"
 #include "runtime/launch.h"
 #include "runtime/tensor_digest.h"
 #include "trace/recorder.h"
@@ -22,7 +23,7 @@ void close_quietly(const std::shared_ptr<TraceFile>& file) noexcept {
 }
 
 /// The trace that `samestep check` asks of a program that makes none itself.
-struct RequestedTrace {
+struct RequestedTrace : NotCopyable {
   std::shared_ptr<TraceFile> file;
 
   RequestedTrace() {
@@ -32,8 +33,6 @@ struct RequestedTrace {
     }
   }
   ~RequestedTrace() { close_quietly(file); }
-  RequestedTrace(const RequestedTrace&) = delete;
-  RequestedTrace& operator=(const RequestedTrace&) = delete;
 };
 
 // Runs when the library is loaded, and arranges for the requested trace to start at the first op,

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "base/hash.h"
+#include "base/lifetime.h"
 #include "base/record.h"
 
 namespace samestep {
@@ -27,15 +28,13 @@ struct TraceFileOptions {
 
 /// The file of one process. It is not thread-safe, so the recorder locks around it. A write that
 /// fails throws std::runtime_error.
-class TraceFile {
+class TraceFile : NotCopyable {
  public:
   /// Makes the file, and writes its header with `settings`. It takes the first free name of
   /// rank-R.0.jsonl, rank-R.1.jsonl and so on, so a resumed run overwrites nothing. Throws
   /// std::invalid_argument if the file cannot be made.
   TraceFile(TraceFileOptions options, const Record& settings);
   ~TraceFile();
-  TraceFile(const TraceFile&) = delete;
-  TraceFile& operator=(const TraceFile&) = delete;
 
   bool wants_ops() const { return step_ >= options_.ops_from; }
   bool at_first_step() const { return step_ == 0; }

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <unordered_set>
 
+#include "base/lifetime.h"
 #include "trace/recorder.h"
 
 namespace samestep {
@@ -34,10 +35,7 @@ struct Detector {
   }
 };
 
-Detector& detector() {
-  static auto* const instance = new Detector();
-  return *instance;
-}
+constexpr auto& detector = immortal<Detector>;
 
 /// Calls `visit` on the value if it is a tensor, or on each item if it is a list of tensors.
 template <typename Visit>
@@ -91,11 +89,8 @@ void detect_update(std::string_view op, c10::ArrayRef<const c10::IValue> argumen
             });
   });
   if (found) {
-    std::vector<at::Tensor> gradients;
-    gradients.reserve(weights.size());
-    for (const at::Tensor& weight : weights) {
-      gradients.push_back(weight.grad());
-    }
+    std::vector<at::Tensor> gradients(weights.size());
+    std::ranges::transform(weights, gradients.begin(), &at::Tensor::grad);
     recorder::begin_update(weights, gradients);
     own.updating = std::move(weights);
   }

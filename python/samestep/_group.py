@@ -65,19 +65,16 @@ class Group:
 
     def gather(self, value: Any) -> list[Any]:
         """Returns every rank's value, by rank. Collective."""
-        if self.process_group is None:
-            return [value]
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self.process_group)
+        values = [value] * self.size
+        if self.process_group is not None:
+            dist.all_gather_object(values, value, group=self.process_group)
         return values
 
     def scatter(self, values: list[Any] | None) -> Any:
         """Gives rank r rank 0's `values[r]`; the other ranks pass None. Collective."""
-        if self.process_group is None:
-            assert values is not None
-            return values[0]
-        own: list[Any] = [None]
-        dist.scatter_object_list(own, values, group=self.process_group, group_src=0)
+        own: list[Any] = values[:1] if values else [None]
+        if self.process_group is not None:
+            dist.scatter_object_list(own, values, group=self.process_group, group_src=0)
         return own[0]
 
 
@@ -93,9 +90,9 @@ def choose_device(wanted: Any) -> torch.device:
 
 
 def timeout_of(timeout: Any) -> timedelta | None:
-    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     if timeout is None:
         return None
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     if not isinstance(seconds, Real) or not 0.001 <= float(seconds) <= 1e9:
         raise ValueError(
             f"prepare: timeout must be from 0.001 to 1e9 seconds; got {timeout!r}. Pass a number "

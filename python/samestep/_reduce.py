@@ -146,12 +146,8 @@ class GradientReducer:
                 f"backward: step must be a Step; got a {type(step).__name__}. "
                 "Iterate over loader.steps(global_batch_size)."
             )
-        bindings = [
-            (module._buffers, name, buffer)
-            for module in self._model.modules()
-            for name, buffer in module._buffers.items()
-            if buffer is not None
-        ]
+        tables = [module._buffers for module in self._model.modules()]
+        bindings = [(own, name, b) for own in tables for name, b in own.items() if b is not None]
         # The ops take signed seeds, and a step that release 0.1.0 pickled has an unsigned one.
         seed, layout = signed(step._seed), step._layout
         keys = [make_key(Purpose.STEP, seed, step.epoch, part.position) for part in step._parts]

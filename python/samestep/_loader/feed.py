@@ -42,9 +42,9 @@ class Feed(ABC):
     def deliver(self, leg: Leg) -> Generator[Delivery, None, None]:
         """Yields the epoch's steps from `leg.start`. The last delivery has `ended` set."""
 
-    @abstractmethod
     def size(self, seed: int, epoch: int) -> int:
         """Returns the number of positions in an epoch, for len(). Raises TypeError if unknown."""
+        raise TypeError("len: this loader cannot know its length. Count steps instead.")
 
     def identity(self, seed: int, epoch: int) -> tuple[int, str]:
         """Returns the size and digest that identify the order in a state. A stream's size is -1."""
@@ -63,7 +63,8 @@ class Feed(ABC):
 
     def is_even(self, leg: Leg) -> bool:
         """Whether plain iteration gives all ranks equally many batches."""
-        return leg.layout.count_steps(self.size(leg.seed, leg.epoch), leg.start)[2]
+        # Where the length is unknown, even a single last position must leave the ranks level.
+        return leg.layout.count_steps(1)[2]
 
     def set_epoch(self, epoch: int) -> None:  # noqa: B027
         """Passes the caller's set_epoch() on to a sampler or stream that may depend on it."""

@@ -83,10 +83,8 @@ class Fetcher:
                 # dtype, and whose error names the index at fault.
                 pass
         dataset = self.dataset
-        keys = None
-        if self.keys:
-            # There is one key for each sample, and then one for the batch.
-            keys = ops._batch_keys(seed, epoch, position, len(indices), self._batched)
+        batch = seed, epoch, position, len(indices), self._batched
+        keys = ops._batch_keys(*batch) if self.keys else None
         each = keys is not None and self._rng == "sample"
         #: While samples are fetched one by one, this holds the indices still to come. Their number
         #: tells which sample raised an error, at no cost to the loop that fetches them.

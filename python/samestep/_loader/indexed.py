@@ -98,11 +98,6 @@ class IndexedFeed(Feed):
         return self._indices("indices_at", leg, count)
 
     def batch_at(self, leg: Leg, count: int | None) -> Any:
-        if (self._order.batched or not self._collates) and count not in (None, 1):
-            raise ValueError(
-                f"batch_at: a position of this loader is a whole batch; got count {count}. "
-                "Leave count out."
-            )
         request = leg.seed, leg.epoch, leg.start, self._indices("batch_at", leg, count)
         with serving_here(self._fetcher):
             return self._fetcher(request)

@@ -204,17 +204,15 @@ class PreparedLoader(DataLoader[Any]):
                 for position, end, ended, batches, place in deliveries:
                     # A step without a batch for this rank is still handed out in steps(), because
                     # backward() is collective. Plain iteration only moves the cursor past it.
-                    handed = batches is not None and (steps or len(batches) > 0)
-                    if handed:
-                        assert batches is not None
-                        item = self._hand_out(leg, position, batches)
+                    items = []
+                    if batches is not None and (steps or batches):
+                        items.append(self._hand_out(leg, position, batches))
                         self._last = epoch, even, position, batches
                     # Move the cursor before yielding, so that a state taken in the loop's body
                     # counts this step as done.
                     progress.advance(leg_id, end, ended)
                     self._place = epoch, end, place
-                    if handed:
-                        yield item
+                    yield from items
                     # The loop's body may have moved the cursor, which ends this leg.
                     if ended or not progress.owns(leg_id):
                         break
@@ -389,6 +387,11 @@ class PreparedLoader(DataLoader[Any]):
             >>> torch.equal(loader.batch_at(epoch=0, position=4), batches[2])
             True
         """
+        single = self.batch_sampler is None and self._feed.order != "stream"
+        if (single or self._rules.batched or self._rules.lanes) and count not in (None, 1):
+            raise ValueError(
+                f"batch_at: a position here is a whole batch; got count {count}. Leave count out."
+            )
         batch = self._feed.batch_at(*self._replay("batch_at", epoch, position, count))
         return batch if self.device.type == "cpu" else to_device(batch, self.device)
 

@@ -136,9 +136,7 @@ def _order_of(
         order = sampler._make_order(options.order)
     if order.batched != rules.batched:
         keyword = "batch_sampler" if order.batched else "sampler"
-        raise ValueError(
-            f"prepare: a {type(sampler).__name__} is in the wrong place. Pass it as {keyword}=."
-        )
+        raise ValueError(f"prepare: a {type(sampler).__name__} must be passed as {keyword}=.")
     dataset: Any = loader.dataset
     if hasattr(dataset, "__len__") and order.dataset_size > len(dataset):
         raise ValueError(

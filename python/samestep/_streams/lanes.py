@@ -122,9 +122,6 @@ class LaneFeed(Feed):
         self._server = _Server(loader, rng, lanes, self._batch_size)
         self._workers = Workers(loader, self._server, stream=True)
 
-    def size(self, seed: int, epoch: int) -> int:
-        raise TypeError("len: lanes do not know their lengths. Count steps instead.")
-
     def identity(self, seed: int, epoch: int) -> tuple[int, str]:
         return -1, f"{self._lanes} lanes of {self._stream.num_shards} files"
 
@@ -225,11 +222,6 @@ class LaneFeed(Feed):
         return tuple(max(seen, key=_reach) for seen in by_lane)
 
     def batch_at(self, leg: Leg, count: int | None) -> Any:
-        if count not in (None, 1):
-            raise ValueError(
-                f"batch_at: a position of lanes is a whole batch; got count {count}. "
-                "Leave count out."
-            )
         # Lay out a round as a single rank sees it, to find the position's lane and its row there.
         alone = leg.layout._replace(ranks=1, rank=0, slots=leg.layout.slots if leg.steps else 1)
         steps = self._round(leg._replace(layout=alone, start=0))

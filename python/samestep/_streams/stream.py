@@ -88,10 +88,6 @@ class StreamFeed(Feed):
         with serving_here(self._server):
             return digest_text(self._server.reader(seed, epoch, Place(), 0).peek(8))
 
-    def is_even(self, leg: Leg) -> bool:
-        # The stream's length is unknown, so assume the worst case: a last step of a single row.
-        return leg.layout.count_steps(1)[2]
-
     def set_epoch(self, epoch: int) -> None:
         if hasattr(self._stream, "set_epoch"):
             self._stream.set_epoch(epoch)
