@@ -8,11 +8,11 @@
 #include <fstream>
 #include <sstream>
 
-#include "idx.h"
 #include "base/error.h"
 #include "base/hash.h"
 #include "base/record.h"
 #include "checkpoint/entry_file.h"
+#include "idx.h"
 
 namespace {
 

@@ -1,5 +1,6 @@
 """Streams and lanes, on simulated ranks. test_distributed.py has them on real ones."""
 
+import importlib.util
 import json
 import os
 import random
@@ -169,6 +170,20 @@ def test_lanes_resume_anywhere_on_any_ranks(drop_last):
     assert (first.epoch, first.position) == (1, 0)
 
 
+def test_a_place_is_not_taken_for_that_of_another_epoch():
+    loader = prepared(Rows(12, seed=1))
+    state = {**loader.state_dict(), "epoch": 1}
+    (expected := prepared(Rows(12, seed=1))).set_epoch(1)
+    loader.load_state_dict({**state, "epoch": 0, "place": json.dumps([0, "h0", ""])})
+    loader.set_epoch(1)
+    assert flat(loader) == flat(expected)
+
+
+def test_padding_repeats_the_first_rows_in_turn():
+    loaders = each_rank(partial(prepared, Rows(7)), 2)
+    assert flat(interleaved(loaders)) == [*range(7), *range(5)]
+
+
 def test_lanes_refuse():
     with pytest.raises(ValueError, match=r"2 files and 4 lanes. Use fewer lanes, split"):
         prepared(Rows(1, 1), lanes=4)
@@ -187,6 +202,13 @@ def test_lanes_refuse():
         next(iter(second))
     with pytest.raises(ValueError, match="places"):
         second.load_state_dict({**first.state_dict(), "places": "[1"})
+
+
+@pytest.fixture(autouse=True)
+def _short_naps(monkeypatch):
+    """`datasets` sleeps for seconds whenever a shuffled Parquet stream is closed."""
+    if datasets := importlib.util.find_spec("datasets") and need("datasets"):
+        monkeypatch.setattr(datasets.config, "SLEEP_TIME_ON_THREADS_SHUTDOWN", 0.2, raising=False)
 
 
 def parquet_stream(folder, shuffle):

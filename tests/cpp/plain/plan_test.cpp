@@ -145,5 +145,13 @@ TEST(Plan, RefusesBadRules) {
   EXPECT_TRUE(throws([] { step_layout({.split_batches = true}, 1); }, {"split_batches"}));
 }
 
+TEST(Plan, ReplayReachesThePaddingAndNoFurther) {
+  const Layout padded{.batch_size = 2, .slots = 3, .ranks = 3, .tail = Tail::Pad};
+  EXPECT_EQ(replay_count(padded, "batch_at", 7, 6, 2), 2);
+  EXPECT_EQ(replay_count(padded, "batch_at", 7, 10, 2), 2);
+  EXPECT_TRUE(throws<std::out_of_range>([&] { replay_count(padded, "batch_at", 7, 12, 2); },
+                                        {"from 0 to 11; got 12"}));
+}
+
 }  // namespace
 }  // namespace samestep

@@ -2,6 +2,7 @@
 // same.
 #include "histories.h"
 #include "with_torch/fixtures.h"
+#include "with_torch/ranks.h"
 
 namespace samestep {
 namespace {
@@ -113,6 +114,40 @@ TEST(Loader, TakesTheSeedThatIsLoadedIntoItsSampler) {
   EXPECT_EQ(take(with_own_seed), part(randperm(8, 5 + 2), 2, 8));
   auto later = prepare(Noise(8), Group(), {.batch_size = 2, .sampler = sampler});
   EXPECT_EQ(take(later), part(randperm(8, 1 + 2), 2, 8));
+}
+
+TEST(Ranks, KeepRank0sSeedWhenEachLoadsItsOwnSampler) {
+  on_ranks(2, [] {
+    const Group group = cpu_group();
+    torch::manual_seed(100 + group.rank());
+    SeedableRandomSampler sampler(8);
+    auto loader = prepare(Noise(8), group, {.sampler = sampler});
+    std::stringstream file;
+    torch::save(sampler, file);
+    torch::load(sampler, file);
+    EXPECT_EQ(loader.state_dict().seed, 100);
+  });
+}
+
+TEST(Loader, AnotherTryAtAFailedStepGetsThatStep) {
+  auto loader = prepare(Noise(8, /*throws_at=*/1), Group(), {.batch_size = 1, .workers = 2});
+  auto at = loader.begin();
+  ++at;
+  for (int attempt = 0; attempt < 2; ++attempt) {
+    EXPECT_TRUE(throws<DatasetError>([&] { *at; }, {"position 1"}));
+  }
+}
+
+TEST(Loader, KeysBatchesAndMicroBatchesByEpochAndPosition) {
+  using Collate = torch::data::transforms::BatchLambda<std::vector<Example>, uint64_t>;
+  auto loader =
+      prepare(Noise(4).map(Collate([](const auto& /*samples*/) { return sample_seed(); })), Group(),
+              {.batch_size = 2, .seed = 7});
+  loader.set_epoch(2);
+  const auto step = *loader.steps(4).begin();
+  // These are reference.key(purpose, 7, 2, 2) of tests/python/reference.py, for purposes 2 and 3.
+  EXPECT_EQ(step.batches.at(1), 15383167631297595203U);
+  EXPECT_EQ(step.micro_batches.at(1).key, 1915675150403186235U);
 }
 
 TEST(Checkpoint, WarnsOfAnotherBatchSize) {
