@@ -307,6 +307,11 @@ def check_lanes():
     assert more == expected[taken : taken + len(more)]
     loader.load_state_dict(alone.state_dict())
     assert flat(loader.gather_for_metrics(batch) for batch in loader) == flat(alone)
+    # The state is the same on any ranks, even where only one of them knows that a lane is empty.
+    with_empty = partial(prepare, DataLoader(Rows(9, 9, 9, 0), 3), lanes=4, seed=1)
+    loader, alone = with_empty(), with_empty(**ALONE)
+    next(iter(loader.steps(12))), next(iter(alone.steps(12)))
+    assert loader.gather_state_dict() == alone.state_dict()
     noisy = partial(
         prepare, DataLoader(NoisyRows(6, 30, 8, 20), 4, num_workers=rank() % 2), lanes=4, seed=1
     )

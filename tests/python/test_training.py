@@ -306,3 +306,21 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path):
     assert error.value.errno == errno.EFBIG
     assert samestep.load_checkpoint(tmp_path / "file") == {"step": 1}
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+@pytest.mark.parametrize("micro_batches", [1, 2, 3, 7])
+def test_a_gradient_of_negative_zero_keeps_its_sign(micro_batches):
+    model = nn.Linear(1, 1)
+    step = next(iter(shuffled(7, 1).steps(micro_batches)))
+    samestep.GradientReducer(model).backward(step, lambda _: (model.weight * -0.0).sum())
+    assert model.weight.grad.signbit().item()
+
+
+def test_the_weights_are_added_along_the_tree():
+    model, weights = nn.Linear(1, 1).double(), [2**53, 1, 1, 1]
+    step = next(iter(samestep.prepare(DataLoader(range(4))).steps(4)))
+    samestep.GradientReducer(model).backward(
+        step, lambda i: (model.weight.sum() * (i.item() == 0), weights[i.item()])
+    )
+    # Added from left to right, each of the ones would be rounded away.
+    assert model.weight.grad.item() == 2**53 / (2**53 + 2)
