@@ -320,6 +320,16 @@ def check_lanes():
     )
 
 
+def check_a_load_that_fails_on_one_rank_changes_none():
+    path = Path(os.environ["FOLDER"]) / "unfit"
+    samestep.save_checkpoint(path, model=torch.nn.Linear(2, 1))
+    model = torch.nn.Linear(2 + rank(), 1)
+    before = model.weight.clone()
+    with pytest.raises((ValueError, RuntimeError), match="weight"):
+        samestep.load_checkpoint(path, model=model)
+    assert torch.equal(model.weight, before)
+
+
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_ranks(ranks, tmp_path):
     checks = [
@@ -328,6 +338,7 @@ def test_ranks(ranks, tmp_path):
         check_disagreements,
         check_ddp_equals_one_big_batch,
         check_dispatch,
+        check_a_load_that_fails_on_one_rank_changes_none,
     ]
     on_ranks(
         ranks,

@@ -324,3 +324,23 @@ def test_the_weights_are_added_along_the_tree():
     )
     # Added from left to right, each of the ones would be rounded away.
     assert model.weight.grad.item() == 2**53 / (2**53 + 2)
+
+
+def test_a_model_may_change_its_shapes_and_dtype_between_steps():
+    model = nn.Linear(2, 1, bias=False)
+    reducer = samestep.GradientReducer(model)
+    for width, dtype in [(2, torch.float32), (5, torch.float32), (5, torch.float64)]:
+        model.weight.grad, model.weight.data = None, torch.zeros(1, width, dtype=dtype)
+        step = next(iter(shuffled(4, 2).steps(4)))
+        reducer.backward(step, lambda _: model.weight.sum() * 0.1)
+        assert torch.equal(model.weight.grad, torch.full((1, width), 0.1, dtype=dtype))
+
+
+def test_a_layer_is_told_the_version_that_saved_it(tmp_path):
+    versions = []
+    saved, loaded = nn.Linear(1, 1), nn.Linear(1, 1)
+    saved._version = 7
+    loaded.register_load_state_dict_pre_hook(lambda *given: versions.append(given[3]["version"]))
+    samestep.save_checkpoint(tmp_path / "run", model=saved)
+    samestep.load_checkpoint(tmp_path / "run", model=loaded)
+    assert set(versions) == {7}

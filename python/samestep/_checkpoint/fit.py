@@ -1,7 +1,8 @@
 """Checks that a saved state fits a Python object, in such a way that a misfit changes nothing."""
 
 import copy
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -20,6 +21,13 @@ def _form(value: Any) -> str:
     return f"of shape {tuple(value.shape)}" if shaped else ""
 
 
+def _part(state: Any, keys: Iterable[str]) -> Any:
+    """Returns some entries of a module's state, with the versions that tell layers their format."""
+    part: Any = OrderedDict((key, state[key]) for key in keys)
+    part._metadata = getattr(state, "_metadata", None)
+    return part
+
+
 def _plan_module(name: str, module: nn.Module, state: Any, undo: ExitStack) -> Callable[[], Any]:
     """Checks a module's state, tries all but its parameters, and returns what loads the whole."""
     own = module.state_dict(keep_vars=True)
@@ -31,8 +39,8 @@ def _plan_module(name: str, module: nn.Module, state: Any, undo: ExitStack) -> C
     # Parameters are too large to copy for an undo, but after that check they cannot fail to load.
     # Buffers and extra state still can, so load those here, where a failure can be undone.
     if not any(is_lazy(value) for value in small.values()):
-        undo.callback(module.load_state_dict, copy.deepcopy(small), strict=False)
-        module.load_state_dict({key: state[key] for key in small}, strict=False)
+        undo.callback(module.load_state_dict, copy.deepcopy(_part(own, small)), strict=False)
+        module.load_state_dict(_part(state, small), strict=False)
     return lambda: module.load_state_dict(state)
 
 
