@@ -328,6 +328,22 @@ def check_a_load_that_fails_on_one_rank_changes_none():
     with pytest.raises((ValueError, RuntimeError), match="weight"):
         samestep.load_checkpoint(path, model=model)
     assert torch.equal(model.weight, before)
+    samestep.save_checkpoint(other := path.with_name("other"), steps=1)
+    with pytest.raises(ValueError, match="checksum"):
+        samestep.load_checkpoint(other if rank() else path)
+
+
+def check_a_buffer_that_grows_reaches_every_rank():
+    model = torch.nn.Linear(1, 1)
+    model.register_buffer("seen", torch.zeros(1, dtype=torch.int64))
+
+    def loss_of_batch(batch):
+        model.seen.resize_(2).copy_(batch + 1)
+        return model.weight.sum()
+
+    step = next(iter(prepare(DataLoader(range(2), 2)).steps(2)))
+    samestep.GradientReducer(model).backward(step, loss_of_batch)
+    assert model.seen.tolist() == [1, 2]
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
@@ -339,6 +355,7 @@ def test_ranks(ranks, tmp_path):
         check_ddp_equals_one_big_batch,
         check_dispatch,
         check_a_load_that_fails_on_one_rank_changes_none,
+        check_a_buffer_that_grows_reaches_every_rank,
     ]
     on_ranks(
         ranks,

@@ -344,3 +344,17 @@ def test_a_layer_is_told_the_version_that_saved_it(tmp_path):
     samestep.save_checkpoint(tmp_path / "run", model=saved)
     samestep.load_checkpoint(tmp_path / "run", model=loaded)
     assert set(versions) == {7}
+
+
+def test_a_longer_file_from_a_killed_save_leaves_nothing_behind(tmp_path):
+    (tmp_path / "run.partial").write_bytes(b"x" * 100_000)
+    samestep.save_checkpoint(tmp_path / "run", steps=3)
+    assert samestep.load_checkpoint(tmp_path / "run") == {"steps": 3}
+
+
+def test_a_saved_tensor_that_the_model_lacks_changes_nothing(tmp_path):
+    samestep.save_checkpoint(tmp_path / "run", model=nn.Linear(2, 1))
+    before = (model := nn.Linear(2, 1, bias=False)).weight.clone()
+    with pytest.raises(ValueError, match="bias"):
+        samestep.load_checkpoint(tmp_path / "run", model=model)
+    assert torch.equal(model.weight, before)
