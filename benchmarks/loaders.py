@@ -4,11 +4,14 @@ import json
 import os
 import subprocess
 import time
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 import samestep
 from measure import RATIOS, ROOT, costs, drain, faster, fresh, medians, table
@@ -75,6 +78,72 @@ def _python() -> list[Any]:
             )
         ),
     ]
+
+
+class _Tokens(IterableDataset[Any]):
+    """Rows of 2,048 tokens that cost next to nothing to read, which is the digest's worst case."""
+
+    def __init__(self) -> None:
+        self._tokens = torch.randint(50_000, (4000, 2048), dtype=torch.int32).numpy()
+
+    def __iter__(self) -> Iterator[Any]:
+        return ({"input_ids": torch.from_numpy(row.astype("int64"))} for row in self._tokens)
+
+
+def _checked(work: str, make: Callable[[], DataLoader[Any]], target: float | None) -> Sequence[str]:
+    """Times a new loader's first epoch, with its probes and without."""
+
+    def epoch(check: bool) -> None:
+        drain(samestep.prepare(make(), seed=0, device="cpu", check=check))
+
+    times = medians({"on": partial(epoch, True), "off": partial(epoch, False)}, 9)
+    return costs(work, times["on"], "`check=False`", times["off"], target)
+
+
+def _many_objects() -> Sequence[str]:
+    objects: Any = [SimpleNamespace(tokens=[index]) for index in range(1_000_000)]
+    large: DataLoader[Any] = DataLoader(
+        Subset(objects, range(len(objects))), 32, True, collate_fn=len
+    )
+    starts = medians(
+        {
+            "ours": lambda: next(iter(samestep.prepare(large, seed=0, device="cpu"))),
+            "stock": lambda: next(iter(large)),
+        },
+        5,
+    )
+    start = costs(
+        "to the first batch of 1e6 Python objects", starts["ours"], "`DataLoader`", starts["stock"]
+    )
+    return *start[:-1], "1 s" if starts["ours"] < 1 else "1 s, **missed**"
+
+
+def _checks() -> list[Any]:
+    import datasets
+
+    torch.set_num_threads(1)
+    with TemporaryDirectory() as folder:
+        file = f"{folder}/tokens.parquet"
+        datasets.Dataset.from_dict(
+            {"input_ids": torch.randint(50_000, (1000, 2048)).tolist()}
+        ).to_parquet(file)
+        stream = datasets.load_dataset(
+            "parquet", data_files=file, split="train", streaming=True
+        ).with_format("torch")
+        return [
+            _checked(
+                "a first epoch of 640 samples of 1 ms",
+                partial(DataLoader, _Samples(640, 1e-3), 32),
+                None,
+            ),
+            _checked("a Parquet stream of 2,048-token rows", partial(DataLoader, stream, 8), 1.05),
+            _checked("such rows from memory", partial(DataLoader, _Tokens(), 8), 1.05),
+            _many_objects(),
+        ]
+
+
+def checks() -> str:
+    return table(RATIOS, fresh(_checks))
 
 
 def python() -> str:

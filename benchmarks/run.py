@@ -34,6 +34,7 @@ SECTIONS = {
     "other-orders": orders.other_orders,
     "scaling": orders.scaling,
     "loaders": loaders.python,
+    "checks": loaders.checks,
     "cpp": loaders.cpp,
     "reducer": training.reducer,
     "determinism": training.determinism,

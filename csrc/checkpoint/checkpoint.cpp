@@ -91,8 +91,7 @@ std::function<void()> plan_module(const Entries& entries, const std::string& nam
 /// Checks that the saved state belongs to the loader's order, and returns the function that
 /// loads it. It also adds the loader's batch size to this run's settings, so that a change
 /// gives a warning.
-std::function<void()> plan_loader(Entries& entries, const std::string& name,
-                                  const LoaderCore& core) {
+std::function<void()> plan_loader(Entries& entries, const std::string& name, LoaderCore& core) {
   const std::string& json = entries.texts.at(object_entry(entries, name));
   require(json.starts_with(R"({"loader":)"),
           "load_checkpoint: {} is no loader in the checkpoint. Pass the objects under the names "
@@ -102,8 +101,10 @@ std::function<void()> plan_loader(Entries& entries, const std::string& name,
   const State state = State::from_json(record.get("loader"));
   core.progress->check(state, identity_of(core.info()));
   note_loader(entries, name, core.rules);
-  return
-      [state, size = record.integer("global_batch"), &core] { core.progress->load(state, size); };
+  return [state, size = record.integer("global_batch"), &core] {
+    core.progress->load(state, size);
+    core.workers.set_epoch(core.progress->next().epoch);
+  };
 }
 
 /// Checks that the checkpoint fits the object, and returns the function that restores it.

@@ -38,4 +38,19 @@ inline void agree_on_order(const Group& group, const State& state, const std::st
         "Pass the same data on every rank, and seed any shuffle of your own alike.");
 }
 
+/// Collective. `digest` is that of the sample at position 0 on this rank, or empty if the rank
+/// could not fetch it. Returns a warning, on every rank, if two ranks have different samples.
+inline std::optional<std::string> compare_first_samples(const Group& group,
+                                                        const std::string& digest) {
+  std::vector<std::string> all = agree(group, "prepare", {}, "", digest);
+  std::erase(all, "");
+  if (std::ranges::adjacent_find(all, std::not_equal_to()) == all.end()) {
+    return std::nullopt;
+  }
+  return "samestep: the ranks got different samples for one index and key. If each holds its own "
+         "part of the data, it is sharded twice: most samples are never used, and the batches "
+         "depend on the number of ranks. Give every rank the whole dataset, and seed any split or "
+         "augmentation alike, or prepare with check off to accept this.";
+}
+
 }  // namespace samestep

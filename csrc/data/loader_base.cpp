@@ -27,6 +27,7 @@ int64_t LoaderBase::size() const {
 
 void LoaderBase::set_epoch(int64_t epoch) {
   core_->progress->set_epoch(epoch);
+  core_->workers.set_epoch(this->epoch());
 }
 
 State LoaderBase::state_dict() const {
@@ -36,6 +37,7 @@ State LoaderBase::state_dict() const {
 void LoaderBase::load_state_dict(const State& state) {
   core_->progress->check(state, identity_of(core_->info()));
   core_->progress->load(state, /*global_batch=*/0);
+  core_->workers.set_epoch(epoch());
 }
 
 std::vector<int64_t> LoaderBase::indices_at(int64_t epoch, int64_t position,
@@ -48,7 +50,7 @@ detail::AnyBatch LoaderBase::fetch_at(int64_t epoch, int64_t position,
   require(!core_->info().batched || count.value_or(1) == 1,
           "batch_at: a position of this sampler is a whole batch; got count {}. Leave count out.",
           count.value_or(1));
-  detail::AnyBatch batch = core_->workers.fetch(core_->replay("batch_at", epoch, position, count));
+  detail::AnyBatch batch = core_->workers.replay(core_->replay("batch_at", epoch, position, count));
   core_->to_device(batch);
   return batch;
 }
@@ -64,9 +66,7 @@ at::Tensor LoaderBase::gather_for_metrics(const at::Tensor& rows) const {
 std::shared_ptr<detail::Pass> LoaderBase::begin_pass(std::optional<int64_t> micro_batches) const {
   const Layout layout =
       micro_batches ? step_layout(core_->rules, {}, micro_batches) : core_->layout;
-  if (const auto warning = core_->progress->use_global_batch(layout.step_size())) {
-    TORCH_WARN(*warning);
-  }
+  warn_of(core_->progress->use_global_batch(layout.step_size()));
   return make_pass(core_, layout, micro_batches.has_value());
 }
 

@@ -51,12 +51,15 @@ LoaderCore::LoaderCore(std::unique_ptr<detail::Source> source, std::optional<siz
             .split_batches = options.split_batches,
             .batched = info().batched},
       workers(std::move(source), in_range("prepare", "workers", options.workers, 0, 1024),
-              group.device()) {
+              group.device()),
+      habits(std::to_string(group.rank())),
+      unprobed(options.check) {
   Steering& steering = *sampler.steering_;
   const std::scoped_lock lock(steering.mutex);
   const bool explicit_seed = options.seed || steering.explicit_seed;
   const uint64_t seed =
-      agree_on_options(rules, group, options.seed.value_or(steering.seed), explicit_seed, {});
+      agree_on_options(rules, group, options.seed.value_or(steering.seed), explicit_seed,
+                       Record().add("check", options.check ? 1 : 0));
   layout = loader_layout(rules);
   progress = std::make_shared<Progress>(info().name, seed, explicit_seed);
   progress->seek(steering.start, info().size, steering.epoch);
@@ -69,6 +72,23 @@ LoaderCore::LoaderCore(std::unique_ptr<detail::Source> source, std::optional<siz
     agree_on_order(group, progress->state(identity_of(info())),
                    hex(hash_bytes(first.data(), first.size() * 8)));
   }
+  workers.set_epoch(steering.epoch);
+  if (group.size() > 1 && options.check) {
+    compare_data(seed, steering.epoch);
+  }
+}
+
+void LoaderCore::compare_data(uint64_t seed, int64_t epoch) {
+  Job first = job(*reader(seed, epoch), 0, 1);
+  first.indices.resize(1);
+  std::string digest;
+  try {
+    digest = hex(digest_batch(workers.source(), workers.replay(first)));
+  } catch (const DatasetError&) {
+    // The pass that needs this sample will report the error.
+    digest.clear();
+  }
+  warn_of(compare_first_samples(group, digest));
 }
 
 Job LoaderCore::job(EpochReader& from, int64_t position, int64_t count) const {

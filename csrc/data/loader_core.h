@@ -4,6 +4,7 @@
 #include "data/metrics.h"
 #include "data/workers.h"
 #include "order/epoch_reader.h"
+#include "order/habits.h"
 #include "order/plan.h"
 #include "order/progress.h"
 
@@ -45,10 +46,23 @@ struct LoaderCore {
   Workers workers;
   /// What was handed out last, from which gather_for_metrics() knows the padding.
   Handed last;
+  Habits habits;
+  /// Whether the next batch that is fetched is probed.
+  bool unprobed;
 
  private:
+  /// Collective. Warns if the ranks' datasets differ in the sample at position 0.
+  void compare_data(uint64_t seed, int64_t epoch);
+
   std::shared_ptr<EpochReader> reader_;
 };
+
+/// Gives the warning, if there is one.
+inline void warn_of(const std::optional<std::string>& warning) {
+  if (warning) {
+    TORCH_WARN(*warning);
+  }
+}
 
 /// Begins a pass with that layout. `steps` tells a pass of steps() from one of plain iteration.
 std::shared_ptr<detail::Pass> make_pass(std::shared_ptr<LoaderCore> core, const Layout& layout,

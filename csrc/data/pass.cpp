@@ -1,6 +1,7 @@
 // Implements a pass over a prepared C++ loader: it has batches fetched ahead, hands them out in
 // sequence, and moves the cursor. order/progress.h describes the protocol that it follows.
 #include "base/error.h"
+#include "base/lifetime.h"
 #include "data/loader_core.h"
 #include "order/key.h"
 #include "runtime/tensor_digest.h"
@@ -11,11 +12,20 @@ namespace {
 
 /// A pass that keeps the workers ahead of the caller. It works in legs: when somebody else moves
 /// the cursor, it drops what was fetched ahead and plans again from there.
-class PrefetchingPass final : public detail::Pass {
+class PrefetchingPass final : public detail::Pass, NotCopyable {
  public:
   PrefetchingPass(std::shared_ptr<LoaderCore> core, const Layout& layout, bool steps)
       : core_(std::move(core)), steps_(steps), plan_(layout, 0, 0) {
     start(core_->progress->begin_pass(steps));
+    if (!over_) {
+      warn_of(core_->habits.begin_pass(leg_.epoch, leg_.start, layout.step_size()));
+    }
+  }
+
+  ~PrefetchingPass() override {
+    if (!over_) {
+      core_->progress->end_pass(leg_.id, /*peeked=*/handed_ == 1);
+    }
   }
 
   bool done() override {
@@ -24,9 +34,17 @@ class PrefetchingPass final : public detail::Pass {
     // back within the epoch during that step, and the pass must then follow it.
     while (!over_ && (next_ == length_ || !progress.owns(leg_.id))) {
       // A rank that has no batch in a short last step still reaches the epoch's end with the
-      // others. If the cursor was moved under this leg, advance() changes nothing.
-      progress.advance(leg_.id, plan_.size(), /*ended=*/true);
-      start(progress.follow(leg_.epoch));
+      // others.
+      if (progress.owns(leg_.id)) {
+        if (leg_.start == 0 && plan_.steps() == 0) {
+          warn_of(core_->habits.empty_epoch(plan_.size()));
+        }
+        advance(plan_.size());
+      }
+      start(progress.follow(leg_, reached_));
+      if (over_) {
+        progress.end_pass(leg_.id, /*peeked=*/false);
+      }
     }
     return over_;
   }
@@ -47,6 +65,8 @@ class PrefetchingPass final : public detail::Pass {
         const auto ticket = std::move(tickets_.front());
         tickets_.pop_front();
         step.batches.push_back(core_->workers.wait(*ticket));
+        core_->unprobed = false;
+        warn_of(ticket->warning);
         const int64_t samples = std::ssize(ticket->job.indices);
         step.micro_batches.push_back(
             {.slot = part.slot,
@@ -58,24 +78,45 @@ class PrefetchingPass final : public detail::Pass {
         // is either all padding or has none.
         handed.real += part.real == part.count ? samples : part.real;
       }
+      Progress& progress = *core_->progress;
+      if (step.position == 0 && progress.implicit_seed() && core_->info().name != "sequential") {
+        warn_of(core_->habits.begin_shuffle({.epoch = leg_.epoch,
+                                             .size = core_->info().size,
+                                             .seed = leg_.seed,
+                                             .order = core_->info().name,
+                                             .digest = identity_of(core_->info()).digest}));
+      }
       trace(step);
       for (const detail::AnyBatch& batch : step.batches) {
         core_->to_device(batch);
       }
     } catch (...) {
-      // Some of this step's tickets are used up, but the cursor has not moved. Start a new leg at
-      // the cursor, so that a caller who catches the error and tries again gets the same step.
-      start(core_->progress->follow(leg_.epoch));
+      // Some of this step's tickets are used up, but the cursor has not moved. Submit the step
+      // anew, so that a caller who catches the error and tries again gets the same step.
+      tickets_.clear();
+      submitted_ = next_;
       throw;
     }
-    const int64_t end = plan_.end(next_++);
-    core_->progress->advance(leg_.id, end, end == plan_.size());
+    advance(plan_.end(next_++));
+    if (++handed_ <= 2 || next_ == length_) {
+      core_->habits.handed(handed_, /*ended=*/next_ == length_);
+    }
     core_->last = handed;
     submit_ahead();
     return step;
   }
 
  private:
+  /// Moves the cursor to `position`. At the epoch's end the dataset learns of the next epoch at
+  /// once, so that a caller who sets another before the next pass has the last word.
+  void advance(int64_t position) {
+    reached_ = {.epoch = leg_.epoch, .position = position, .ended = position == plan_.size()};
+    core_->progress->advance(leg_.id, position, reached_.ended);
+    if (reached_.ended) {
+      core_->workers.set_epoch(core_->progress->next().epoch);
+    }
+  }
+
   /// Drops what was fetched ahead, and plans the rest of the epoch for `leg`. If there is no leg,
   /// the pass is over.
   void start(const std::optional<Leg>& leg) {
@@ -83,6 +124,9 @@ class PrefetchingPass final : public detail::Pass {
     over_ = !leg;
     if (leg) {
       leg_ = *leg;
+      reached_ = {.epoch = leg_.epoch, .position = leg_.start};
+      // This does something only if the sampler, or a nested pass, has changed the epoch.
+      core_->workers.set_epoch(leg_.epoch);
       reader_ = core_->reader(leg_.seed, leg_.epoch);
       plan_ = Plan(plan_.layout(), core_->info().size, leg_.start);
       length_ = steps_ ? plan_.steps() : plan_.steps_of(plan_.layout().rank);
@@ -98,7 +142,8 @@ class PrefetchingPass final : public detail::Pass {
     const int64_t wanted = std::max(2 * core_->workers.threads(), own.end - own.begin);
     while (own.end > own.begin && submitted_ < length_ && std::ssize(tickets_) < wanted) {
       for (const Part& part : plan_.parts(submitted_)) {
-        tickets_.push_back(core_->workers.submit(core_->job(*reader_, part.position, part.count)));
+        tickets_.push_back(core_->workers.submit(core_->job(*reader_, part.position, part.count),
+                                                 core_->unprobed && tickets_.empty()));
       }
       ++submitted_;
     }
@@ -122,6 +167,9 @@ class PrefetchingPass final : public detail::Pass {
   bool steps_;
   Plan plan_;
   Leg leg_;
+  /// How far the leg has come, and the steps that the whole pass has handed out.
+  Cursor reached_;
+  int64_t handed_ = 0;
   std::shared_ptr<EpochReader> reader_;
   /// The number of steps that this rank gets in the leg.
   int64_t length_ = 0;

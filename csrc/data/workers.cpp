@@ -2,6 +2,7 @@
 #include "data/workers.h"
 
 #include <c10/core/DeviceGuard.h>
+#include <c10/util/ScopeExit.h>
 
 namespace samestep {
 
@@ -34,8 +35,8 @@ void Workers::stop() {
   }
 }
 
-std::shared_ptr<Workers::Ticket> Workers::submit(Job job) {
-  auto ticket = std::make_shared<Ticket>(Ticket{.job = std::move(job)});
+std::shared_ptr<Workers::Ticket> Workers::submit(Job job, bool probes) {
+  auto ticket = std::make_shared<Ticket>(Ticket{.job = std::move(job), .probes = probes});
   if (!threads_.empty()) {
     const std::scoped_lock lock(mutex_);
     queue_.push_back(ticket);
@@ -46,7 +47,8 @@ std::shared_ptr<Workers::Ticket> Workers::submit(Job job) {
 
 detail::AnyBatch Workers::wait(Ticket& ticket) {
   if (threads_.empty()) {
-    return fetch(ticket.job);
+    serve(ticket, nullptr);
+    return std::move(ticket.batch);
   }
   std::unique_lock lock(mutex_);
   finished_.wait(lock, [&] { return ticket.ready; });
@@ -56,9 +58,41 @@ detail::AnyBatch Workers::wait(Ticket& ticket) {
   return std::move(ticket.batch);
 }
 
-detail::AnyBatch Workers::fetch(const Job& job) {
-  const std::scoped_lock lock(source_mutex_);
+void Workers::serve(Ticket& ticket, detail::Source* own) {
+  const std::shared_lock in_one_epoch(epoch_mutex_);
+  std::unique_lock in_turn(source_mutex_, std::defer_lock);
+  if (own == nullptr) {
+    in_turn.lock();
+    own = source_.get();
+  }
+  ticket.batch = fetch_keyed(*own, ticket.job);
+  ticket.warning = ticket.probes ? probe(*own, ticket.job) : std::nullopt;
+}
+
+detail::AnyBatch Workers::replay(const Job& job) {
+  if (job.epoch == epoch_) {
+    Ticket ticket{.job = job};
+    serve(ticket, nullptr);
+    return std::move(ticket.batch);
+  }
+  const std::scoped_lock alone(epoch_mutex_);
+  source_->set_epoch(job.epoch);
+  const auto back = c10::make_scope_exit([&] { source_->set_epoch(epoch_); });
   return fetch_keyed(*source_, job);
+}
+
+void Workers::set_epoch(int64_t epoch) {
+  if (epoch == epoch_) {
+    return;
+  }
+  const std::scoped_lock alone(epoch_mutex_);
+  source_->set_epoch(epoch);
+  for (const auto& copy : copies_) {
+    if (copy != nullptr) {
+      copy->set_epoch(epoch);
+    }
+  }
+  epoch_ = epoch;
 }
 
 void Workers::work(detail::Source* own) noexcept {
@@ -78,7 +112,7 @@ void Workers::work(detail::Source* own) noexcept {
       // Each thread has its own current CUDA device, which starts as GPU 0. Select this rank's, so
       // that pinning memory does not touch another rank's GPU.
       const c10::DeviceGuard on_device(device_);
-      ticket->batch = own != nullptr ? fetch_keyed(*own, ticket->job) : fetch(ticket->job);
+      serve(*ticket, own);
       source_->visit(ticket->batch, [&](at::Tensor& tensor) {
         if (device_.is_cuda() && tensor.defined() && tensor.is_cpu() &&
             tensor.layout() == at::kStrided) {

@@ -4,9 +4,10 @@
 #include <condition_variable>
 #include <deque>
 #include <mutex>
+#include <shared_mutex>
 #include <thread>
 
-#include "data/fetch.h"
+#include "data/probe.h"
 
 namespace samestep {
 
@@ -18,6 +19,9 @@ class Workers {
   /// has not started.
   struct Ticket {
     Job job;
+    /// Whether the job is also probed, and what that found.
+    bool probes = false;
+    std::optional<std::string> warning = std::nullopt;
     bool ready = false;
     detail::AnyBatch batch = nullptr;
     std::exception_ptr error = nullptr;
@@ -34,16 +38,23 @@ class Workers {
   const detail::Source& source() const { return *source_; }
 
   /// Queues a job, and returns at once.
-  std::shared_ptr<Ticket> submit(Job job);
+  std::shared_ptr<Ticket> submit(Job job, bool probes);
 
   /// Waits for a ticket's job, and returns its batch or throws its error. Call it once for each
   /// ticket. If there are no threads, this call fetches the batch itself.
   detail::AnyBatch wait(Ticket& ticket);
 
-  /// Fetches a batch from the original dataset on the calling thread, without using the queue.
-  detail::AnyBatch fetch(const Job& job);
+  /// Fetches a batch from the original dataset on the calling thread, without using the queue. The
+  /// dataset is in the job's epoch meanwhile.
+  detail::AnyBatch replay(const Job& job);
+
+  /// Calls set_epoch() on the dataset and its copies, if `epoch` is not the last one. It waits for
+  /// the jobs that have started.
+  void set_epoch(int64_t epoch);
 
  private:
+  /// Does a ticket's job on `own`, or on the original dataset if that is null.
+  void serve(Ticket& ticket, detail::Source* own);
   /// The loop of one thread. `own` is its copy of the dataset, or null if none could be made.
   void work(detail::Source* own) noexcept;
   void stop();
@@ -53,6 +64,9 @@ class Workers {
   /// all take turns on it.
   std::mutex source_mutex_;
   std::vector<std::unique_ptr<detail::Source>> copies_;
+  /// Copies of a dataset may share its epoch, so nothing is fetched while that changes.
+  std::shared_mutex epoch_mutex_;
+  int64_t epoch_ = 0;
   at::Device device_;
   /// Guards `queue_`, `stopping_` and each ticket's `ready`.
   std::mutex mutex_;

@@ -59,8 +59,8 @@ struct Handle final : torch::CustomClassHolder {
 
 /// Constructs a `Value` from `args`, for Python to hold.
 template <typename Value, typename... Args>
-c10::intrusive_ptr<Handle<Value>> handle(Args... args) {
-  return c10::make_intrusive<Handle<Value>>(std::move(args)...);
+c10::intrusive_ptr<Handle<Value>> handle(Args&&... args) {
+  return c10::make_intrusive<Handle<Value>>(std::forward<Args>(args)...);
 }
 
 /// handle() with fixed argument types, which makes it a function that define() can take.

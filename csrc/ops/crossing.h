@@ -55,7 +55,7 @@ Value from_python(Passed<Argument>& passed) {
 
 /// Converts a result to a type that a schema can name. Other types go through unchanged.
 template <typename Value>
-auto to_python(Value value) {
+auto to_python(const Value& value) {
   if constexpr (kAmong<Value, uint64_t, uint16_t, int> || std::is_enum_v<Value>) {
     return static_cast<int64_t>(value);
   } else if constexpr (kAmong<Value, State>) {

@@ -2,6 +2,7 @@
 // and results; order/plan.h and order/progress.h have the rules.
 #include "data/loader_agreement.h"
 #include "ops/binding.h"
+#include "order/habits.h"
 
 namespace samestep::ops {
 namespace {
@@ -56,6 +57,18 @@ void seek(Progress& progress, int64_t position, int64_t size) {
   progress.seek(position, size);
 }
 
+auto follow(Progress& progress, int64_t leg, int64_t epoch, bool steps, int64_t position,
+            bool ended) {
+  return progress.follow({.id = leg, .epoch = epoch, .steps = steps},
+                         {.epoch = epoch, .position = position, .ended = ended});
+}
+
+auto begin_shuffle(Habits& habits, uint64_t seed, int64_t epoch, Text order, int64_t size,
+                   Text digest) {
+  return habits.begin_shuffle(
+      {.epoch = epoch, .size = size, .seed = seed, .order = order, .digest = digest});
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(samestep, lib) {
@@ -87,7 +100,11 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
       .method("begin_pass", &Progress::begin_pass, "steps")
       .method("owns", &Progress::owns, "leg")
       .method("advance", &Progress::advance, "leg", "position", "ended")
-      .method("follow", &Progress::follow, "epoch")
+      .method("follow", follow, "leg", "epoch", "steps", "position", "ended")
+      .method("end_pass", &Progress::end_pass, "leg", "peeked")
+      .method("implicit_seed", &Progress::implicit_seed)
+      .method("held", &Progress::held)
+      .method("release", &Progress::release)
       .method("set_epoch", &Progress::set_epoch, "epoch")
       .method("seek", seek, "position", "size")
       .method("seed_after", &Progress::seed_after, "state")
@@ -99,6 +116,16 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
          handle_of<Progress, std::string, uint64_t, bool>, "_Progress");
   // Crossing does the work here: the state is parsed and checked on its way in, and written again
   // on its way out.
+
+  Class<Habits>("_Habits")
+      .method("begin_pass", &Habits::begin_pass, "epoch", "start", "step_size")
+      .method("handed", &Habits::handed, "count", "ended")
+      .method("begin_shuffle", begin_shuffle, "seed", "epoch", "order", "size", "digest")
+      .method("empty_epoch", &Habits::empty_epoch, "size");
+  define(lib, "_habits(str shuffler)", handle_of<Habits, std::string>, "_Habits");
+  define(lib, "_forget_shuffles() -> ()", Habits::forget_shuffles);
+  define(lib, "_unrepeatable(str what) -> str", unrepeatable);
+  define(lib, "_compare_first_samples(str group, str digest) -> str?", compare_first_samples);
   define(lib, "_parse_state(str state) -> str", [](State state) { return state; });
 }
 

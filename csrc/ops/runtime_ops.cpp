@@ -72,19 +72,54 @@ Texts documented_alerts() {
 
 /// A guard that stop() can end. Python must end it when its `with` block does, and cannot wait for
 /// the handle to be collected.
-using LiveGuard = std::unique_ptr<DeterministicGuard>;
+struct LiveGuard final : c10::WarningHandler {
+  /// Keeps the guard's warnings for Python, which gives them its own category.
+  void process(const c10::Warning& warning) override { warnings.push_back(warning.msg()); }
+
+  std::optional<DeterministicGuard> guard;
+  std::vector<std::string> warnings;
+};
 
 auto start_guard(bool warn, std::optional<int64_t> threads, std::vector<std::string> allow,
                  bool audit) {
+  auto live = handle<LiveGuard>();
+  const c10::WarningUtils::WarningHandlerGuard collect(&live->value);
   const GuardMode mode = warn ? GuardMode::Warn : GuardMode::Error;
-  return handle<LiveGuard>(std::make_unique<DeterministicGuard>(
-      GuardOptions{.mode = mode, .threads = threads, .allow = std::move(allow), .audit = audit}));
+  live->value.guard.emplace(
+      GuardOptions{.mode = mode, .threads = threads, .allow = std::move(allow), .audit = audit});
+  return live;
 }
 
-/// The guard's findings, and the same as a printed table.
-auto guard_report(const LiveGuard& guard) {
-  require<std::logic_error>(guard != nullptr, "samestep: the guard has stopped.");
-  return std::tuple(fields_of(guard->findings()), c10::str(*guard));
+/// Python asks only while the guard is on.
+auto guard_report(const LiveGuard& live) {
+  if (!live.guard) {
+    fail<std::logic_error>("samestep: the guard has stopped.");
+  }
+  return std::tuple(fields_of(live.guard->findings()), c10::str(*live.guard));
+}
+
+/// Continues a running digest over rows, and returns its value after each. Row i consists of
+/// `texts[i]` and the next `counts[i]` of the tensors.
+Integers digest_rows(uint64_t running, const std::vector<std::string>& texts,
+                     const Integers& counts, const Tensors& tensors) {
+  Integers after;
+  for (size_t row = 0, next = 0; row < texts.size(); ++row) {
+    running = absorb(running, hash_text(texts[row]));
+    for (int64_t i = 0; i < counts.at(row); ++i) {
+      running = absorb(running, digest_any(tensors.at(next++)));
+    }
+    after.push_back(to_python(running));
+  }
+  return after;
+}
+
+void key_one(const std::optional<at::Generator>& generator, uint64_t key) {
+  // torch has no schema for a generator that must be given.
+  if (!generator) {
+    return;
+  }
+  // A dataset may derive seeds of its own from initial_seed(), so that stays.
+  key_generator(*generator, key, /*keep_seed=*/true);
 }
 
 }  // namespace
@@ -94,11 +129,16 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
   define(lib, "_key_generators(Device device, int key) -> ()", key_generators);
   define(lib, "_set_own_threads(int count) -> int", set_own_threads);
   define(lib, "_digest_all(Tensor[] tensors, str rest) -> int", digest_all);
+  define(lib, "_digest_rows(int running, str[] texts, int[] counts, Tensor[] tensors) -> int[]",
+         digest_rows);
+  define(lib, "_key_generator(Generator? generator, int key) -> ()", key_one);
   define(lib, "_settings() -> str", [] { return settings().json(); });
 
   Class<LiveGuard>("_Guard")
       .method("report", guard_report)
-      .method("stop", +[](LiveGuard& guard) { guard.reset(); });
+      .method(
+          "stop", +[](LiveGuard& live) { live.guard.reset(); })
+      .method("warnings", +[](LiveGuard& live) { return live.warnings; });
   define(lib, "_guard(bool warn, int? threads, str[] allow, bool audit)", start_guard, "_Guard");
   define(lib,
          "_gpu_findings(str? workspace, bool cuda_started, bool early_nccl) -> "

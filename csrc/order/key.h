@@ -18,6 +18,8 @@ enum class Purpose : uint8_t {
   Draw = 6,
   Source = 7,
   Bucket = 8,
+  /// Keys a generator that a Python dataset holds, from the key of the sample or batch.
+  Private = 9,
 };
 
 /// Derives a key. `slot` tells apart several keys of one purpose at one position.

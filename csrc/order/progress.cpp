@@ -36,10 +36,20 @@ std::optional<Leg> Progress::begin_pass(bool steps) {
   if (std::exchange(next_pass_empty_, false)) {
     return std::nullopt;
   }
-  if (sequential_ && !steps && !held_ && !cursor_.ended) {
-    cursor_.position = 0;
+  if (sequential_ && !steps) {
+    displaced_ = {open_passes_ > 0 ? owner_ + 1 : 0, cursor_};
+    cursor_.position = held_ || cursor_.ended ? cursor_.position : 0;
   }
-  return follow(next().epoch);
+  ++open_passes_;
+  steered_at_ = steps ? owner_ + 1 : steered_at_;
+  return new_leg(next().epoch, steps);
+}
+
+void Progress::end_pass(int64_t leg, bool peeked) {
+  const std::scoped_lock lock(mutex_);
+  if (--open_passes_ > 0 && peeked && leg == owner_ && leg == displaced_.first) {
+    cursor_ = displaced_.second;
+  }
 }
 
 bool Progress::owns(int64_t leg) const {
@@ -56,13 +66,24 @@ void Progress::advance(int64_t leg, int64_t position, bool ended) {
   }
 }
 
-std::optional<Leg> Progress::follow(int64_t epoch) {
+std::optional<Leg> Progress::follow(const Leg& last, const Cursor& reached) {
   const std::scoped_lock lock(mutex_);
+  if (sequential_ && last.id >= steered_at_ && last.id != owner_) {
+    cursor_ = reached;
+    ++owner_;
+  } else if (last.steps && next().epoch == last.epoch) {
+    steered_at_ = owner_ + 1;
+  }
+  return new_leg(last.epoch, last.steps);
+}
+
+std::optional<Leg> Progress::new_leg(int64_t epoch, bool steps) {
   if (next().epoch != epoch) {
     return std::nullopt;
   }
   owners_epoch_ = epoch;
-  return Leg{.id = ++owner_, .seed = seed_, .epoch = epoch, .start = next().position};
+  return Leg{
+      .id = ++owner_, .seed = seed_, .epoch = epoch, .start = next().position, .steps = steps};
 }
 
 void Progress::set_epoch(int64_t epoch) {
@@ -81,7 +102,7 @@ void Progress::set_epoch(int64_t epoch) {
   }
   cursor_ = held_ && epoch == held_->epoch ? *held_ : Cursor{.epoch = epoch};
   next_pass_empty_ = cursor_.ended;
-  ++owner_;
+  steered_at_ = ++owner_;
 }
 
 int64_t Progress::seek(int64_t position, int64_t size, std::optional<int64_t> epoch,
@@ -91,7 +112,7 @@ int64_t Progress::seek(int64_t position, int64_t size, std::optional<int64_t> ep
   held_ = cursor_ = {.epoch = *epoch, .position = position, .ended = position == size};
   held_by_load_ = next_pass_empty_ = false;
   seed_ = seed.value_or(seed_);
-  ++owner_;
+  steered_at_ = ++owner_;
   return cursor_.epoch;
 }
 
@@ -106,11 +127,26 @@ void Progress::check(const State& state, const Identity& identity) const {
 void Progress::load(const State& state, int64_t global_batch) {
   const std::scoped_lock lock(mutex_);
   seek(state.position, state.size, state.epoch, state.seed);
-  held_by_load_ = true;
+  held_by_load_ = ever_loaded_ = true;
   if (global_batch > 0) {
     global_batch_ = global_batch;
     global_batch_loaded_ = true;
   }
+}
+
+bool Progress::implicit_seed() const {
+  const std::scoped_lock lock(mutex_);
+  return !explicit_seed_ && !ever_loaded_;
+}
+
+bool Progress::held() const {
+  const std::scoped_lock lock(mutex_);
+  return held_.has_value();
+}
+
+void Progress::release() {
+  const std::scoped_lock lock(mutex_);
+  held_.reset();
 }
 
 int64_t Progress::global_batch() const {

@@ -24,17 +24,21 @@ struct Leg {
   uint64_t seed = 0;
   int64_t epoch = 0;
   int64_t start = 0;
+  /// Whether the pass is one of steps(), and not plain iteration.
+  bool steps = false;
 };
 
 /// The seed and the cursor, which are equal on all ranks. It is thread-safe. A loader makes a
 /// pass like this:
 ///
-///     for (auto leg = progress.begin_pass(steps); leg; leg = progress.follow(leg->epoch)) {
+///     for (auto leg = progress.begin_pass(steps); leg; leg = progress.follow(*leg, reached)) {
 ///       while (progress.owns(leg->id) && a step of the epoch is left) {
-///         progress.advance(leg->id, the end of that step, whether it is the last);
+///         reached = the cursor after that step;
+///         progress.advance(leg->id, reached.position, reached.ended);
 ///         hand the step to the caller;
 ///       }
 ///     }
+///     progress.end_pass(...);
 class Progress {
  public:
   /// `order` is the order's name. An explicit seed is one that the caller chose: a state with
@@ -59,8 +63,14 @@ class Progress {
   /// Records that the leg has handed out everything before `position`. If the leg no longer owns
   /// the cursor, nothing changes.
   void advance(int64_t leg, int64_t position, bool ended);
-  /// The next leg of a pass over `epoch`, or nothing if the cursor has left that epoch.
-  std::optional<Leg> follow(int64_t epoch);
+  /// The leg that follows `last`, or nothing if the pass is over. `reached` is how far `last` came.
+  /// The new leg starts at the cursor, if that is still in the pass's epoch. But if only a nested
+  /// evaluation pass has moved the cursor, it is first put back to `reached`.
+  std::optional<Leg> follow(const Leg& last, const Cursor& reached);
+  /// Ends a pass that begin_pass() gave a leg. `peeked` tells that its caller took a single batch
+  /// and left. If that was an evaluation pass inside another pass, the cursor goes back to where it
+  /// was, so that a state taken next is that of the outer pass.
+  void end_pass(int64_t leg, bool peeked);
 
   /// Starts `epoch` from 0. Between a load or a seek and the next batch, that position is kept if
   /// `epoch` is its own. An epoch before a loaded one throws std::invalid_argument.
@@ -78,6 +88,14 @@ class Progress {
   /// a checkpoint, or 0 where it is unknown.
   void load(const State& state, int64_t global_batch);
 
+  /// Whether the seed came neither from the caller nor from a state.
+  bool implicit_seed() const;
+  /// Whether the next pass keeps the cursor that a load or a seek has set, even in evaluation.
+  bool held() const;
+  /// Undoes that, and leaves the cursor where it is. A copy of a loader is made by loading a state,
+  /// and calls this if the original had not just loaded one.
+  void release();
+
   /// The positions in a step of the last pass or checkpoint; 0 before either.
   int64_t global_batch() const;
   /// Notes the global batch of a new pass. Returns a warning if this is the first pass after a
@@ -85,6 +103,8 @@ class Progress {
   std::optional<std::string> use_global_batch(int64_t size);
 
  private:
+  std::optional<Leg> new_leg(int64_t epoch, bool steps);
+
   const bool sequential_;
   const bool explicit_seed_;
   mutable std::recursive_mutex mutex_;
@@ -99,6 +119,12 @@ class Progress {
   /// The id of the last leg. A move from outside a pass raises it too, so that no leg has it.
   int64_t owner_ = 0;
   int64_t owners_epoch_ = 0;
+  /// Legs with a lower id than this were overtaken by something other than an evaluation pass.
+  int64_t steered_at_ = 0;
+  int64_t open_passes_ = 0;
+  /// The first leg of the latest nested evaluation pass, and the cursor that it found.
+  std::pair<int64_t, Cursor> displaced_;
+  bool ever_loaded_ = false;
   int64_t global_batch_ = 0;
   bool global_batch_loaded_ = false;
 };

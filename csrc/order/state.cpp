@@ -8,7 +8,11 @@
 namespace samestep {
 namespace {
 
-constexpr int64_t kVersion = 1;
+/// Whether an epoch of this order may have no known size. Only such orders have states of version
+/// 2, which adds that for samplers, and running digests for streams.
+bool may_be_endless(std::string_view order) {
+  return order == "stream" || order == "lanes" || order == "sampler" || order == "batch_sampler";
+}
 
 /// Reads a seed that is written as a string or a number. A negative one stands for the unsigned
 /// seed with the same bits.
@@ -29,9 +33,8 @@ void check_ranges(const State& state) {
             "state_dict() gave it.",
             name, low, high, value);
   };
-  const bool stream = state.order == "stream" || state.order == "lanes";
   check("epoch", state.epoch, 0, kMaxSize);
-  check("size", state.size, stream ? -1 : 0, kMaxSize);
+  check("size", state.size, may_be_endless(state.order) ? -1 : 0, kMaxSize);
   check("position", state.position, 0, state.size < 0 ? kMaxSize : state.size);
 }
 
@@ -39,7 +42,10 @@ void check_ranges(const State& state) {
 
 std::string State::to_json() const {
   Record record;
-  record.add("version", kVersion).add("epoch", epoch).add("position", position).add("size", size);
+  record.add("version", size < 0 && order.ends_with("sampler") ? 2 : 1)
+      .add("epoch", epoch)
+      .add("position", position)
+      .add("size", size);
   // The seed is a string, since JSON readers that use doubles would round a 64-bit number.
   record.add("seed", std::to_string(seed)).add("order", order);
   if (!digest.empty()) {
@@ -51,12 +57,14 @@ std::string State::to_json() const {
 State State::from_json(std::string_view json) {
   State state;
   int64_t version = 0;
+  int64_t newest = 1;
   try {
     const Record record = Record::parse(json);
     version = record.integer("version");
     // Another version may have other fields. It gets its own error below, and is
     // not called damaged.
-    if (version == kVersion) {
+    newest = may_be_endless(record.get("order")) ? 2 : 1;
+    if (version >= 1 && version <= newest) {
       require(record.has("order"), "it has no field order");
       state = {.epoch = record.integer("epoch"),
                .position = record.integer("position"),
@@ -69,10 +77,10 @@ State State::from_json(std::string_view json) {
     fail("load_state_dict: the state is damaged: {}. Load a state as state_dict() gave it.",
          reason.what());
   }
-  require(version == kVersion,
-          "load_state_dict: the state has version {}, and this samestep reads version {}. Upgrade "
-          "samestep, or load a state that this version saved.",
-          version, kVersion);
+  require(version >= 1 && version <= newest,
+          "load_state_dict: the state has version {}, and for its order this samestep reads up to "
+          "version {}. Upgrade samestep, or load a state that this version saved.",
+          version, newest);
   check_ranges(state);
   return state;
 }

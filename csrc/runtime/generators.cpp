@@ -11,13 +11,17 @@
 
 namespace samestep {
 
-void key_generator(at::Generator generator, uint64_t key) {
+void key_generator(at::Generator generator, uint64_t key, bool keep_seed) {
   const std::scoped_lock lock(generator.mutex());
   if (!generator.device().is_cpu()) {
     generator.set_current_seed(key);
     return;
   }
-  at::mt19937_data_pod data{.seed_ = key, .left_ = 1, .seeded_ = true, .next_ = 0, .state_ = {}};
+  at::mt19937_data_pod data{.seed_ = keep_seed ? generator.current_seed() : key,
+                            .left_ = 1,
+                            .seeded_ = true,
+                            .next_ = 0,
+                            .state_ = {}};
   for (size_t i = 0; i < data.state_.size(); i += 2) {
     const uint64_t pair = word(key, i / 2);
     std::memcpy(&data.state_[i], &pair, sizeof pair);

@@ -13,7 +13,8 @@ namespace samestep {
 
 /// Makes the generator's draws a function of `key`. All of a CPU generator's words are filled from
 /// the key, because seeding it would keep only 32 of the key's bits. Any other generator is seeded.
-void key_generator(at::Generator generator, uint64_t key);
+/// With `keep_seed`, a CPU generator goes on reporting the seed that it had.
+void key_generator(at::Generator generator, uint64_t key, bool keep_seed = false);
 
 /// The CPU's default generator and then, unless `device` is the CPU, that of `device`.
 std::vector<at::Generator> default_generators(at::Device device);

@@ -43,6 +43,7 @@ from samestep._samplers.samplers import (
 )
 from samestep._samplers.shard import BatchSamplerShard
 from samestep._trace import trace
+from samestep._warning import ReproducibilityWarning
 
 __version__ = "0.1.0"
 
@@ -53,6 +54,7 @@ __all__ = [
     "MixtureSampler",
     "Packed",
     "PreparedLoader",
+    "ReproducibilityWarning",
     "SeedableRandomSampler",
     "Segment",
     "Step",

@@ -34,6 +34,10 @@ class Group:
         """Whether there are other ranks, but no way to talk to them."""
         return self.size > 1 and self.process_group is None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A process group cannot be copied, so a copy looks it up again.
+        return _found_again, (self.rank, self.size, self.name)
+
     def agree(self, who: str, fields: Mapping[str, Any], remedy: str, own: str = "") -> list[str]:
         """Raises ValueError on all ranks unless their `fields` are equal. Collective.
 
@@ -76,6 +80,15 @@ class Group:
         if self.process_group is not None:
             dist.scatter_object_list(own, values, group=self.process_group, group_src=0)
         return own[0]
+
+
+def _found_again(rank: int, size: int, name: str) -> Group:
+    """Returns the group of that name or, if this process is not that rank, a simulated one."""
+    with suppress(RuntimeError):
+        found = dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+        if (found.rank(), found.size()) == (rank, size):
+            return Group(rank, size, found)
+    return Group(rank, size)
 
 
 def choose_device(wanted: Any) -> torch.device:

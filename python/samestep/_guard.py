@@ -11,6 +11,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from samestep._checks import choice, flag, optional
 from samestep._custom_ops import custom_ops_observed
 from samestep._native import FindingFields, GuardHandle, ops
+from samestep._warning import warn
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,11 @@ class deterministic(ContextDecorator):
             ops._note_nccl_group()
         handle, stack = ops._guard(*self._options), ExitStack()
         stack.callback(handle.stop)
+        # A filter may make a warning an error, and the guard must not stay on then.
+        with stack:
+            for text in handle.warnings():
+                warn(text)
+            stack = stack.pop_all()
         stack.enter_context(config.patch(deterministic=True))
         # `allow` may name an op written in Python, which the guard must see in order to exempt it.
         if self._options[2]:

@@ -1,6 +1,7 @@
 """Puts the global generators of torch, NumPy and `random` under a key."""
 
 import ctypes
+import pickle
 import random
 import threading
 from collections.abc import Iterator
@@ -32,6 +33,7 @@ class Purpose(IntEnum):
     BATCH = 2
     STEP = 3
     EPOCH = 4
+    PRIVATE = 9
 
 
 class _Current(threading.local):
@@ -41,6 +43,8 @@ class _Current(threading.local):
 
 
 current = _Current()
+#: One entry for each as_in_a_worker() block that is open: the id of its thread.
+borrowers: list[int] = []
 
 
 def make_key(purpose: Purpose, seed: int, epoch: int, position: int, slot: int = 0) -> int:
@@ -123,13 +127,28 @@ def as_in_a_worker() -> Iterator[None]:
     """
     state, key = torch.default_generator.get_state(), current.key
     threads = ops._set_own_threads(1)
+    borrowers.append(thread := threading.get_ident())
     try:
         with numpy_and_random_kept():
             yield
     finally:
+        borrowers.remove(thread)
         ops._set_own_threads(threads)
         torch.default_generator.set_state(state)
         current.key = key
+
+
+def global_states() -> tuple[bytes, Any, Any]:
+    """Returns the states of the global generators, in a form that `==` can compare."""
+    numpy_state = pickle.dumps(np.random.get_state(legacy=False))
+    return torch.default_generator.get_state().numpy().tobytes(), numpy_state, random.getstate()
+
+
+def set_global_states(states: tuple[bytes, Any, Any]) -> None:
+    """Puts back what global_states() returned in this process."""
+    torch.default_generator.set_state(torch.frombuffer(bytearray(states[0]), dtype=torch.uint8))
+    np.random.set_state(pickle.loads(states[1]))
+    random.setstate(states[2])
 
 
 def set_seed(seed: int) -> None:
@@ -149,6 +168,7 @@ def set_seed(seed: int) -> None:
         True
     """
     seed = seed_of("set_seed", "seed", seed)
+    ops._forget_shuffles()
     torch.manual_seed(seed)
     # NumPy refuses an integer seed above 32 bits, but takes a sequence of 32-bit words.
     np.random.seed(seed if seed < 2**32 else (seed & 0xFFFFFFFF, seed >> 32, 1))

@@ -34,10 +34,18 @@ class PlainLoader {
       at_.second = 0;
     }
     epochs_.at(pass) = next().first;
+    steps_.at(pass) = steps;
+    follow(pass);
   }
 
   /// Where the pass's next batch starts, or nothing once the pass is over.
   std::optional<Spot> take(size_t pass) {
+    // An unshuffled pass keeps its own position, unless more than an evaluation came between.
+    if (epochs_.at(pass) && !rules_.shuffle && own_.at(pass)) {
+      at_ = own_.at(pass).value_or(at_);
+    } else if (epochs_.at(pass) == next().first) {
+      follow(pass);
+    }
     const Spot from = next();
     if (epochs_.at(pass) != from.first) {
       epochs_.at(pass).reset();
@@ -46,6 +54,7 @@ class PlainLoader {
     const int64_t least = rules_.drop_last ? rules_.batch_size : 1;
     const int64_t end = from.second + rules_.batch_size;
     at_ = {from.first, rules_.size - end < least ? rules_.size : end};
+    own_.at(pass) = at_;
     loaded_ = sought_ = std::nullopt;
     empty_ = false;
     return rules_.size - from.second < least ? take(pass) : from;
@@ -58,21 +67,32 @@ class PlainLoader {
     sought_ = sought_ && sought_->first == epoch ? sought_ : std::nullopt;
     at_ = loaded_ && loaded_->first == epoch ? *loaded_ : sought_.value_or(Spot(epoch, 0));
     empty_ = at_.second == rules_.size;
+    own_ = {};
   }
 
   void seek(int64_t position) {
     sought_ = at_ = {next().first, position};
     loaded_.reset();
+    own_ = {};
     empty_ = false;
   }
 
   void load(const Spot& saved) {
     loaded_ = at_ = saved;
     sought_.reset();
+    own_ = {};
     empty_ = false;
   }
 
  private:
+  /// The pass takes up from the cursor. If it is one of steps(), the other must follow it in turn.
+  void follow(size_t pass) {
+    own_.at(pass) = next();
+    if (steps_.at(pass)) {
+      own_.at(1 - pass).reset();
+    }
+  }
+
   HistoryRules rules_;
   Spot at_;
   std::optional<Spot> loaded_;
@@ -80,6 +100,9 @@ class PlainLoader {
   bool empty_ = false;
   /// The epoch of each pass that is open.
   std::array<std::optional<int64_t>, 2> epochs_;
+  std::array<bool, 2> steps_{};
+  /// Where each pass left the cursor, unless it must follow a move.
+  std::array<std::optional<Spot>, 2> own_;
 };
 
 /// Plays one history, with two passes open at a time, and returns all that the loader showed.

@@ -10,6 +10,9 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [os.environ.get("PYTHONPATH"), str(ROOT / "tests/python"), str(ROOT / "scripts")])
 )
 os.environ.update(GLOO_SOCKET_IFNAME="lo", HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_OFFLINE="1")
+# Albumentations would ask a remote host for its newest version. A false alarm is a fault, so the
+# programs that tests start make samestep's warnings errors too; all of them begin with its name.
+os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", PYTHONWARNINGS="error:samestep")
 if "SAMESTEP_REQUIRE_GPU" not in os.environ:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
@@ -26,6 +29,14 @@ def pytest_runtest_setup(item):
             (pytest.fail if "SAMESTEP_REQUIRE_GPU" in os.environ else pytest.skip)(
                 "there is no CUDA device"
             )
+
+
+@pytest.fixture(autouse=True)
+def _a_program_of_its_own():
+    """Otherwise a shuffle without a seed would be compared with those of earlier tests."""
+    import samestep
+
+    samestep.set_seed(0)
 
 
 @pytest.fixture(autouse=True)

@@ -3,8 +3,12 @@
 import importlib
 import os
 import random
+import re
 import subprocess
 import sys
+import warnings
+from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -65,6 +69,24 @@ def on_ranks(ranks, *checks, folder=""):
     names = [f"{check.__module__}.{check.__name__}" for check in checks]
     outcome = run(*torchrun(ranks), __file__, *names, FOLDER=str(folder))
     assert outcome.stdout.count("all passed") == ranks, outcome.stdout + outcome.stderr
+
+
+@contextmanager
+def loud(words):
+    """Expects exactly one ReproducibilityWarning, which matches `words`."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    texts = [str(w.message) for w in caught if w.category is samestep.ReproducibilityWarning]
+    assert len(texts) == 1 and re.search(words, texts[0]), texts
+
+
+def resumed(make, batches):
+    """So many batches from one loader, and then the rest of the epoch from a new one."""
+    old, new = make(), make()
+    first = list(islice(old, batches))
+    new.load_state_dict(old.state_dict())
+    return first + list(new)
 
 
 def rank():

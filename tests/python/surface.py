@@ -30,6 +30,7 @@ def instances():
         samestep.GradientReducer(torch.nn.Linear(1, 1)),
         samestep.MixtureSampler([2, 2], [1, 1], 4),
         samestep.Packed([[1]], 2),
+        samestep.ReproducibilityWarning(),
         samestep.SeedableRandomSampler(range(4)),
         samestep.Segment(0, 0, 1),
         samestep.TokenBudgetBatchSampler([1, 2], 2),
@@ -44,7 +45,7 @@ def members(instance):
     """An object's public methods, properties and attributes."""
     names = set(dir(instance))
     # The members of these bases are not samestep's to document, and change with their versions.
-    for base in (DataLoader(()), ()):
+    for base in (DataLoader(()), (), UserWarning()):
         if isinstance(instance, type(base)):
             names -= set(dir(base))
     return sorted(name for name in names if not name.startswith("_"))

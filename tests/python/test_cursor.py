@@ -49,11 +49,13 @@ class Real:
         return flat(interleaved(islice(loader, most) for loader in self.loaders))
 
 
+@pytest.mark.filterwarnings("ignore:.*drop_last leaves no batch")
 def test_python_follows_the_histories_that_cpp_follows():
     for words, expected in known("history"):
         assert reference.play(partial(Real, *map(int, words[:3])), words[3:]) == expected
 
 
+@pytest.mark.filterwarnings("ignore:.*drop_last leaves no batch")
 def test_random_histories_follow_the_model():
     hypothesis = need("hypothesis")
     some = hypothesis.strategies
@@ -126,7 +128,7 @@ def test_the_state_never_runs_ahead(workers):
 
 def test_resume_reads_no_skipped_sample():
     dataset = Noisy(500_000)
-    loader = shuffled(dataset)
+    loader = shuffled(dataset, check=False)
     loader.load_state_dict({**loader.state_dict(), "position": 122_500 * 4})
     assert next(iter(loader))[0].tolist() == randperm(500_000, 7)[490_000:490_004]
     assert dataset.reads == 4

@@ -18,8 +18,9 @@ BLOCKS = {
 @pytest.mark.parametrize("name", [name for name in PAGES if BLOCKS[name]])
 def test_the_code_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    if "import datasets" in "".join(BLOCKS[name]):
-        need("datasets")
+    for package in ("datasets", "webdataset"):
+        if f"import {package}" in "".join(BLOCKS[name]):
+            need(package)
     names = {
         "dataset": torch.utils.data.TensorDataset(torch.randn(1000, 6), torch.arange(1000) % 3),
         "Net": lambda: torch.nn.Linear(6, 3),
@@ -41,6 +42,16 @@ def test_links_lead_somewhere():
                 assert anchor in [
                     re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings
                 ]
+
+
+def test_each_source_of_difference_has_a_test():
+    section = PAGES["right-or-loud.md"].read_text().split("## ")[1]
+    rows = re.findall(r"^\| (.*?) \| (?:right|warns|refuses) \|", section, re.M)
+    assert len(rows) == section.count("\n| ") - 1
+    tests = [*ROOT.glob("tests/python/test_*.py"), *ROOT.glob("tests/cpp/*/*.cpp")]
+    marks = r'^(?:@row\("(.*)"\)|// Row: (.*))$'
+    marked = {"".join(one) for test in tests for one in re.findall(marks, test.read_text(), re.M)}
+    assert set(rows) == marked
 
 
 def names_in_code(text):

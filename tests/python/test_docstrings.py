@@ -14,8 +14,8 @@ import samestep
 import surface
 from samestep import _native
 
-#: Users get these from prepare() and steps(), so their constructors' parameters are private.
-NOT_CONSTRUCTED = {"PreparedLoader", "Step", "Steps"}
+#: Users only get these from samestep, so their constructors' parameters are private.
+NOT_CONSTRUCTED = {"PreparedLoader", "ReproducibilityWarning", "Step", "Steps"}
 EXPORTS = {name: getattr(samestep, name) for name in samestep.__all__}
 CALLABLES = {name: item for name, item in EXPORTS.items() if callable(item)}
 CLASSES = {name: item for name, item in EXPORTS.items() if inspect.isclass(item)}

@@ -222,6 +222,8 @@ def test_a_wrong_workspace_is_reported_and_replaced():
     code = """import samestep
 with samestep.deterministic() as guard:
     print(guard, samestep._native.ops._settings())"""
-    output = run(sys.executable, "-c", code, CUBLAS_WORKSPACE_CONFIG=":1:1").stdout
+    output = run(
+        sys.executable, "-c", code, CUBLAS_WORKSPACE_CONFIG=":1:1", PYTHONWARNINGS=""
+    ).stdout
     assert "is :1:1" in output
     assert '"cublas_workspace":":4096:8"' in output

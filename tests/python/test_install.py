@@ -1,15 +1,19 @@
 """Installs the C++ library and the Python package, and uses them from outside the checkout."""
 
+import os
 import shutil
+import subprocess
 import sysconfig
 import venv
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
 
 from support import BUILD, ROOT, randperm, run
 
+row = pytest.mark.row
 CLEAN = {"PYTHONPATH": "", "CMAKE_ARGS": "-DSAMESTEP_NCCL=OFF"}
 USE = """import samestep
 print(samestep.cmake_prefix_path)
@@ -27,6 +31,29 @@ def outside_project(prefix, folder):
 def test_cmake_installs_a_package(tmp_path):
     run("cmake", "--install", BUILD, "--prefix", tmp_path / "a prefix")
     outside_project(tmp_path / "a prefix", tmp_path / "project")
+
+
+STATEFUL = """#include <samestep/data/prepare.h>
+#include <torch/data/datasets/stateful.h>
+struct Chunks : torch::data::datasets::StatefulDataset<Chunks, int, size_t> {
+  std::optional<int> get_batch(size_t) override;
+  std::optional<size_t> size() const override;
+  void reset() override;
+  void save(torch::serialize::OutputArchive&) const override;
+  void load(torch::serialize::InputArchive&) override;
+};
+int main() { samestep::prepare(Chunks(), samestep::Group()); }"""
+
+
+@row("C++: a stateful dataset")
+def test_a_stateful_dataset_does_not_compile(tmp_path):
+    (tmp_path / "stateful.cpp").write_text(STATEFUL)
+    theirs = Path(torch.__file__).parent / "include"
+    folders = ROOT / "include", theirs, theirs / "torch/csrc/api/include"
+    command = [os.environ.get("CXX", "c++"), "-std=c++20", "-fsyntax-only", "-Wfatal-errors"]
+    command += [*(f"-I{folder}" for folder in folders), tmp_path / "stateful.cpp"]
+    said = subprocess.run(command, capture_output=True, text=True, check=False).stderr
+    assert "needs a dataset with indices" in said.split("error")[1]
 
 
 def environment(folder, with_torch=True):

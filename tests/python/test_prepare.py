@@ -15,7 +15,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 import samestep
-from support import Noisy, Rows, each_rank, flat, interleaved, need, randperm, shuffled
+from support import Noisy, Rows, each_rank, flat, interleaved, loud, need, randperm, shuffled
 
 
 def generator_states():
@@ -65,12 +65,14 @@ def test_rng_batch_and_none():
     assert torch.equal(first[1], second[1])
     assert dataset.reads == 0
     torch.manual_seed(1)
-    unkeyed = next(iter(shuffled(dataset, rng=None)))[1]
+    with loud("rng=None"):
+        unkeyed = next(iter(shuffled(dataset, rng=None)))[1]
     assert torch.equal(unkeyed, torch.rand(4, generator=torch.Generator().manual_seed(1)))
     with pytest.raises(RuntimeError, match="rng='sample'"):
         next(iter(shuffled(Noisy(4), rng=None)))
 
 
+@pytest.mark.filterwarnings("ignore:.*no seed of its own")
 def test_the_seed_comes_from_the_first_place_that_has_one():
     def order(sampler=None, generator=None, **options):
         plain = DataLoader(

@@ -18,6 +18,8 @@ class PlainLoader:
         self.size, self.batch_size, self.kind = size, batch_size, kind
         self.least = batch_size if drop_last else 1
         self.state, self.loaded, self.empty = (0, 0), None, False
+        #: Where each pass left the cursor, unless it must follow a move.
+        self.own = {}
 
     @property
     def next(self):
@@ -29,13 +31,20 @@ class PlainLoader:
             return
         if self.kind == "sequential" and not (steps or self.loaded) and self.state[1] < self.size:
             self.state = self.state[0], 0
-        epoch = self.next[0]
+        epoch, me = self.next[0], object()
         order = randperm(self.size, 7 + epoch) if self.kind == "torch" else list(range(self.size))
-        while self.next[0] == epoch:
+        while True:
+            # An unshuffled pass keeps its position, unless more than an evaluation came between.
+            if self.kind == "sequential" and me in self.own:
+                self.state = self.own[me]
+            elif steps and self.next[0] == epoch:
+                self.own.clear()
+            if self.next[0] != epoch:
+                return
             start = self.next[1]
             end = start + self.batch_size
             self.state = epoch, self.size if self.size - end < self.least else end
-            self.loaded, self.empty = None, False
+            self.loaded, self.empty, self.own[me] = None, False, self.state
             if self.size - start >= self.least:
                 yield order[start:end]
 
@@ -43,13 +52,13 @@ class PlainLoader:
         return self.state
 
     def load(self, state):
-        self.state, self.loaded, self.empty = state, state, False
+        self.state, self.loaded, self.empty, self.own = state, state, False, {}
 
     def set_epoch(self, epoch):
         if self.loaded and epoch < self.loaded[0]:
             raise ValueError("before")
         self.state = self.loaded if self.loaded and epoch == self.loaded[0] else (epoch, 0)
-        self.empty = self.state[1] == self.size
+        self.empty, self.own = self.state[1] == self.size, {}
 
 
 class Real:
@@ -81,6 +90,8 @@ def play(make, seed, kind):
         if action == "t":
             log.append(next(passes[which], None))
         elif action == "b":
+            # A pass that is dropped after one batch is a peek, which the model does not know.
+            passes.append(passes[which])
             passes[which] = loader.begin(number == 0)
         elif action == "s":
             saved = loader.save()

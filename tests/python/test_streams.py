@@ -21,6 +21,7 @@ def prepared(stream, batch_size=3, workers=0, drop_last=False, **options):
 
 
 @pytest.mark.parametrize("flags", [{}, {"even_batches": False}, {"drop_last": True}], ids=str)
+@pytest.mark.filterwarnings("ignore:.*drop_last leaves no batch")
 def test_a_stream_is_sharded_as_a_list_would_be(flags):
     for size in range(1, 20):
         for ranks in (1, 2, 3):

@@ -35,16 +35,55 @@ Part& own(const Part& part) {
   return const_cast<Part&>(part);
 }
 
-/// Returns whether a single sample can be fetched and passed through every transform. That fails if
-/// the dataset has only get_batch(), or if a transform, such as a collation, takes whole batches.
+/// The class that declares a member. For an inherited member that is the base class.
+template <typename Member, typename Class>
+Class* declarer(Member Class::*);
+
+/// Whether a class still has the get_batch() or apply_batch() of LibTorch's base class, which only
+/// loops over the samples. Any other must be called, or what it does to a batch would be lost.
+template <typename Self, typename Sample>
+std::true_type loops(torch::data::datasets::Dataset<Self, Sample>**);
+template <typename Input, typename Output>
+std::true_type loops(torch::data::transforms::Transform<Input, Output>**);
+
 template <typename Dataset>
+concept LoopsOverGet = requires(decltype(declarer(&Dataset::get_batch)) base) { loops(&base); };
+template <typename Transform>
+concept LoopsOverApply =
+    requires(decltype(declarer(&Transform::apply_batch)) base) { loops(&base); };
+
+/// A SharedBatchDataset, which reaches the dataset through `->`.
+template <typename Dataset>
+concept Shared = requires(Dataset shared) { shared.operator->(); };
+template <Shared Dataset>
+using Pointee = std::remove_pointer_t<decltype(std::declval<Dataset>().operator->())>;
+
+/// Returns whether the dataset and all its transforms are defined on single samples. That fails if
+/// the dataset has only get_batch(), or if a transform, such as a collation, takes whole batches.
+/// With `Only`, it also fails if any of them has a way of its own with a batch.
+template <typename Dataset, bool Only = true>
 constexpr bool gives_samples() {
   if constexpr (kIsMap<Dataset>) {
-    return gives_samples<typename Dataset::DatasetType>() &&
-           requires { typename Dataset::TransformType::InputType; };
+    using Transform = Dataset::TransformType;
+    return gives_samples<typename Dataset::DatasetType, Only>() &&
+           requires { typename Transform::InputType; } && (!Only || LoopsOverApply<Transform>);
+  } else if constexpr (Shared<Dataset>) {
+    return gives_samples<Pointee<Dataset>, Only>();
   } else {
-    return requires(Dataset dataset) { dataset.get(size_t{0}); } ||
-           requires(Dataset shared) { shared->get(size_t{0}); };
+    return requires(Dataset& dataset) { dataset.get(size_t{0}); } &&
+           (!Only || LoopsOverGet<Dataset>);
+  }
+}
+
+/// The dataset under all transforms and pointers.
+template <typename Dataset>
+auto& innermost(Dataset& dataset) {
+  if constexpr (kIsMap<Dataset>) {
+    return innermost(own(dataset.dataset()));
+  } else if constexpr (Shared<Dataset>) {
+    return innermost(*dataset.operator->());
+  } else {
+    return dataset;
   }
 }
 
@@ -56,7 +95,8 @@ auto sample(Dataset& dataset, size_t index) {
   } else if constexpr (requires { dataset.get(index); }) {
     return dataset.get(index);
   } else {
-    return dataset->get(index);
+    // The pointer may lead to a subclass with a get_batch() of its own, which its type cannot show.
+    return std::move(dataset->get_batch(index).at(0));
   }
 }
 
@@ -112,7 +152,7 @@ auto fetch(Dataset& dataset, Request& request) {
     const at::IntArrayRef indices(request.indices().data(), request.indices().size());
     return torch::data::TensorExample(
         at::index_select(dataset.tensor, 0, at::tensor(indices).to(dataset.tensor.device())));
-  } else if constexpr (gives_samples<Dataset>()) {
+  } else if constexpr (gives_samples<Dataset, /*Only=*/false>()) {
     return collate(samples_or_batch(dataset, request));
   } else {
     return samples_or_batch(dataset, request);
@@ -182,8 +222,28 @@ class DatasetSource final : public Source {
     }
   }
 
+  void set_epoch(int64_t epoch) override {
+    if constexpr (requires { innermost(dataset_).set_epoch(epoch); }) {
+      if (shown_epoch() == left_at_) {
+        innermost(dataset_).set_epoch(epoch);
+        left_at_ = shown_epoch();
+      }
+    }
+  }
+
  private:
+  /// The dataset's public `epoch`, or 0 if it has none.
+  int64_t shown_epoch() {
+    if constexpr (requires { static_cast<int64_t>(innermost(dataset_).epoch); }) {
+      return static_cast<int64_t>(innermost(dataset_).epoch);
+    }
+    return 0;
+  }
+
   Dataset dataset_;
+  /// What shown_epoch() was when set_epoch() last returned. If it is anything else, the caller
+  /// steers the dataset, which is then left alone. So is one that arrives in a later epoch than 0.
+  int64_t left_at_ = std::min<int64_t>(shown_epoch(), 0);
 };
 
 }  // namespace samestep::detail

@@ -43,6 +43,9 @@ struct PrepareOptions {
   /// The algorithm that `shuffle` uses: "torch" or "stateless", as in RandomOrderOptions. Choosing
   /// "stateless" without `shuffle` is an error.
   std::string order = "torch";
+  /// Probes the dataset, and warns of what would make its samples irreproducible. The first few
+  /// samples are fetched twice more, and on several ranks prepare() compares one sample.
+  bool check = true;
 };
 
 /// What a prepared loader throws when a dataset or a transform has thrown. std::rethrow_if_nested
@@ -105,6 +108,9 @@ class SAMESTEP_API Source {
 
   /// Returns a copy for a worker thread, or null if the dataset cannot be copied.
   virtual std::unique_ptr<Source> clone() const = 0;
+
+  /// Passes the epoch on to a dataset that has set_epoch().
+  virtual void set_epoch(int64_t epoch) = 0;
 };
 
 /// One loop over a loader, from the cursor to the end of its epoch. In plain iteration, each step

@@ -191,6 +191,10 @@ class Steps {
 /// type with a static `collate(std::vector<T>)` collates itself. The batch's tensors go to
 /// the group's device.
 ///
+/// A dataset that overrides get_batch(), or a transform that overrides apply_batch(), gets whole
+/// batches instead, under the batch's key. A dataset with set_epoch() is told when the loader's
+/// epoch changes. The result is a Loader of the batch's type.
+///
 /// Throws std::invalid_argument if the dataset is empty or smaller than the sampler needs, or if
 /// the options are out of range or contradict each other. If the ranks disagree on the options, the
 /// size or the order, all of them throw it.
@@ -203,11 +207,17 @@ class Steps {
 /// }
 /// ```
 template <typename Dataset>
-Loader<detail::BatchOf<Dataset>> prepare(Dataset dataset, const Group& group,
-                                         const PrepareOptions& options = {}) {
-  static_assert(!Dataset::is_stateful, "samestep::prepare needs a dataset with indices");
-  const std::optional<size_t> size = dataset.size();
-  return {std::move(dataset), size, group, options};
+auto prepare(Dataset dataset, const Group& group, const PrepareOptions& options = {}) {
+  // The result's type is worked out only after this check. For a dataset that fails it there is no
+  // such type, and the compiler's complaint about that would hide this message.
+  constexpr bool kIndexed = !std::is_same_v<typename Dataset::BatchRequestType, size_t>;
+  static_assert(kIndexed && !Dataset::is_stateful,
+                "samestep::prepare needs a dataset with indices; got a stateful dataset or a "
+                "stream, such as a ChunkDataset. Derive from torch::data::Dataset.");
+  if constexpr (kIndexed && !Dataset::is_stateful) {
+    const std::optional<size_t> size = dataset.size();
+    return Loader<detail::BatchOf<Dataset>>(std::move(dataset), size, group, options);
+  }
 }
 
 }  // namespace samestep

@@ -2,7 +2,6 @@
 
 import json
 import os
-import warnings
 from contextlib import ExitStack
 from typing import Any
 
@@ -16,6 +15,7 @@ from samestep._group import Group, join
 from samestep._loader.loader import PreparedLoader
 from samestep._model import unwrap
 from samestep._native import CheckpointHandle, ops
+from samestep._warning import warn
 
 
 def _is_stateful(value: Any) -> bool:
@@ -179,5 +179,5 @@ def load_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> dict[str
     for load in filter(None, loads):
         load()
     for change in changes:
-        warnings.warn(change, stacklevel=2)
+        warn(change)
     return values

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator
 from typing import Any, NamedTuple
 
+from samestep._group import Group
 from samestep._loader.step import Delivery
 from samestep._samplers.layout import Layout
 
@@ -37,6 +38,8 @@ class Feed(ABC):
 
     #: The name of the order, as states hold it.
     order: str
+    #: Whether it seeds the global generators of the caller's process for each batch.
+    borrows_generators: bool
 
     @abstractmethod
     def deliver(self, leg: Leg) -> Generator[Delivery, None, None]:
@@ -68,6 +71,16 @@ class Feed(ABC):
 
     def set_epoch(self, epoch: int) -> None:  # noqa: B027
         """Passes the caller's set_epoch() on to a sampler or stream that may depend on it."""
+
+    def follow(self, seed: int, epoch: int) -> None:  # noqa: B027
+        """Hears of the loader's epoch whenever that may have changed, and for whatever reason."""
+
+    def shuffles(self, seed: int, epoch: int) -> bool:
+        """Tells whether the seed decides the order of an epoch that is being handed out."""
+        return False
+
+    def compare_data(self, group: Group, seed: int, epoch: int, dispatched: bool) -> None:  # noqa: B027
+        """Warns if the ranks' data are not as the loader assumes. Collective."""
 
     def save_place(self, place: Any, gather: bool) -> dict[str, Any]:
         """Returns the fields that record a stream's place in a state.

@@ -6,12 +6,20 @@ from operator import length_hint
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    TensorDataset,
+    default_collate,
+    default_convert,
+    get_worker_info,
+)
 
 from samestep._checks import keeps
 from samestep._loader.tables import class_named
 from samestep._loader.workers import raise_at
 from samestep._native import ops
+from samestep._objects.generators import PrivateGenerators, SavedStates
 from samestep._rng import current, key_fetch
 
 #: What is needed to fetch a batch: the seed, the epoch, its first position and its indices.
@@ -59,13 +67,18 @@ class Fetcher:
 
     def __init__(self, loader: DataLoader[Any], rng: str | None, batched: bool) -> None:
         self.dataset: Any = loader.dataset
-        self._collate = loader.collate_fn
-        self._collates = loader.batch_sampler is not None
-        self._rng = rng
+        self.collate = loader.collate_fn
+        self.collates = loader.batch_sampler is not None
+        self.rng = rng
         self._batched = batched
-        default = self._collates and self._collate is default_collate
+        default = self.collates and self.collate is default_collate
         self._whole = _whole_batch(self.dataset) if default else None
         self.keys = rng is not None and self._whole is None
+        #: Whether fetching is known to use no generator, and to be safe before a fork.
+        self.inert = self._whole is not None or _draws_nothing(self.dataset)
+        self.private = PrivateGenerators(
+            dataset=None if self.inert else self.dataset, collate=self.collate
+        )
         one_by_one = getattr(type(self.dataset), "__getitem__", Dataset.__getitem__)
         if rng == "sample" and one_by_one is Dataset.__getitem__:
             raise TypeError(
@@ -73,35 +86,69 @@ class Fetcher:
                 "lacks. Add it, or pass rng='batch' to use __getitems__."
             )
 
-    def __call__(self, request: Request) -> Any:
-        seed, epoch, position, indices = request
-        if self._whole is not None:
+    def needs_probe(self) -> bool:
+        """Tells whether any code of the caller's may run in a fetch."""
+        return not (self.inert and self.collate in (default_collate, default_convert))
+
+    def __call__(self, request: Request, look: Callable[[Any], Any] | None = None) -> Any:
+        """Returns the batch. If given, `look` stands in for `collate_fn`, under its key."""
+        if self._whole is not None and look is None:
             try:
-                return self._whole(self.dataset, indices)
+                return self._whole(self.dataset, request[3])
             except (IndexError, OverflowError, RuntimeError, TypeError, ValueError):
                 # Fall back on fetching sample by sample, which accepts negative indices and any
                 # dtype, and whose error names the index at fault.
                 pass
+        if not self.keys:
+            return self._fetch(request, None, look)
+        if self.private.refresh(request[1]):
+            # A dataset may make a generator at its first call, or use one then and never again, say
+            # to fix a permutation. Such a draw must not depend on which sample comes first, so the
+            # first batch leaves the private generators unkeyed, and counts only if it used none.
+            saved = SavedStates(self.private.generators())
+            batch = self._fetch(request, key_fetch, look)
+            used = saved.moved()
+            saved.restore()
+            if not (self.private.find() or used):
+                return batch
+        if not (generators := self.private.generators()):
+            return self._fetch(request, key_fetch, look)
+        # The caller may share a generator with the dataset, and gets it back as it was.
+        saved = SavedStates(generators if get_worker_info() is None else ())
+        try:
+            return self._fetch(request, self._key_all, look)
+        finally:
+            saved.restore()
+            self.private.settle()
+
+    def _key_all(self, key: int) -> None:
+        key_fetch(key)
+        self.private.key(key)
+
+    def _fetch(
+        self, request: Request, key: Callable[[int], None] | None, look: Callable[[Any], Any] | None
+    ) -> Any:
+        """Fetches and collates, and has `key` seed the generators on the way."""
+        seed, epoch, position, indices = request
         dataset = self.dataset
-        batch = seed, epoch, position, len(indices), self._batched
-        keys = ops._batch_keys(*batch) if self.keys else None
-        each = keys is not None and self._rng == "sample"
+        keys = ops._batch_keys(seed, epoch, position, len(indices), self._batched) if key else []
+        each = key if self.rng == "sample" else None
         #: While samples are fetched one by one, this holds the indices still to come. Their number
         #: tells which sample raised an error, at no cost to the loop that fetches them.
         rest: Iterator[Any] | None = None
         try:
-            if keys is not None and not (each and self._collates):
-                key_fetch(keys[0] if each else keys[-1])
-            if not self._collates:
+            if key and not (each and self.collates):
+                key(keys[0] if each else keys[-1])
+            if not self.collates:
                 samples = dataset[indices if self._batched else indices[0]]
             elif getattr(dataset, "__getitems__", None) and (not each or _draws_nothing(dataset)):
                 samples = dataset.__getitems__(indices)
             else:
-                samples = self._fetch_each(rest := iter(indices), keys)
+                samples = self._fetch_each(rest := iter(indices), keys, each)
                 rest = None
-            if keys is not None and each:
-                key_fetch(keys[-1])
-            return self._collate(samples)
+            if each:
+                each(keys[-1])
+            return self.collate(samples) if look is None else look(samples)
         except Exception as error:
             if rest is None:
                 raise_at(error, f"fetching the batch at epoch {epoch}, position {position}")
@@ -110,14 +157,16 @@ class Fetcher:
             what = f"dataset index {indices[offset]!r}"
             raise_at(error, f"fetching {what} at epoch {epoch}, position {position}")
 
-    def _fetch_each(self, indices: Iterator[Any], keys: list[int] | None) -> list[Any]:
+    def _fetch_each(
+        self, indices: Iterator[Any], keys: list[int], each: Callable[[int], None] | None
+    ) -> list[Any]:
         dataset = self.dataset
-        if keys is None:
+        if not keys:
             return [dataset[index] for index in indices]
         samples = []
         for index, key in zip(indices, keys, strict=False):
-            if self._rng == "sample":
-                key_fetch(key)
+            if each:
+                each(key)
             else:
                 current.key = key
             samples.append(dataset[index])

@@ -1,36 +1,83 @@
 """The feed of a map-style dataset."""
 
-from collections.abc import Generator, Sized
+from collections.abc import Generator, Iterable, Iterator, Sized
 from contextlib import closing
-from functools import partial
-from itertools import tee
+from itertools import islice, tee
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
+from samestep._group import Group
+from samestep._loader.dataset_epoch import DatasetEpoch, Told, WorkerEpoch
 from samestep._loader.feed import Feed, Leg
-from samestep._loader.fetch import Fetcher
+from samestep._loader.fetch import Fetcher, Request
+from samestep._loader.options import Options
+from samestep._loader.orders import ComputedOrder, Epoch, Order
+from samestep._loader.probe import PROBED, first_sample, probed
 from samestep._loader.step import Batch, Delivery
-from samestep._loader.user_order import UserOrder
+from samestep._loader.witness import Witness
 from samestep._loader.workers import Workers, serving_here
-from samestep._nested import digest_text
+from samestep._native import ops
 from samestep._rng import Purpose, make_key
-from samestep._samplers.samplers import NativeOrder
+from samestep._samplers.layout import Layout
+from samestep._warning import Warner
+
+#: The steps that are planned at a time while the epoch's end is not in sight.
+_WINDOW = 64
+#: In a request, this stands for "digest the first sample" where the samples to probe are counted.
+_FIRST_SAMPLE = -1
+
+
+class _Server:
+    """Answers a request, what the dataset has been told, and how many samples are to be probed."""
+
+    def __init__(self, fetcher: Fetcher) -> None:
+        self.dataset, self.keys, self.fetcher = fetcher.dataset, fetcher.keys, fetcher
+        self.epoch = WorkerEpoch(fetcher.dataset)
+
+    def __call__(self, message: tuple[Request, Told, int]) -> Any:
+        request, told, probes = message
+        if told:
+            self.epoch.catch_up(told)
+        if probes == 0:
+            return self.fetcher(request)
+        if probes == _FIRST_SAMPLE:
+            return first_sample(self.fetcher, request)
+        return probed(self.fetcher, request, probes)
+
+
+def _plan(epoch: Epoch, layout: Layout, start: int) -> Iterator[tuple[int, int, Any]]:
+    """Yields the steps from `start`, as Layout.plan() does, also where there may be no end."""
+    # Whether a step is the last depends on the positions of the next, so those must be known too.
+    while (
+        size := epoch.reach((stop := start + _WINDOW * layout.step_size) + layout.step_size)
+    ) is None:
+        yield from layout.plan(stop, start, epoch.read)
+        start = stop
+    yield from layout.plan(size, start, epoch.read)
 
 
 class IndexedFeed(Feed):
     """Reads each batch's indices from an order, and has the workers fetch them."""
 
     def __init__(
-        self, loader: DataLoader[Any], order: NativeOrder | UserOrder, rng: str | None
+        self, loader: DataLoader[Any], order: Order, options: Options, witness: Witness
     ) -> None:
         self.order = order.name
-        self._order = order
-        self._collates = loader.batch_sampler is not None
-        self._fetcher = Fetcher(loader, rng, order.batched)
-        self._workers = Workers(loader, self._fetcher)
+        self._loader, self._order, self._witness, self._warn = loader, order, witness, Warner()
+        self._fetcher = Fetcher(loader, options.rng, order.batched)
+        self._server = _Server(self._fetcher)
+        self._workers = Workers(loader, self._server)
+        self.borrows_generators = self._fetcher.keys and self._workers.count == 0
         self._dataset_size = self._size_of_dataset()
+        self._dataset_epoch = DatasetEpoch(self._server.epoch, order.name == "sequential")
+        #: The epochs that the caller had set on the dataset when the last leg began.
+        self._callers_epochs: list[int | None] = []
+        #: The number of samples that are still to be probed.
+        self._unprobed = PROBED if options.check and self._fetcher.needs_probe() else 0
+        #: The epoch that was last compared with the other ranks'.
+        self._compared: Epoch | None = None
 
     def _size_of_dataset(self) -> int | None:
         """Returns the dataset's size if it must stay the same, and otherwise None.
@@ -39,67 +86,143 @@ class IndexedFeed(Feed):
         each epoch, so it can follow a dataset that grows.
         """
         dataset = self._fetcher.dataset
-        fixed = isinstance(self._order, NativeOrder) and isinstance(dataset, Sized)
+        fixed = isinstance(self._order, ComputedOrder) and isinstance(dataset, Sized)
         return len(dataset) if fixed else None
 
     def size(self, seed: int, epoch: int) -> int:
-        return self._order.size(seed, epoch, exact=False)
+        return self._order.length(seed, epoch)
 
     def is_even(self, leg: Leg) -> bool:
-        return leg.layout.count_steps(self._order.size(leg.seed, leg.epoch), leg.start)[2]
+        size = self._order.epoch(leg.seed, leg.epoch, leg.start).size
+        return super().is_even(leg) if size < 0 else leg.layout.count_steps(size, leg.start)[2]
 
     def identity(self, seed: int, epoch: int) -> tuple[int, str]:
-        return self._order.size(seed, epoch), self._order.digest(seed, epoch)
+        found = self._order.epoch(seed, epoch)
+        return found.size, found.digest
+
+    def shuffles(self, seed: int, epoch: int) -> bool:
+        return self._order.epoch(seed, epoch).shuffled
 
     def sample(self, seed: int, epoch: int) -> str:
-        order = self._order
-        if isinstance(order, NativeOrder):
-            # The state, which ranks compare too, determines every index of an order in C++.
-            return ""
-        return digest_text(order.read(seed, epoch, _span(0, min(4096, order.size(seed, epoch)))))
+        return self._order.epoch(seed, epoch).contents()
+
+    def compare_data(self, group: Group, seed: int, epoch: int, dispatched: bool) -> None:
+        if dispatched:
+            return
+        indices = self._order.epoch(seed, epoch).read(_span(0, 1))[0]
+        request = seed, epoch, 0, indices[:1] if self._fetcher.collates else indices
+        message = request, self._dataset_epoch.for_workers()[0], _FIRST_SAMPLE
+        # A dataset that expects workers may open a file at its first sample, which they must not
+        # inherit, or may need its worker_init_fn. So it is asked in a worker too.
+        if self._workers.count == 0 or self._fetcher.inert:
+            digest = self._server(message)
+        else:
+            workers = Workers(self._loader, self._server, once=True)
+            (digest,) = workers.answer([message], make_key(Purpose.EPOCH, seed, epoch, 0, -1))
+        self._warn("data", ops._compare_first_samples(group.name, digest))
 
     def set_epoch(self, epoch: int) -> None:
-        if isinstance(self._order, UserOrder):
-            self._order.set_epoch(epoch)
+        self._order.set_epoch(epoch)
 
-    def deliver(self, leg: Leg) -> Generator[Delivery, None, None]:
+    def follow(self, seed: int, epoch: int) -> None:
+        self._dataset_epoch.follow(seed, epoch)
+
+    def _begin(self, leg: Leg) -> tuple[Epoch, Told]:
+        """Checks the dataset and the order, and returns the leg's epoch and the dataset's."""
         if self._size_of_dataset() != self._dataset_size:
             raise ValueError(
                 f"samestep: the dataset must keep its size; it had {self._dataset_size} samples "
                 f"when it was prepared, and has {self._size_of_dataset()}. Prepare a new loader."
             )
-        seed, epoch, end = leg.seed, leg.epoch, leg.start
-        size = self._order.size(seed, epoch)
+        epoch = self._order.epoch(leg.seed, leg.epoch, leg.start)
+        if self._witness and epoch is not self._compared and (contents := epoch.contents()):
+            self._compared = epoch
+            if self._witness.differs(f"{leg.seed}/{leg.epoch}", contents):
+                self._warn(
+                    "sampler",
+                    f"samestep: the ranks' samplers give different indices in epoch {leg.epoch}, "
+                    "so samples are repeated and lost. Give them the same weights and settings on "
+                    "every rank, and make any shuffle depend on set_epoch() alone.",
+                )
+        told, callers_epochs = self._dataset_epoch.for_workers()
+        if callers_epochs != self._callers_epochs:
+            # Persistent workers would keep the epoch that the caller had set when they started.
+            self._callers_epochs = callers_epochs
+            self._workers.restart()
+        return epoch, told
+
+    def deliver(self, leg: Leg) -> Generator[Delivery, None, None]:
+        epoch, told = self._begin(leg)
+        end, size, unprobed = leg.start, epoch.size, self._unprobed
         # The workers take requests ahead of the loop below, so each needs its own view of the plan.
-        plan, ahead = tee(leg.layout.plan(size, end, partial(self._order.read, seed, epoch)))
-        requests = ((seed, epoch, part[1], own) for _, _, parts in ahead for part, own in parts)
-        key = make_key(Purpose.EPOCH, seed, epoch, leg.start, -1 - leg.layout.rank)
-        with closing(self._workers.answer(requests, key)) as answers:
+        plan, ahead = tee(_plan(epoch, leg.layout, leg.start))
+
+        def messages(probes: int) -> Iterator[tuple[Request, Told, int]]:
+            seed, number = leg.seed, leg.epoch
+            for _, _, parts in ahead:
+                for part, indices in parts:
+                    yield (seed, number, part[1], indices), told, probes
+                    probes = probes and max(0, probes - len(indices))
+
+        key = make_key(Purpose.EPOCH, leg.seed, leg.epoch, leg.start, -1 - leg.layout.rank)
+        collates = self._fetcher.collates
+        with closing(self._workers.answer(messages(unprobed), key)) as answers:
             for position, end, parts in plan:
                 batches = []
                 for (slot, first, length, real), indices in parts:
+                    value = next(answers)
+                    if unprobed:
+                        self._unprobed = unprobed = max(0, unprobed - len(indices))
+                        value, warning = value
+                        self._warn("probe", warning)
                     # Without automatic batching, an index may itself be a list of them.
-                    listed = not self._collates and isinstance(indices[0], list)
+                    listed = not collates and isinstance(indices[0], list)
                     samples = len(indices[0] if listed else indices)
-                    unpadded = samples if real == length else real
-                    batches.append(Batch(slot, first, samples, unpadded, next(answers)))
+                    batches.append(
+                        Batch(slot, first, samples, samples if real == length else real, value)
+                    )
+                if size < 0:
+                    epoch.release(position)
+                    size = epoch.reach(end) or -1
                 yield Delivery(position, end, end == size, batches)
         # If no step reached the epoch's end, because none was left or drop_last dropped it, an
         # empty delivery must still move the cursor there.
+        size = epoch.reach(end) or end
         if end < size or leg.start == size:
             yield Delivery(end, size, True, None)
 
+    def own_batches(self, leg: Leg) -> Iterator[list[Any]]:
+        """Yields the indices of this rank's batches from `leg.start`, and disturbs no pass."""
+        with self._order.replayed(leg.seed, leg.epoch, leg.start) as epoch:
+            whole = epoch.size >= 0
+        # A replay must end before the caller gets a batch, so an epoch that may be endless takes
+        # many. Each reads the sampler from its start, and is twice as long to keep that cheap.
+        start, count = leg.start, 1024
+        while True:
+            steps: Iterable[tuple[int, int, Any]] = _plan(epoch, leg.layout, start)
+            if not whole:
+                with self._order.replayed(leg.seed, leg.epoch, start) as epoch:
+                    steps = list(islice(_plan(epoch, leg.layout, start), count))
+            before = start
+            for _, start, parts in steps:  # noqa: B007
+                yield from (indices for _, indices in parts)
+            if whole or start == before:
+                return
+            count *= 2
+
     def _indices(self, who: str, leg: Leg, count: int | None) -> list[Any]:
-        size, wanted = self._order.size(leg.seed, leg.epoch), count or leg.layout.batch_size
-        found = leg.layout.handle().count_replay(who, size, leg.start, wanted)
-        return self._order.read(leg.seed, leg.epoch, _span(leg.start, found))[0]
+        wanted = count or leg.layout.batch_size
+        with self._order.replayed(leg.seed, leg.epoch, leg.start) as epoch:
+            size = epoch.reach(leg.start + wanted) or leg.start + wanted
+            found = leg.layout.handle().count_replay(who, size, leg.start, wanted)
+            return epoch.read(_span(leg.start, found))[0]
 
     def indices_at(self, leg: Leg, count: int | None) -> list[Any]:
         return self._indices("indices_at", leg, count)
 
     def batch_at(self, leg: Leg, count: int | None) -> Any:
         request = leg.seed, leg.epoch, leg.start, self._indices("batch_at", leg, count)
-        with serving_here(self._fetcher):
+        with self._dataset_epoch.replaying(leg.seed, leg.epoch), serving_here(self._server):
             return self._fetcher(request)
 
 

@@ -1,7 +1,6 @@
 """The prepared loader: a cursor over a feed."""
 
 import json
-import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from functools import partial
@@ -18,10 +17,12 @@ from samestep._loader.options import Options
 from samestep._loader.progress import Progress
 from samestep._loader.state import parse_state
 from samestep._loader.step import Batch, Delivery, Step, Steps
-from samestep._native import ops
+from samestep._loader.threads import AHEAD, SHARED, Threads
+from samestep._native import HabitsHandle, ops
 from samestep._nested import to_device
 from samestep._rng import Purpose, key_caller, make_key
 from samestep._samplers.layout import Layout, Rules
+from samestep._warning import Warner, warn
 
 #: Functions that are called with a step's batches, epoch and position as it is handed out. A trace
 #: adds one, so that it records what the caller gets and not what was fetched ahead.
@@ -64,13 +65,21 @@ class PreparedLoader(DataLoader[Any]):
         options: Options,
         group: Group,
         progress: Progress,
+        habits: HabitsHandle,
+        remake: tuple[Callable[..., Any], tuple[Any, ...]],
     ) -> None:
         # Copy the settings instead of calling DataLoader's constructor. A finished loader has both
         # a batch_sampler and a batch_size, for example, which the constructor refuses together.
-        vars(self).update(vars(loader), _iterator=None)
+        # A subclass may have attributes, such as `steps`, that would hide this class's methods.
+        own = vars(PreparedLoader)
+        vars(self).update({key: item for key, item in vars(loader).items() if key not in own})
+        self._iterator = None
         self.device = options.device
         self._feed, self._rules, self._options, self._group = feed, rules, options, group
-        self._progress = progress
+        self._progress, self._habits = progress, habits
+        #: A function and its arguments, which make another loader like this one, at its start.
+        self._remake = remake
+        self._threads, self._warn = Threads(), Warner()
         self._layout = Layout(*rules.handle().loader_layout())
         #: The layout of the last steps() call, which batch_at() needs for lanes.
         self._steps_layout: Layout | None = None
@@ -122,6 +131,11 @@ class PreparedLoader(DataLoader[Any]):
         epoch = integer("set_epoch", "epoch", epoch)
         self._progress.handle.set_epoch(epoch)
         self._feed.set_epoch(epoch)
+        self._follow()
+
+    def _follow(self) -> None:
+        """Tells the feed the next batch's epoch."""
+        self._feed.follow(self._progress.handle.seed(), self.epoch)
 
     def _size(self) -> int:
         return self._feed.size(self._progress.handle.seed(), self.epoch)
@@ -192,31 +206,76 @@ class PreparedLoader(DataLoader[Any]):
 
     def _pass(self, layout: Layout, steps: bool) -> Iterator[Any]:
         """Yields the batches or steps of one pass, a leg at a time; see csrc/order/progress.h."""
-        progress = self._progress
-        if warning := progress.handle.use_global_batch(layout.step_size):
-            warnings.warn(warning, stacklevel=2)
-        fields = progress.handle.begin_pass(steps)
-        while fields is not None:
-            leg_id, seed, epoch, start = fields
-            leg = Leg(seed, epoch, start, layout, steps, self._place_at(epoch, start))
-            even = steps or layout.ranks == 1 or self._feed.is_even(leg)
-            with closing(self._deliveries(leg)) as deliveries:
-                for position, end, ended, batches, place in deliveries:
-                    # A step without a batch for this rank is still handed out in steps(), because
-                    # backward() is collective. Plain iteration only moves the cursor past it.
-                    items = []
-                    if batches is not None and (steps or batches):
-                        items.append(self._hand_out(leg, position, batches))
-                        self._last = epoch, even, position, batches
-                    # Move the cursor before yielding, so that a state taken in the loop's body
-                    # counts this step as done.
-                    progress.advance(leg_id, end, ended)
-                    self._place = epoch, end, place
-                    yield from items
-                    # The loop's body may have moved the cursor, which ends this leg.
-                    if ended or not progress.owns(leg_id):
-                        break
-            fields = progress.handle.follow(epoch)
+        progress, threads = self._progress, self._threads
+        warn(progress.handle.use_global_batch(layout.step_size))
+        if (fields := progress.handle.begin_pass(steps)) is None:
+            return
+        leg_id, count = fields[0], 0
+        borrows = self._feed.borrows_generators or self._options.seed_steps
+        threads.begin_pass()
+        try:
+            warn(self._habits.begin_pass(*fields[2:], layout.step_size))
+            while fields is not None:
+                leg_id, seed, epoch, end = fields
+                leg, ended = Leg(seed, epoch, end, layout, steps, self._place_at(epoch, end)), False
+                self._feed.follow(seed, epoch)
+                even = steps or layout.ranks == 1 or self._feed.is_even(leg)
+                with closing(self._deliveries(leg)) as deliveries:
+                    for position, end, ended, batches, place in deliveries:
+                        if position == 0:
+                            self._begin_epoch(leg, end, batches is None and ended)
+                        # A step without a batch for this rank is still handed out in steps(), as
+                        # backward() is collective. Plain iteration only moves the cursor past it.
+                        items = []
+                        if batches is not None and (steps or batches):
+                            if borrows and threads.generators_are_shared():
+                                self._warn("shared", SHARED)
+                            items.append(self._hand_out(leg, position, batches))
+                            self._last = epoch, even, position, batches
+                            count += 1
+                        if ended or (items and count <= 2):
+                            self._habits.handed(count, ended)
+                        # Move the cursor before yielding, so that a state taken in the loop's body
+                        # counts this step as done.
+                        progress.advance(leg_id, end, ended)
+                        self._place = epoch, end, place
+                        if ended:
+                            self._follow()
+                        yield from items
+                        # The loop's body may have moved the cursor, which ends this leg.
+                        if ended or not progress.owns(leg_id):
+                            break
+                fields = progress.handle.follow(leg_id, epoch, steps, end, ended)
+        finally:
+            threads.iterating = None
+            progress.handle.end_pass(leg_id, fields is not None and count == 1)
+
+    def _begin_epoch(self, leg: Leg, end: int, empty: bool) -> None:
+        """Warns if an epoch that is about to be handed out has no step, or repeats a shuffle."""
+        # A rank's own lanes may be empty. If all are, the lanes raise an error themselves.
+        if empty and not self._rules.lanes:
+            warn(self._habits.empty_epoch(end))
+        elif self._progress.handle.implicit_seed() and self._feed.shuffles(leg.seed, leg.epoch):
+            identity = self._feed.identity(leg.seed, leg.epoch)
+            warn(self._habits.begin_shuffle(leg.seed, leg.epoch, self._feed.order, *identity))
+
+    def __copy__(self) -> "PreparedLoader":
+        """A shallow copy is another handle on this loader, with the same cursor."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle or a deep copy is a loader of its own, made anew and moved to this cursor."""
+        progress = self._progress.handle
+        place = self._place_at(*progress.cursor())
+        return *self._remake, (self._state_json(), place, progress.held(), self._steps_layout)
+
+    def __setstate__(self, saved: tuple[str, Any, bool, Layout | None]) -> None:
+        text, place, held, self._steps_layout = saved
+        self._plan_move(*parse_state(text))(place, 0)
+        if not held:
+            self._progress.handle.release()
 
     def _hand_out(self, leg: Leg, position: int, batches: list[Batch]) -> Any:
         """Returns what the caller gets for a step: a Step, or in plain iteration its one batch."""
@@ -241,6 +300,7 @@ class PreparedLoader(DataLoader[Any]):
         return progress.state(self._feed.order, *identity)
 
     def _state(self, gather: bool) -> dict[str, Any]:
+        self._warn("ahead", AHEAD if self._threads.runs_ahead() else None)
         place = self._place_at(*self._progress.handle.cursor())
         return {**json.loads(self._state_json()), **self._feed.save_place(place, gather)}
 
@@ -280,22 +340,28 @@ class PreparedLoader(DataLoader[Any]):
         """
         return self._state(gather=True)
 
-    def _plan_load(self, state: Any, global_batch: int = 0) -> Callable[[], None]:
-        """Checks a state, and returns the function that loads it, which cannot fail.
+    def _plan_move(self, fields: dict[str, Any], text: str) -> Callable[[Any, int], None]:
+        """Checks that a state is of this loader's order, and returns the function that goes there.
 
-        The two are apart so that load_checkpoint() can check all its objects before it moves the
-        cursor.
+        That takes the stream's place, and a checkpoint's global batch or 0.
         """
-        fields, text = parse_state(state)
         identity = self._feed.identity(self._progress.handle.seed_after(text), fields["epoch"])
         self._progress.handle.check(text, self._feed.order, *identity)
-        place = self._feed.load_place(fields)
 
-        def load() -> None:
+        def move(place: Any, global_batch: int) -> None:
             self._progress.handle.load(text, global_batch)
             self._place = fields["epoch"], fields["position"], place
+            self._follow()
 
-        return load
+        return move
+
+    def _plan_load(self, state: Any, global_batch: int = 0) -> Callable[[], None]:
+        """Checks a state, and returns the function that loads it.
+
+        The two are apart so that a checkpoint can check all its objects before it changes any.
+        """
+        fields, text = parse_state(state)
+        return partial(self._plan_move(fields, text), self._feed.load_place(fields), global_batch)
 
     def load_state_dict(self, state: Mapping[str, Any] | str | bytes) -> None:
         """Moves the cursor to that of a state. It never communicates: load it on every rank.

@@ -20,3 +20,4 @@ class Options(NamedTuple):
     seed_steps: bool
     device: torch.device
     lanes: int | None
+    check: bool

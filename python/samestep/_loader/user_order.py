@@ -1,137 +1,127 @@
-"""A sampler of the caller's own as an order: it is read once an epoch, under keyed generators."""
+"""A sampler of the caller's own as an order: which of its epochs are held, and replaying others.
 
-import operator
-from collections.abc import Iterable, Iterator, Sized
-from contextlib import ExitStack
-from itertools import islice
+Such a sampler may have memory: a generator or a counter that moves on with each reading. So it is
+read once for each epoch that is handed out, and any other reading is undone afterwards.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-import numpy as np
-import torch
+from torch.utils.data import Dataset
 
-from samestep._nested import digest_text
-from samestep._rng import Purpose, as_in_a_worker, key_fetch, make_key
-from samestep._samplers.samplers import NativeOrder
-from samestep._samplers.shard import unbatched
+from samestep._loader.reading import Reading, claimed_size, tell_epoch
+from samestep._loader.tables import class_named
+from samestep._objects.memory import Memory
 
-#: The most items taken from a sampler without a length, so that an endless one gives an error.
-_MOST = 2**24
-
-
-def layers_of(sampler: Any) -> Iterator[Any]:
-    """Yields a sampler and those that it wraps. The limit on their number stops a cycle."""
-    for _ in range(8):
-        if sampler is None:
-            return
-        yield sampler
-        sampler = getattr(sampler, "batch_sampler", None) or getattr(sampler, "sampler", None)
-
-
-def _plain(item: Any) -> Any:
-    """Turns NumPy's and torch's integers into Python's, so that equal indices have one digest."""
-    if isinstance(item, np.integer) or (isinstance(item, torch.Tensor) and item.dim() == 0):
-        return operator.index(item)
-    return item
+#: len() takes a sampler that has no length for endless once it has yielded so many indices.
+_MOST_COUNTED = 2**24
 
 
 class UserOrder:
-    """The order of a sampler that samestep cannot compute by position.
-
-    Sharding, resuming and replay all need to reach any position, so each epoch is read whole and
-    held in memory. The sampler is read under generators seeded from the epoch's key, so that every
-    rank gets the same items.
-    """
+    """The Order of a sampler. See Reading for the arguments."""
 
     def __init__(
-        self, sampler: Iterable[Any], batched: bool, split_size: int | None = None
+        self, sampler: Iterable[Any], batched: bool, split_size: int | None, padding: int
     ) -> None:
-        """With `split_size`, the sampler's batches of that size are taken apart."""
-        self.batched = batched
-        self.name = "batch_sampler" if batched else "sampler"
-        self._sampler = sampler
-        self._split_size = split_size
-        #: The items of the two epochs used last, by seed and epoch. They are kept because reading a
-        #: sampler again could give other items. It takes two because, between epochs, the state
-        #: belongs to the finished epoch and the next batch to the following one.
-        self._epochs: dict[tuple[int, int], Any] = {}
-        #: Whether the sampler's len() was the number of positions in the epoch read last.
-        self._len_is_true = False
         if isinstance(sampler, Iterator):
             raise TypeError(
                 f"prepare: a sampler must serve many epochs; got a {type(sampler).__name__}, which "
                 "runs once. Pass a list, or a class with __iter__."
             )
+        self.batched = batched
+        self.name = "batch_sampler" if batched else "sampler"
+        self._sampler = sampler
+        self._read = partial(Reading, sampler, batched, split_size, padding)
+        #: The two epochs used last, by seed and epoch. It takes two because, between epochs, the
+        #: state belongs to the finished epoch and the next batch to the following one.
+        self._held: dict[tuple[int, int], Reading] = {}
+        #: The size and digest of every epoch that has been read, to verify a second reading.
+        self._seen: dict[tuple[int, int], tuple[int, str]] = {}
+        #: An epoch that was read before its pass began, and the sampler as that reading left it.
+        self._early: tuple[tuple[int, int], Memory] | None = None
+        #: The epoch read last for a pass or a state, and the one read last for a replay.
+        self._latest = (0, 0)
+        self._replay: tuple[tuple[int, int], Reading] | None = None
+        #: Whether len(sampler) can stand for an epoch's size, judging by the epoch read last.
+        self._len_is_true = False
+        self._endless = False
 
     def set_epoch(self, epoch: int) -> None:
-        for layer in layers_of(self._sampler):
-            if hasattr(layer, "set_epoch"):
-                layer.set_epoch(epoch)
+        tell_epoch(self._sampler, epoch)
 
-    def _claimed_size(self) -> int | None:
-        try:
-            return len(self._sampler) if isinstance(self._sampler, Sized) else None
-        except (TypeError, NotImplementedError):
-            return None
+    def _memory(self) -> Memory:
+        return Memory(self._sampler, (Dataset, class_named("Dataset")))
 
-    def _read_epoch(self, seed: int, epoch: int) -> Any:
-        """Returns all items of an epoch; as an array, to save memory, if they are integers."""
-        with as_in_a_worker(), ExitStack() as restore:
-            key_fetch(make_key(Purpose.EPOCH, seed, epoch, 0))
-            # A sampler's own generator depends on how many epochs it has served, which a resumed
-            # run cannot repeat. Replace it with a keyed one while the epoch is read.
-            for depth, layer in enumerate(layers_of(self._sampler)):
-                if isinstance(own := getattr(layer, "generator", None), torch.Generator):
-                    restore.callback(setattr, layer, "generator", own)
-                    key = make_key(Purpose.EPOCH, seed, epoch, 1, depth)
-                    layer.generator = torch.Generator(own.device).manual_seed(key)
-            self.set_epoch(epoch)
-            claimed = self._claimed_size()
-            most = _MOST if claimed is None else max(2 * claimed, 2**20)
-            items = list(islice(self._sampler, most + 1))
-        if len(items) > most or not items:
+    def epoch(self, seed: int, epoch: int, start: int | None = None) -> Reading:
+        which = seed, epoch
+        reading = self._held.pop(which, None)
+        if start is not None and self._early is not None and self._early[0] == which:
+            # prepare() reads the first epoch. Weights that were assigned since then must count.
+            if start == 0 and self._early[1].changed():
+                reading = None
+            self._early = None
+        if reading is not None and start is not None and not reading.holds(start):
+            reading = self._verified(which, self._read(*which))
+        elif reading is None:
+            reading, self._latest, self._replay = self._read(*which), which, None
+            self._seen[which] = reading.size, reading.digest
+            self._early = (which, self._memory()) if start is None else None
+            claimed = claimed_size(self._sampler)
+            self._len_is_true = claimed is not None and reading.size in (claimed, -1)
+        self._held[which] = reading
+        if len(self._held) > 2:
+            del self._held[next(iter(self._held))]
+        if start is not None:
+            reading.release(start)
+        return reading
+
+    def _verified(self, which: tuple[int, int], reading: Reading) -> Reading:
+        """Returns a second reading of an epoch, or raises ValueError if the first was another."""
+        expected = self._seen.get(which)
+        if expected is None and which != (self._latest[0], self._latest[1] + 1):
+            # Nothing is known of this epoch. It can be trusted only if the sampler has no memory.
+            again = self._read(*which)
+            expected = again.size, again.digest
+        if expected not in (None, (reading.size, reading.digest)):
             raise ValueError(
-                f"prepare: a sampler must yield an epoch and end; {type(self._sampler).__name__} "
-                f"yielded {f'over {most}' if items else 'no'} items. Give it a true __len__, and "
-                "loop over epochs instead."
+                f"samestep: epoch {which[1]} cannot be read again: the "
+                f"{type(self._sampler).__name__} gives other indices for it now, so it has memory "
+                "or was changed. Make its order depend on set_epoch() and the global generators."
             )
-        self._len_is_true = claimed == len(items) and self._split_size is None
-        if self._split_size is not None:
-            items = list(unbatched("prepare", items, self._split_size))
-        if self.batched:
-            return [[_plain(index) for index in batch] for batch in items]
-        items = [_plain(item) for item in items]
-        small = all(type(item) is int and abs(item) < 2**63 for item in items)
-        return np.array(items, np.int64) if small else items
+        return reading
 
-    def _items(self, seed: int, epoch: int) -> Any:
-        """Returns an epoch's items, and reads the sampler only if they are not held."""
-        items = self._epochs.pop((seed, epoch), None)
-        self._epochs[seed, epoch] = self._read_epoch(seed, epoch) if items is None else items
-        if len(self._epochs) > 2:
-            del self._epochs[next(iter(self._epochs))]
-        return self._epochs[seed, epoch]
+    @contextmanager
+    def replayed(self, seed: int, epoch: int, position: int) -> Iterator[Reading]:
+        which = seed, epoch
+        held = (
+            self._replay[1] if self._replay and self._replay[0] == which else self._held.get(which)
+        )
+        if held is not None and held.size >= 0:
+            yield held
+            return
+        with self._memory().restored():
+            reading = self._verified(which, self._read(*which))
+            reading.release(position)
+            yield reading
+        # One that may be endless is not kept, since reading on would move the sampler again.
+        self._replay = (which, reading) if reading.size >= 0 else None
 
-    def size(self, seed: int, epoch: int, exact: bool = True) -> int:
-        """Returns the number of positions in an epoch.
-
-        len(loader) must not read an epoch early, because the sampler's weights may still change
-        before that epoch begins. So it asks without `exact`, and gets the sampler's own length if
-        that has proved true.
-        """
-        trusted = not exact and self._len_is_true and (seed, epoch) not in self._epochs
-        return (trusted and self._claimed_size()) or len(self._items(seed, epoch))
-
-    def digest(self, seed: int, epoch: int) -> str:
-        """Returns a digest of the first items, by which a state notices another sampler."""
-        first = self._items(seed, epoch)[:64]
-        return digest_text(first.tolist() if isinstance(first, np.ndarray) else first)
-
-    def read(self, seed: int, epoch: int, spans: torch.Tensor) -> list[list[Any]]:
-        items = self._items(seed, epoch)
-        # A sequential order lists each span's positions, and wraps padding around to the start.
-        positions = NativeOrder("_sequential", len(items)).read(0, 0, spans)
-        if isinstance(items, np.ndarray):
-            return [items[batch].tolist() for batch in positions]
-        if self.batched:
-            return [[index for at in batch for index in items[at]] for batch in positions]
-        return [[items[position] for position in batch] for batch in positions]
+    def length(self, seed: int, epoch: int) -> int:
+        # len(loader) avoids reading an epoch early, which would hold it in memory beside the last.
+        held = self._held.get((seed, epoch))
+        if (
+            self._len_is_true
+            and (held is None or held.size < 0)
+            and (size := claimed_size(self._sampler))
+        ):
+            return size
+        size = self.epoch(seed, epoch).size
+        if size < 0 and not self._endless:
+            with self._memory().restored():
+                size = self._read(seed, epoch).count_to_end(_MOST_COUNTED) or -1
+            self._endless = size < 0
+        if size < 0:
+            raise TypeError("len: this loader's sampler has no end in sight. Count steps instead.")
+        return size

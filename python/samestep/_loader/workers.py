@@ -18,7 +18,7 @@ class Server(Protocol):
     #: Whether it seeds the global generators, which the caller's process must then get back.
     keys: bool
 
-    def __call__(self, request: Any) -> Any: ...
+    def __call__(self, request: Any, /) -> Any: ...
 
 
 def serving_here(server: Server) -> AbstractContextManager[None]:
@@ -103,8 +103,11 @@ class Workers:
     one worker.
     """
 
-    def __init__(self, loader: DataLoader[Any], server: Server, stream: bool = False) -> None:
-        self.count = loader.num_workers
+    def __init__(
+        self, loader: DataLoader[Any], server: Server, stream: bool = False, once: bool = False
+    ) -> None:
+        """With `once` it is for a single request, so it starts at most one worker."""
+        self.count = min(loader.num_workers, 1) if once else loader.num_workers
         self._server = server
         self._pins = loader.pin_memory and torch.accelerator.is_available()
         self._requests = _Requests()
@@ -118,13 +121,17 @@ class Workers:
             collate_fn=_unchanged,
             generator=self._generator,
             worker_init_fn=_StartWorker(loader.worker_init_fn, stream),
-            num_workers=loader.num_workers,
+            num_workers=self.count,
             pin_memory=self._pins,
             timeout=loader.timeout,
             multiprocessing_context=loader.multiprocessing_context,
             prefetch_factor=loader.prefetch_factor,
-            persistent_workers=loader.persistent_workers,
+            persistent_workers=loader.persistent_workers and not once,
         )
+
+    def restart(self) -> None:
+        """Makes the next leg start new workers, with new copies of the dataset."""
+        self._loader._iterator = None
 
     def answer(self, requests: Iterable[Any], key: int) -> Generator[Any, None, None]:
         """Yields the answer to each request in turn.
@@ -155,5 +162,8 @@ class Workers:
             self._loader._iterator = None
             raise
         finally:
+            # The requests may lead back to this object, and a cycle would keep the workers alive.
+            if self._requests.pending is requests:
+                self._requests.pending = ()
             if self._loader._iterator is not answers:
                 answers._shutdown_workers()

@@ -16,6 +16,7 @@ from samestep._loader.loader import PreparedLoader
 from samestep._loader.options import Options
 from samestep._model import prepare_model
 from samestep._prepare.build import build_loader
+from samestep._prepare.refusals import check_passed_through
 
 _WHO = "prepare"
 _Loader = DataLoader[Any]
@@ -43,6 +44,7 @@ class _Keywords(TypedDict, total=False):
     num_processes: int | None
     process_index: int | None
     lanes: int | None
+    check: bool
 
 
 def _simulated_group(size: Any, rank: Any, conflicts: dict[str, Any]) -> Group:
@@ -115,6 +117,7 @@ def prepare(
     num_processes: int | None = None,
     process_index: int | None = None,
     lanes: int | None = None,
+    check: bool = True,
 ) -> Any:
     """Makes loaders and models ready for this rank. Collective.
 
@@ -164,6 +167,9 @@ def prepare(
             turn, so that each rank reads only its own files. The dataset needs `num_shards` and
             `shard(num_shards, index)`. The number of ranks must divide `lanes`, and taking a batch
             is collective.
+        check: Whether to look for data that is not reproducible, and to give a
+            `ReproducibilityWarning` for it. The first four samples are fetched twice, ranks compare
+            one sample, and a stream keeps a running digest of its rows.
 
     Returns:
         The prepared objects as a tuple, in the sequence given. A single object comes back alone.
@@ -197,6 +203,7 @@ def prepare(
         seed_steps=flag(_WHO, "seed_steps", seed_steps),
         device=choose_device(device),
         lanes=optional(_WHO, "lanes", lanes, 2**20),
+        check=flag(_WHO, "check", check),
     )
     if options.slice_fn is not None and not (dispatch_batches and callable(options.slice_fn)):
         raise ValueError(
@@ -208,6 +215,9 @@ def prepare(
     models = [item for item in objects if isinstance(item, Module)]
     if any(isinstance(model, DistributedDataParallel) for model in models):
         raise ValueError("prepare: the model is in DDP already. Prepare the plain model, once.")
+    for item in objects:
+        if not isinstance(item, (DataLoader, Module)):
+            check_passed_through(item)
     waits = timeout_of(timeout)
     if num_processes is None and process_index is None:
         joined = join(_WHO, group, options.device, waits)

@@ -12,6 +12,10 @@ from torch.utils.data import RandomSampler, Sampler
 from samestep._checks import choice, flag, integer, numbers, optional, seed_of, signed, size_of
 from samestep._native import OrderHandle, ops
 from samestep._samplers.layout import Rules
+from samestep._warning import Warner
+
+#: What decides an order, by the names under which a caller might try to change it.
+_FIXED = ("weights", "sizes", "lengths", "num_samples", "replacement", "max_tokens", "initial_seed")
 
 
 class NativeOrder:
@@ -24,19 +28,11 @@ class NativeOrder:
     def __init__(self, maker: str, *arguments: Any) -> None:
         self._call = (maker, *arguments)
         handle: OrderHandle = getattr(ops, maker)(*arguments)
-        self.name, self.positions, self._digest, self.dataset_size, self.batched = handle.info()
+        self.name, self.positions, self.digest, self.dataset_size, self.batched = handle.info()
         self._handle = handle
 
     def __reduce__(self) -> tuple[Any, ...]:
         return NativeOrder, self._call
-
-    def size(self, seed: int, epoch: int, exact: bool = True) -> int:
-        """The positions in an epoch."""
-        return self.positions
-
-    def digest(self, seed: int, epoch: int) -> str:
-        """Returns the digest by which a state tells this order from others of its name and size."""
-        return self._digest
 
     def read(self, seed: int, epoch: int, spans: torch.Tensor) -> list[list[Any]]:
         """The indices of each row of `spans`: a position and a length."""
@@ -60,12 +56,25 @@ class OrderSampler(Sampler[Any]):
         self.epoch = 0
         #: The prepared loaders made from this sampler, whose cursors set_epoch() must move too.
         self._followers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._warn = Warner()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in _FIXED and vars(self).get("_followers"):
+            self._warn(
+                name,
+                f"samestep: {name} was assigned to a {type(self).__name__} after prepare(), and "
+                "is ignored: the order was fixed when the sampler was made. Make a new sampler "
+                "and prepare a new loader, then call its set_epoch().",
+            )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_followers"}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("_followers", "_warn")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _followers=weakref.WeakSet())
+        vars(self).update(state, _followers=weakref.WeakSet(), _warn=Warner())
 
     def _current_order(self) -> NativeOrder:
         return self._order

@@ -27,6 +27,19 @@ def has_shuffle_buffer(stream: Any) -> bool:
     return any("BufferShuffled" in type(node).__name__ for node in _nodes(stream))
 
 
+def stage_unfit_for_lanes(stream: Any) -> str | None:
+    """Names a stage whose rows depend on their number in the whole stream, which no lane knows."""
+    for node in _nodes(stream) if is_stream(stream) else ():
+        kind = type(node).__name__
+        if kind.startswith(("Skip", "Take")):
+            return f"{kind[:4].lower()}()"
+        if "CyclingMultiSources" in kind:
+            return "interleave_datasets()"
+        if getattr(node, "with_indices", False):
+            return "with_indices=True"
+    return None
+
+
 def file_names(stream: Any) -> list[str]:
     """Returns the stream's files in the sequence that it reads them, or none if unknown.
 

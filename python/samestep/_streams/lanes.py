@@ -16,14 +16,17 @@ from torch.utils.data import DataLoader
 
 from samestep._group import Group
 from samestep._loader.feed import IN_STEP, Feed, Leg
+from samestep._loader.options import Options
 from samestep._loader.state import damaged
 from samestep._loader.step import Batch, Delivery
 from samestep._loader.workers import Workers, serving_here
 from samestep._nested import digest_text
 from samestep._rng import Purpose, make_key
-from samestep._streams.hugging_face import file_names
-from samestep._streams.reader import Place, StreamServer
-from samestep._streams.stream import parse_places, place_from
+from samestep._streams.hugging_face import file_names, stage_unfit_for_lanes
+from samestep._streams.place import Place, parse_places, place_from, saved, version_of
+from samestep._streams.rereading import remembers
+from samestep._streams.server import StreamServer
+from samestep._warning import Warner, warn
 
 #: Where each lane stands. In a simulated group a rank cannot learn the places of the other ranks'
 #: lanes, and has None for them.
@@ -39,6 +42,8 @@ class _Turn(NamedTuple):
     value: Any
     place: Place
     more: bool
+    #: Whether a lane has turned out to give other rows when it is read again.
+    remembers: bool = False
 
 
 class _Request(NamedTuple):
@@ -57,9 +62,9 @@ class _Server(StreamServer):
     """Reads and collates the batches of the lanes that it is asked for."""
 
     def __init__(
-        self, loader: DataLoader[Any], rng: str | None, lanes: int, batch_size: int
+        self, loader: DataLoader[Any], options: Options, lanes: int, batch_size: int
     ) -> None:
-        super().__init__(loader, rng)
+        super().__init__(loader, options)
         self._lanes, self._batch_size = lanes, batch_size
         self._least = batch_size if loader.drop_last else 1
         self._filler: list[Any] = []
@@ -77,15 +82,14 @@ class _Server(StreamServer):
         """Returns a lane's batch number `turn`, counted from `place`, or a gap if it has ended."""
         seed, epoch, position = request.seed, request.epoch, place.rows + turn * self._batch_size
         if place.next != "end":
-            reader = self.reader(seed, epoch, place, position, lane)
+            reader = self.reader(seed, epoch, place, position, self._batch_size, lane)
             if reader.position == position and reader.has(self._least):
                 self._filler = rows = reader.take(self._batch_size)
                 place = reader.place()
-                # Look ahead only after taking the place: reading on would move the stream past it.
                 more = reader.has(self._least)
                 value = self.collate(list(rows), seed, epoch, position, lane)
-                return _Turn(lane, len(rows), value, place, more)
-            place = Place(reader.position, reader.next_digest())
+                return _Turn(lane, len(rows), value, place, more, self.rereading.differed)
+            place = reader.place()
         rows = self._filler_rows(seed, epoch) if request.fills else []
         filler = self.collate(list(rows), seed, epoch, position, lane) if rows else None
         return _Turn(lane, 0, filler, place, False)
@@ -104,7 +108,7 @@ class LaneFeed(Feed):
 
     order = "lanes"
 
-    def __init__(self, loader: DataLoader[Any], rng: str | None, lanes: int, group: Group) -> None:
+    def __init__(self, loader: DataLoader[Any], options: Options, lanes: int, group: Group) -> None:
         stream: Any = loader.dataset
         if not (hasattr(stream, "num_shards") and hasattr(stream, "shard")):
             raise TypeError(
@@ -117,10 +121,17 @@ class LaneFeed(Feed):
                 f"{lanes} lanes. Use fewer lanes, split the data into more files (or call its "
                 "reshard()), or leave lanes out so that every rank reads the whole stream."
             )
+        if lanes > 1 and (stage := stage_unfit_for_lanes(stream)):
+            warn(
+                f"samestep: with lanes, {stage} works on each lane alone and not on the whole "
+                "stream, so the lanes yield other rows than the stream does, which may be held-out "
+                "ones. Choose the rows by files or with filter(), or leave lanes out."
+            )
         self._lanes, self._group, self._stream = lanes, group, stream
-        self._batch_size = loader.batch_size or 1
-        self._server = _Server(loader, rng, lanes, self._batch_size)
+        self._batch_size, self._warn = loader.batch_size or 1, Warner()
+        self._server = _Server(loader, options, lanes, self._batch_size)
         self._workers = Workers(loader, self._server, stream=True)
+        self.borrows_generators = self._server.keys and self._workers.count == 0
 
     def identity(self, seed: int, epoch: int) -> tuple[int, str]:
         return -1, f"{self._lanes} lanes of {self._stream.num_shards} files"
@@ -186,6 +197,10 @@ class LaneFeed(Feed):
                 batches = []
                 for slot, lane in steps[number % len(steps)]:
                     turn = next(turns)
+                    # Workers that start later need not probe again.
+                    self._server.rereading.enabled = False
+                    if turn.remembers:
+                        self._warn("memory", remembers(leg.epoch))
                     places[lane], more[lane] = turn.place, turn.more
                     if turn.samples or turn.value is not None:
                         rows = turn.samples
@@ -245,7 +260,8 @@ class LaneFeed(Feed):
                 "state_dict: each rank knows only the places of its own lanes. Call "
                 "gather_state_dict() on every rank, or save_checkpoint()."
             )
-        return {"places": json.dumps(self._gathered(place or (Place(),) * self._lanes))}
+        places = self._gathered(place or (Place(),) * self._lanes)
+        return {"version": version_of(places), "places": json.dumps(list(map(saved, places)))}
 
     def load_place(self, state: dict[str, Any]) -> Any:
         places = parse_places(state, "places")

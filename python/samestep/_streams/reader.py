@@ -2,29 +2,24 @@
 
 import copy
 import json
-import os
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import Any
 
-from torch.utils.data import DataLoader
 from torch.utils.data._utils import worker
 
+from samestep._checks import signed
 from samestep._loader.workers import raise_at
 from samestep._nested import digest_text
 from samestep._rng import Purpose, key_fetch, make_key
 from samestep._streams.hugging_face import FileEnds, has_shuffle_buffer, is_stream
+from samestep._streams.place import Place
+from samestep._streams.running import as_text, continued
 
-
-class Place(NamedTuple):
-    """Where a stream stands: after `rows` rows, with what is needed to return there and verify."""
-
-    rows: int = 0
-    #: The digest of the next row; "end" if there is none, and empty if it is unknown.
-    next: str = ""
-    #: The stream's own state as JSON; empty if it cannot restore itself exactly.
-    state: str = ""
+#: A stream's own state is trusted only if restoring it gives so many following rows again.
+LOOK_AHEAD = 64
 
 
 @contextmanager
@@ -45,10 +40,16 @@ class Reader:
     """Reads one epoch of a stream or lane, forward only. Its `position` counts rows.
 
     If `keyed`, each row is read under its key. The lane's number is part of that key, so that equal
-    row numbers in different lanes get different keys.
+    row numbers in different lanes get different keys. With `checks`, it keeps a running digest of
+    the rows.
     """
 
-    def __init__(self, stream: Any, seed: int, epoch: int, keyed: bool, lane: int = 0) -> None:
+    def __init__(
+        self, stream: Any, seed: int, epoch: int, keyed: bool, checks: bool, lane: int = 0
+    ) -> None:
+        self._checks = checks
+        #: A position and a stride: place() may be called at every stride after that position.
+        self.stops: tuple[int, int] | None = None
         self.seed, self.epoch = seed, epoch
         self._original, self._keyed, self._lane = stream, keyed, lane
         self._open()
@@ -70,6 +71,15 @@ class Reader:
         self.position = 0
         #: Rows that have been read from the stream, but not yet taken.
         self._ahead: deque[Any] = deque()
+        #: The running digest of the rows taken, and after each row ahead that has been digested.
+        self.digest: int | None = 0 if self._checks else None
+        self._digests: deque[int] = deque()
+        #: The stream's own state as JSON, at each stop among the rows ahead.
+        self._states: dict[int, str] = {}
+        #: The next row's position and digest, since each step asks for it twice.
+        self._next = -1, ""
+        #: What the stream raised while it was read ahead. It is kept until that row is needed.
+        self._error: Exception | None = None
         self._ended = self._failed = False
         self._stream = stream
         self._key(Purpose.EPOCH, 0)
@@ -79,6 +89,8 @@ class Reader:
             if place is not None and self._restores:
                 stream.load_state_dict(json.loads(place.state))
                 self.position = place.rows
+                known = self._checks and place.digest
+                self.digest = signed(int(place.digest, 16)) if known else None
             self._rows = iter(stream)
 
     def _key(self, purpose: Purpose, position: int) -> None:
@@ -90,133 +102,131 @@ class Reader:
         same_epoch = (self.seed, self.epoch) == (seed, epoch)
         return same_epoch and self.position <= position and not self._failed
 
-    def has(self, count: int) -> bool:
-        """Tells whether at least `count` more rows follow. It reads them ahead to find out."""
+    def _save_state(self, position: int) -> None:
+        """Takes the stream's state before the row at `position` is read, which would advance it.
+
+        It counts only if JSON keeps it exactly.
+        """
+        try:
+            state = self._stream.state_dict()
+            self._restores = json.loads(text := json.dumps(state, separators=(",", ":"))) == state
+            self._states[position] = text
+        except (TypeError, ValueError):
+            self._restores = False
+
+    def _read_ahead(self, count: int) -> None:
+        """Reads until `count` rows are ahead, or the stream has ended or raised."""
+        if len(self._ahead) >= count:
+            return
+        first, stride = self.stops or (0, 0)
         with _no_worker_info():
             while len(self._ahead) < count and not self._ended:
                 position = self.position + len(self._ahead)
+                if (
+                    self._restores
+                    and stride
+                    and position > first
+                    and (position - first) % stride == 0
+                ):
+                    self._save_state(position)
                 self._key(Purpose.SAMPLE, position)
                 try:
                     self._ahead.append(next(self._rows))
                 except StopIteration:
                     self._ended = True
                 except Exception as error:
-                    # A generator that has raised yields nothing more. Note the failure, or a retry
-                    # would reuse this reader and take that for the end of the stream.
-                    self._failed = True
-                    where = f"reading the stream at epoch {self.epoch}, position {position}"
-                    raise_at(error, where)
+                    self._ended, self._error = True, error
+
+    def has(self, count: int) -> bool:
+        """Tells whether at least `count` more rows follow. It reads them ahead to find out."""
+        self._read_ahead(count)
+        if self._error is not None and len(self._ahead) < count:
+            # A generator that has raised yields nothing more. Note the failure, or a retry would
+            # reuse this reader and take that for the end of the stream.
+            self._failed, position = True, self.position + len(self._ahead)
+            raise_at(self._error, f"reading the stream at epoch {self.epoch}, position {position}")
         return len(self._ahead) >= count
+
+    def digest_after(self, count: int) -> int | None:
+        """Returns the running digest after `count` more rows, or after all that can be read."""
+        self._read_ahead(count)
+        count, done = min(count, len(self._ahead)), len(self._digests)
+        if self.digest is None or count == 0:
+            return self.digest
+        if done < count:
+            last = self._digests[-1] if done else self.digest
+            self._digests.extend(continued(last, islice(self._ahead, done, None)))
+        return self._digests[count - 1]
 
     def take(self, count: int) -> list[Any]:
         self.has(count)
+        self.digest = self.digest_after(count)
         rows = [self._ahead.popleft() for _ in range(min(count, len(self._ahead)))]
+        for _ in rows if self.digest is not None else ():
+            self._digests.popleft()
         self.position += len(rows)
+        if self._states:
+            self._states = {at: text for at, text in self._states.items() if at >= self.position}
         return rows
 
     def peek(self, count: int) -> list[Any]:
         self.has(count)
-        return list(self._ahead)[:count]
+        return list(islice(self._ahead, count))
 
     def next_digest(self) -> str:
-        return digest_text(self._ahead[0]) if self.has(1) else "end"
+        if self._next[0] != self.position:
+            self._next = self.position, digest_text(self._ahead[0]) if self.has(1) else "end"
+        return self._next[1]
 
     def place(self) -> Place:
         """Returns the place after the rows taken so far.
 
-        It holds the stream's own state only if JSON keeps that exactly, and if no row has been read
-        ahead: the state would be past such a row, and a resume would lose it.
+        It holds the stream's own state only at a stop, and only if the stream can restore itself.
         """
-        if not self._restores or self._ahead or self._ended or self.position == 0:
-            return Place(self.position, self.next_digest())
-        try:
-            state = self._stream.state_dict()
-            self._restores = json.loads(text := json.dumps(state, separators=(",", ":"))) == state
-        except (TypeError, ValueError):
-            self._restores = False
-        # Read the next row only after taking the stream's state, because reading advances it.
-        following = self.next_digest()
-        if self._restores and self._file_ends is not None:
-            text = json.dumps(self._file_ends.moved_on(state), separators=(",", ":"))
-        return Place(self.position, following, text if self._restores else "")
+        following, digest = self.next_digest(), as_text(self.digest)
+        if not (self._restores and (text := self._states.get(self.position))):
+            return Place(self.position, following, "", digest)
+        ahead = as_text(self.digest_after(LOOK_AHEAD)) if digest else ""
+        if self._file_ends is not None:
+            text = json.dumps(self._file_ends.moved_on(json.loads(text)), separators=(",", ":"))
+        return Place(self.position, following, text, digest, ahead)
 
     def skip_to(self, position: int) -> None:
         while self.position < position and self.take(min(position - self.position, 64)):
             pass
 
+    def _restore(self, place: Place) -> bool:
+        """Loads the stream's own state, and tells whether the right rows follow."""
+        try:
+            self._open(place)
+            if self.position != place.rows or self.next_digest() != place.next:
+                return False
+            return self.digest is None or place.ahead == as_text(self.digest_after(LOOK_AHEAD))
+        except Exception:
+            # The state may be from another version of the stream. Reading up to it still works.
+            return False
+
     def go_to(self, place: Place) -> None:
         """Moves forward to `place`, and raises ValueError if the stream differs there.
 
-        It restores the stream's own state if that gives the expected next row. Otherwise it reads
-        and discards all rows up to the place.
+        It restores the stream's own state if that gives the expected rows. Otherwise it reads and
+        discards all rows up to the place, and compares their running digest.
         """
         if place.state and self._restores and self.position < place.rows:
-            try:
-                self._open(place)
-                restored = self.position == place.rows and self.next_digest() == place.next
-            except Exception:
-                # The state may be from another version of the stream. Reading up to it still works.
-                restored = False
-            if restored:
+            if self._restore(place):
                 return
             self._open()
         self.skip_to(place.rows)
-        arrived = self.position == place.rows
-        if place.rows > 0 and not (arrived and place.next in ("", self.next_digest())):
-            raise ValueError(
-                f"samestep: the stream must yield the same rows as before; after {place.rows} rows "
-                f"of epoch {self.epoch} it {'gives another' if arrived else 'has ended'}. "
-                "Use the same files, and seed its shuffle."
-            )
-
-
-class StreamServer:
-    """What the servers of whole streams and of lanes share: readers, and collating under a key.
-
-    A reader stays open between requests, so that the next need not read from the start. It belongs
-    to the process that opened it, and is neither pickled nor used after a fork.
-    """
-
-    def __init__(self, loader: DataLoader[Any], rng: str | None) -> None:
-        self.dataset: Any = loader.dataset
-        self.keys = rng is not None
-        self._collate = loader.collate_fn
-        self._collates = loader.batch_sampler is not None
-        self._readers: dict[int, Reader] = {}
-        self._process = os.getpid()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_readers": {}}
-
-    def stream(self, lane: int) -> Any:
-        return self.dataset
-
-    def open(self, seed: int, epoch: int, lane: int = 0) -> Reader:
-        return Reader(self.stream(lane), seed, epoch, self.keys, lane)
-
-    def reader(self, seed: int, epoch: int, place: Place, position: int, lane: int = 0) -> Reader:
-        """Returns the lane's reader, moved to `position` or to the stream's end if that is sooner.
-
-        `place` is where the leg began. A reader that is not there yet goes there first, which may
-        spare it the rows before.
-        """
-        if self._process != os.getpid():
-            # Readers inherited through a fork share their files' offsets with the parent, so they
-            # must not be used. Even closing them could disturb the parent, so keep a reference.
-            self._inherited, self._readers, self._process = self._readers, {}, os.getpid()
-        reader = self._readers.pop(lane, None)
-        if reader is None or not reader.can_reach(seed, epoch, position):
-            reader = self.open(seed, epoch, lane)
-        if reader.position < place.rows:
-            reader.go_to(place)
-        reader.skip_to(position)
-        self._readers[lane] = reader
-        return reader
-
-    def collate(self, rows: list[Any], seed: int, epoch: int, position: int, lane: int = 0) -> Any:
-        if self.keys:
-            key_fetch(make_key(Purpose.BATCH, seed, epoch, position, lane))
-        try:
-            return self._collate(rows if self._collates else rows[0])
-        except Exception as error:
-            raise_at(error, f"collating the batch at epoch {epoch}, position {position}")
+        if self.position < place.rows:
+            problem = "has ended"
+        elif place.next not in ("", self.next_digest()):
+            problem = "gives another"
+        elif place.digest and as_text(self.digest) not in ("", place.digest):
+            problem = "has given other rows on the way"
+        else:
+            return
+        raise ValueError(
+            f"samestep: the stream must yield the same rows as before; after {place.rows} rows of "
+            f"epoch {self.epoch} it {problem}. Use the same files, and make its shuffle and its "
+            "augmentation depend on set_epoch() and the global generators alone."
+        )

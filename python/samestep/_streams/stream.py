@@ -3,50 +3,52 @@
 import json
 from collections.abc import Generator, Sized
 from contextlib import closing
+from functools import partial
 from itertools import count as count_from
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
+from samestep._group import Group
 from samestep._loader.feed import Feed, Leg
+from samestep._loader.options import Options
 from samestep._loader.state import damaged
 from samestep._loader.step import Batch, Delivery
+from samestep._loader.witness import Witness
 from samestep._loader.workers import Workers, serving_here
 from samestep._nested import digest_text
 from samestep._rng import Purpose, make_key
-from samestep._streams.reader import Place, StreamServer
+from samestep._streams.hugging_face import is_stream
+from samestep._streams.place import Place, parse_places, place_from, saved, version_of
+from samestep._streams.rereading import FIRST_ROWS, REMEDY, remembers, undisturbed
+from samestep._streams.running import as_text
+from samestep._streams.server import StreamServer
+from samestep._streams.split import SPLIT, splits_itself
+from samestep._warning import Warner
 
 
-def place_from(fields: Any) -> Place:
-    """Returns the Place for a list from a state. Raises ValueError if it is damaged."""
-    kinds = [type(field) for field in fields] if isinstance(fields, list) else None
-    if kinds != [int, str, str] or fields[0] < 0:
-        raise damaged(f"a place in a stream is {fields!r:.80}")
-    return Place(*fields)
-
-
-def parse_places(state: dict[str, Any], name: str) -> Any:
-    """Decodes a state's JSON field. One that is not JSON comes back as is, for later checks."""
-    try:
-        return json.loads(state[name])
-    except (KeyError, TypeError, ValueError, RecursionError):
-        return state.get(name)
+class _Answer(NamedTuple):
+    #: The digest of the step's first row, and the running digest before it, in this reading.
+    first: str
+    before: str
+    delivery: Delivery
+    #: Whether the stream has turned out to give other rows when an epoch is read again.
+    remembers: bool = False
 
 
 class _Server(StreamServer):
     """Reads all rows of a step, and collates only this rank's batches."""
 
-    def __call__(self, request: tuple[Leg, int]) -> tuple[str, Delivery]:
-        """Returns the digest of the first row of the step at that position, and the step."""
+    def __call__(self, request: tuple[Leg, int]) -> _Answer:
         leg, position = request
         layout, seed, epoch = leg.layout, leg.seed, leg.epoch
-        reader = self.reader(seed, epoch, leg.place, position)
-        first = reader.next_digest()
+        reader = self.reader(seed, epoch, leg.place, position, layout.step_size)
+        first, before = reader.next_digest(), as_text(reader.digest)
         rows = reader.take(layout.step_size)
         place = reader.place()
         end = reader.position
         if not rows or layout.count_steps(end, position)[0] == 0:
-            return first, Delivery(position, end, True, None)
+            return _Answer(first, before, Delivery(position, end, True, None))
         # A layout in which a single row makes no step is one with drop_last.
         drops = layout.count_steps(1)[0] == 0
         ended = not reader.has(layout.step_size if drops else 1)
@@ -55,7 +57,8 @@ class _Server(StreamServer):
         if padding > 0:
             # Padding comes from the epoch's start. A stream that can be read only once yields
             # nothing when it is opened again, so this step's own rows are repeated instead.
-            head = (position > 0 and self.open(seed, epoch).take(padding)) or rows
+            with undisturbed(self.dataset):
+                head = (position > 0 and self.open(seed, epoch).take(padding)) or rows
             rows = rows + [head[i % len(head)] for i in range(padding)]
         batches = []
         for part in parts:
@@ -64,7 +67,10 @@ class _Server(StreamServer):
         # With drop_last, the last step must move the cursor past the dropped rows to the epoch's
         # end.
         end += len(reader.peek(layout.step_size)) if ended else 0
-        return first, Delivery(position, end, ended, batches, place)
+        delivery = Delivery(position, end, ended, batches, place)
+        if ended:
+            self.rereading.end_epoch()
+        return _Answer(first, before, delivery, self.rereading.differed)
 
 
 class StreamFeed(Feed):
@@ -72,10 +78,16 @@ class StreamFeed(Feed):
 
     order = "stream"
 
-    def __init__(self, loader: DataLoader[Any], rng: str | None) -> None:
-        self._server = _Server(loader, rng)
+    def __init__(self, loader: DataLoader[Any], options: Options, witness: Witness) -> None:
+        self._server = _Server(loader, options)
         self._workers = Workers(loader, self._server, stream=True)
+        self.borrows_generators = self._server.keys and self._workers.count == 0
         self._stream: Any = loader.dataset
+        self._witness, self._warn = witness, Warner()
+        #: The epoch that the stream was last given on the caller's behalf.
+        self._epoch = 0
+        #: For each seed and epoch, the place after its first step, by which a replay is verified.
+        self._starts: dict[tuple[int, int], Place] = {}
 
     def size(self, seed: int, epoch: int) -> int:
         if not isinstance(self._stream, Sized):
@@ -86,44 +98,91 @@ class StreamFeed(Feed):
 
     def sample(self, seed: int, epoch: int) -> str:
         with serving_here(self._server):
-            return digest_text(self._server.reader(seed, epoch, Place(), 0).peek(8))
+            rows = self._server.reader(seed, epoch, Place(), 0, 0).peek(FIRST_ROWS)
+            return digest_text(rows) if rows else ""
+
+    def compare_data(self, group: Group, seed: int, epoch: int, dispatched: bool) -> None:
+        if dispatched and splits_itself(group, self._stream, partial(self.sample, seed, epoch)):
+            self._warn("split", SPLIT)
 
     def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
         if hasattr(self._stream, "set_epoch"):
             self._stream.set_epoch(epoch)
+
+    def _check(self, leg: Leg, expected: Place, answer: _Answer) -> None:
+        """Compares a step with the last one, which ended at `expected`, and with other ranks'."""
+        position, end, ended, _, place = answer.delivery
+        where = f"{end} of epoch {leg.epoch}"
+        # Consecutive steps may come from different workers, each with its own reading. Unless a
+        # step starts with the row that followed the last one, rows would be repeated or lost.
+        if expected.next not in ("", answer.first):
+            raise ValueError(
+                "samestep: the stream must yield the same rows every time it is read; row "
+                f"{position} of epoch {leg.epoch} differs between readings. Seed its shuffle, or "
+                "use num_workers=0."
+            )
+        if end == 0:
+            raise ValueError(
+                f"samestep: the stream has no row in epoch {leg.epoch}. Check its files, and that "
+                "__iter__ starts again each time."
+            )
+        if answer.before and expected.digest not in ("", answer.before):
+            self._warn(
+                "workers",
+                f"samestep: two workers read different rows before row {where}, so the batches "
+                f"depend on num_workers. {REMEDY}",
+            )
+        if answer.remembers:
+            self._warn("memory", remembers(leg.epoch))
+        # Ranks compare at the end, and at steps 1, 2, 4, ... for a pass that never gets there.
+        step = end // leg.layout.step_size
+        due = ended or step & (step - 1) == 0 or step % 1024 == 0
+        if due and place is not None and place.digest and self._witness:
+            point = f"{leg.seed}/{leg.epoch}/{'end' if ended else end}"
+            if self._witness.differs(point, f"{end} {place.digest}"):
+                self._warn(
+                    "ranks",
+                    f"samestep: the ranks have read different rows by row {where}, so rows are "
+                    f"repeated and lost. Every rank must get the whole stream. {REMEDY}",
+                )
 
     def deliver(self, leg: Leg) -> Generator[Delivery, None, None]:
         leg = leg._replace(place=leg.place or Place(leg.start))
         self.set_epoch(leg.epoch)
         requests = ((leg, position) for position in count_from(leg.start, leg.layout.step_size))
         key = make_key(Purpose.EPOCH, leg.seed, leg.epoch, leg.start, -1)
-        expected = leg.place.next
+        expected = leg.place
         with closing(self._workers.answer(requests, key)) as answers:
-            for first, delivery in answers:
-                # Consecutive steps may come from different workers, each with its own reading.
-                # Unless a step starts with the row that followed the last one, rows would be
-                # repeated or lost.
-                if expected not in ("", first):
-                    raise ValueError(
-                        "samestep: the stream must yield the same rows every time it is read; row "
-                        f"{delivery.position} of epoch {leg.epoch} differs between readings. Seed "
-                        "its shuffle, or use num_workers=0."
-                    )
-                if delivery.end == 0:
-                    raise ValueError(
-                        f"samestep: the stream has no row in epoch {leg.epoch}. Check its files, "
-                        "and that __iter__ starts again each time."
-                    )
+            for answer in answers:
+                self._check(leg, expected, answer)
+                delivery = answer.delivery
+                if delivery.position == 0 and delivery.place is not None:
+                    self._starts[leg.seed, leg.epoch] = delivery.place
+                if delivery.ended and leg.start == 0:
+                    self._server.rereading.enabled = False
                 yield delivery
                 if delivery.ended:
                     return
-                expected = delivery.place.next
+                expected = delivery.place
 
     def batch_at(self, leg: Leg, count: int | None) -> Any:
-        with serving_here(self._server):
+        start = self._starts.get((leg.seed, leg.epoch), Place())
+        with serving_here(self._server), undisturbed(self._stream):
             reader = self._server.open(leg.seed, leg.epoch)
-            reader.skip_to(leg.start)
-            if not (rows := reader.take(count or leg.layout.batch_size)):
+            try:
+                if start.digest and as_text(reader.digest_after(start.rows)) != start.digest:
+                    raise ValueError(
+                        f"batch_at: the stream gives other rows for epoch {leg.epoch} than it "
+                        f"did. {REMEDY}"
+                    )
+                reader.skip_to(leg.start)
+                rows = reader.take(count or leg.layout.batch_size)
+            finally:
+                # `datasets` keeps the epoch in memory that it shares with the workers' copies.
+                if is_stream(self._stream):
+                    self._stream.set_epoch(self._epoch)
+            if not rows:
                 raise IndexError(
                     f"batch_at: the stream has {reader.position} rows; got position {leg.start}. "
                     "Pass a position within the epoch."
@@ -131,7 +190,7 @@ class StreamFeed(Feed):
             return self._server.collate(rows, leg.seed, leg.epoch, leg.start)
 
     def save_place(self, place: Any, gather: bool) -> dict[str, Any]:
-        return {"place": json.dumps(place or None)}
+        return {"version": version_of([place]), "place": json.dumps(saved(place))}
 
     def load_place(self, state: dict[str, Any]) -> Any:
         fields = parse_places(state, "place")

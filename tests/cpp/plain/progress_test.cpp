@@ -31,13 +31,18 @@ class Driven {
   }
 
   std::optional<Spot> take(size_t pass) {
-    for (auto& [leg, step] = passes_.at(pass); leg; leg = progress_.follow(leg->epoch), step = 0) {
+    auto& [leg, step] = passes_.at(pass);
+    while (leg) {
       const Plan plan(layout_, identity_.size, leg->start);
       const bool owned = progress_.owns(leg->id);
       progress_.advance(leg->id, plan.end(step), plan.end(step) == plan.size());
       if (owned && step < plan.steps()) {
         return Spot(leg->epoch, plan.position(step++));
       }
+      const int64_t reached = step == 0 && !owned ? leg->start : plan.end(step - 1);
+      leg = progress_.follow(
+          *leg, {.epoch = leg->epoch, .position = reached, .ended = reached == plan.size()});
+      step = 0;
     }
     return std::nullopt;
   }

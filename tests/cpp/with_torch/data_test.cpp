@@ -138,7 +138,8 @@ TEST(Loader, ResumesAfterEveryBatchWithEqualBits) {
 
 TEST(Loader, ReadsNoSkippedSample) {
   const Noise dataset(500'000);
-  auto loader = shuffled(dataset);
+  auto loader =
+      prepare(dataset, Group(), {.batch_size = 4, .shuffle = true, .seed = 7, .check = false});
   State state = loader.state_dict();
   state.position = 122'500 * 4;
   loader.load_state_dict(state);

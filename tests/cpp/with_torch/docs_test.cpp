@@ -14,8 +14,16 @@ namespace {
 /// Gives each example the names that it may use without declaring them, and an empty folder.
 class Docs : public testing::Test {
  protected:
-  void SetUp() override { std::filesystem::current_path(folder_ / "."); }
-  void TearDown() override { std::filesystem::current_path(root_); }
+  void SetUp() override {
+    std::filesystem::current_path(folder_ / ".");
+    // Each example is a program of its own, whose shuffle must not be taken for another's.
+    static uint64_t examples = 0;
+    torch::manual_seed(++examples);
+  }
+  void TearDown() override {
+    std::filesystem::current_path(root_);
+    EXPECT_EQ(warnings_.text.find("samestep: "), std::string::npos) << warnings_.text;
+  }
 
   static torch::Tensor criterion(const torch::Tensor& output, const torch::Tensor& target) {
     return torch::cross_entropy_loss(output, target % 3);
@@ -26,6 +34,7 @@ class Docs : public testing::Test {
   torch::optim::SGD optimizer{model->parameters(), 0.1};
 
  private:
+  Warnings warnings_;
   Folder folder_;
   std::filesystem::path root_ = std::filesystem::current_path();
 };

@@ -31,6 +31,8 @@ class Steered {
   }
 
   void begin(size_t pass, bool steps) {
+    // A pass that is dropped after one batch counts as a peek, which the model does not know.
+    dropped_.push_back(passes_.at(pass));
     const auto over = [](auto at, auto indices_in) {
       return [=]() mutable {
         Indices found;
@@ -51,11 +53,11 @@ class Steered {
   }
 
   std::optional<Spot> take(size_t pass) {
-    const int64_t epoch = loader_.epoch();
     const Indices found = passes_.at(pass)();
     if (found.empty()) {
       return std::nullopt;
     }
+    const int64_t epoch = loader_.state_dict().epoch;
     const Indices order = rules_.shuffle ? randperm(rules_.size, 7 + epoch) : range(rules_.size);
     return Spot(epoch, std::ranges::search(order, found).begin() - order.begin());
   }
@@ -65,9 +67,11 @@ class Steered {
   OrderSampler sampler_;
   Loader<Example> loader_;
   std::array<std::function<Indices()>, 2> passes_;
+  std::vector<std::function<Indices()>> dropped_;
 };
 
 TEST(Loader, FollowsThePlainModelThroughRandomHistories) {
+  const Warnings of_empty_epochs;
   for (uint32_t seed = 0; seed < 300; ++seed) {
     ASSERT_EQ(play_history<Steered>(seed), play_history<PlainLoader>(seed)) << "seed " << seed;
   }

@@ -116,6 +116,19 @@ TEST(Checkpoint, HoldsEveryOptimizer) {
   check_resume<optim::LBFGS>(optim::LBFGSOptions(0.1).max_iter(3).line_search_fn("strong_wolfe"));
 }
 
+TEST(Checkpoint, GivesAnOptimizersStateTheStridesOfItsParameter) {
+  const Folder folder;
+  const torch::Tensor weight = torch::ones({2, 3}).t().requires_grad_();
+  torch::optim::Adam saved({weight});
+  torch::optim::Adam loaded({weight});
+  weight.sum().backward();
+  saved.step();
+  save_checkpoint(folder / "file", Group(), {{"optimizer", &saved}});
+  load_checkpoint(folder / "file", Group(), {{"optimizer", &loaded}});
+  auto& state = dynamic_cast<torch::optim::AdamParamState&>(*loaded.state().begin()->second);
+  EXPECT_EQ(state.exp_avg().strides(), weight.strides());
+}
+
 TEST(Checkpoint, HoldsPlainValues) {
   const Folder folder;
   const torch::Tensor tensor = torch::randn({3, 2}).to(torch::kBFloat16).t();

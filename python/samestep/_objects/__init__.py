@@ -1,0 +1,1 @@
+"""Looks into the caller's objects, for the generators and the state that they keep."""

@@ -1,0 +1,46 @@
+"""Notices a stream that gives each rank its own part, where only rank 0's part would be used."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from samestep._group import Group
+from samestep._nested import digest_text
+from samestep._objects.walk import attributes_of
+from samestep._streams.calls import asks_for_ranks, watched
+
+SPLIT = (
+    "samestep: the stream gives each rank other rows, but with dispatch_batches only rank 0 reads "
+    "it, so the other ranks' rows are never used. Let the stream yield all rows on every rank, or "
+    "pass check=False if rank 0's are all that you want."
+)
+
+
+def _settings(stream: Any) -> str:
+    """Returns a digest of the stream's attributes, without seeds, which split nothing."""
+    own = {
+        name: value for name, value in (attributes_of(stream) or {}).items() if "seed" not in name
+    }
+    with suppress(Exception):
+        return digest_text({key: repr(v) if type(v) is range else v for key, v in own.items()})
+    return ""
+
+
+def splits_itself(group: Group, stream: Any, first_rows: Callable[[], str]) -> bool:
+    """Tells whether the ranks' streams start with different rows. Collective.
+
+    A stream is often dispatched because only rank 0 can read it. So the others try only if there is
+    a sign of a split: rank 0's stream asks for the number of ranks, or their attributes differ.
+    `first_rows` returns a digest, or "" if there is no row.
+    """
+    settings, rows, asked = _settings(stream), "", False
+    if group.rank == 0:
+        with suppress(Exception):
+            rows, asked = watched(first_rows, asks_for_ranks)
+    signs = group.agree("prepare", {}, "", "asked" if asked else settings)
+    if len(set(signs)) == 1:
+        return False
+    if group.rank > 0:
+        with suppress(Exception):
+            rows = first_rows()
+    return len(set(group.agree("prepare", {}, "", rows)) - {""}) > 1

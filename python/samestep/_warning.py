@@ -1,0 +1,49 @@
+"""The warning that samestep gives when a program may not be reproducible."""
+
+import os
+import sys
+import warnings
+from types import FrameType
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+class ReproducibilityWarning(UserWarning):
+    """Tells that a run may differ on a rerun, after a resume or on another number of ranks.
+
+    It is given where the result may still be what the program meant, so the result is left as it
+    is. The text names what was seen, what follows from it, and the remedy. It comes once for each
+    cause and object. A program that must be reproducible can make it an error.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", samestep.ReproducibilityWarning)
+        ...     loader = samestep.prepare(DataLoader(range(8), batch_size=2, shuffle=True), seed=0)
+        ...     len(list(loader))
+        4
+    """
+
+
+def warn(text: str | None) -> None:
+    """Gives the warning, if there is a text, at the innermost line that is not samestep's own."""
+    if not text:
+        return
+    frame: FrameType = sys._getframe()
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    # Without a registry, Python does not hide the same text for another object on the same line.
+    where = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", "")
+    warnings.warn_explicit(text, ReproducibilityWarning, *where)
+
+
+class Warner:
+    """Gives an object's warnings, each cause once."""
+
+    def __init__(self) -> None:
+        self._given: set[str] = set()
+
+    def __call__(self, cause: str, text: str | None) -> None:
+        if text and cause not in self._given:
+            self._given.add(cause)
+            warn(text)

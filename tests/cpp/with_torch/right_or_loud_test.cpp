@@ -1,0 +1,208 @@
+// Datasets that samestep must make right, or warn of. docs/right-or-loud.md lists them.
+#include <random>
+
+#include "with_torch/fixtures.h"
+#include "with_torch/ranks.h"
+
+namespace samestep {
+namespace {
+
+namespace transforms = torch::data::transforms;
+
+/// The target is the index, and `data_of` gives the data.
+struct Computed : torch::data::Dataset<Computed> {
+  explicit Computed(std::function<double(int64_t)> function) : data_of(std::move(function)) {}
+
+  Example get(size_t index) override {
+    const auto number = static_cast<int64_t>(index);
+    return {torch::tensor(data_of(number)), torch::tensor(number)};
+  }
+  std::optional<size_t> size() const override { return 12; }
+
+  std::function<double(int64_t)> data_of;
+};
+
+/// The warnings of two epochs.
+std::string warnings_of(const Computed& dataset, PrepareOptions options) {
+  const Warnings warnings;
+  options.seed = 1;
+  auto loader = prepare(dataset, Group(), options);
+  EXPECT_EQ(take(loader).size() + take(loader).size(), 24);
+  return warnings.text;
+}
+
+bool is_one_warning_of(const std::string& text, std::string_view words) {
+  return std::ranges::count(text, '\n') == 1 && text.find(words) != std::string::npos;
+}
+
+// Row: C++: `torch::rand` without a generator
+TEST(Probe, NoticesTheDefaultGeneratorEvenIfTheSampleRarelyShowsIt) {
+  const Computed dataset([](int64_t) { return torch::rand({}).item<double>() < 1e-9 ? 1 : 0; });
+  for (const int64_t workers : {0, 2}) {
+    EXPECT_PRED2(is_one_warning_of, warnings_of(dataset, {.workers = workers}),
+                 "sample_generator()");
+  }
+  EXPECT_EQ(warnings_of(dataset, {.check = false}), "");
+}
+
+// Row: C++: a generator of the dataset's own
+TEST(Probe, NoticesAPrivateGenerator) {
+  const Computed dataset(
+      [own = std::mt19937(std::random_device()())](int64_t) mutable { return own(); });
+  for (const int64_t workers : {0, 2}) {
+    EXPECT_PRED2(is_one_warning_of, warnings_of(dataset, {.batch_size = 6, .workers = workers}),
+                 "two different results");
+  }
+}
+
+TEST(Probe, RaisesNoFalseAlarmAndCostsEightSamples) {
+  const Computed keyed([](int64_t) {
+    return torch::dropout(torch::rand({}, sample_generator()), 0.5, /*train=*/false).item<double>();
+  });
+  EXPECT_EQ(warnings_of(keyed, {.workers = 2}), "");
+  const Noise dataset(24);
+  auto loader = prepare(dataset, Group(), {.batch_size = 6, .workers = 2});
+  take(loader);
+  take(loader);
+  EXPECT_EQ(*dataset.reads, (2 * 24) + 8);
+}
+
+TEST(Ranks, CompareOneSample) {
+  on_ranks(2, [] {
+    const Group group = cpu_group();
+    const Warnings warnings;
+    prepare(Noise(8), group);
+    const Computed own([&](int64_t index) { return static_cast<double>(index + group.rank()); });
+    prepare(own, group, {.check = false});
+    EXPECT_EQ(warnings.text, "");
+    prepare(own, group);
+    EXPECT_PRED2(is_one_warning_of, warnings.text, "ranks got different samples");
+  });
+}
+
+TEST(Habits, TwoShufflesWithoutASeedAreLoud) {
+  torch::manual_seed(20'260'101);
+  const auto make = [] { return prepare(Noise(12), Group(), {.batch_size = 4, .shuffle = true}); };
+  const Warnings warnings;
+  auto first = make();
+  auto later = make();
+  later.set_epoch(1);
+  EXPECT_NE(take(first), take(later));
+  EXPECT_EQ(warnings.text, "");
+  auto alike = make();
+  EXPECT_EQ(take(alike), randperm(12, 20'260'101));
+  EXPECT_PRED2(is_one_warning_of, warnings.text, "no seed of its own");
+}
+
+TEST(Habits, LockstepWithAShorterLoaderIsLoud) {
+  auto small = prepare(Noise(4), Group(), {.shuffle = true, .seed = 0});
+  auto large = prepare(Noise(10), Group(), {.shuffle = true, .seed = 1});
+  const Warnings warnings;
+  Indices lengths(3);
+  for (int64_t& length : lengths) {
+    auto right = large.begin();
+    for (auto left = small.begin(); left != small.end() && right != large.end(); ++left, ++right) {
+      ++length;
+    }
+  }
+  EXPECT_EQ(lengths, (Indices{4, 4, 2}));
+  EXPECT_PRED2(is_one_warning_of, warnings.text, "lockstep");
+}
+
+TEST(Habits, EpochsWithoutABatchAreLoud) {
+  auto loader = prepare(Noise(3), Group(), {.batch_size = 4, .drop_last = true});
+  const Warnings warnings;
+  EXPECT_EQ(take(loader).size() + take(loader).size(), 0);
+  EXPECT_PRED2(is_one_warning_of, warnings.text, "drop_last leaves no batch");
+}
+
+TEST(Loader, ANestedPassLeavesAnUnshuffledOneAlone) {
+  auto loader = prepare(Noise(12), Group(), {.batch_size = 4, .workers = 1});
+  Indices seen;
+  for (auto& batch : loader) {
+    append(seen, indices_of(batch.target));
+    ASSERT_LE(seen.size(), 12);
+    EXPECT_EQ(take(loader, 1), range(4));
+    EXPECT_EQ(loader.state_dict().position, seen.size());
+    EXPECT_EQ(take(loader), range(12));
+  }
+  EXPECT_EQ(seen, range(12));
+  EXPECT_EQ(loader.epoch(), 1);
+}
+
+struct Curriculum : torch::data::Dataset<Curriculum> {
+  Example get(size_t /*index*/) override { return {torch::zeros({}), torch::tensor(epoch)}; }
+  std::optional<size_t> size() const override { return 2; }
+  void set_epoch(int64_t now) { epoch = now; }
+
+  int64_t epoch = 0;
+};
+
+TEST(Loader, TellsTheDatasetItsEpoch) {
+  for (const int64_t workers : {0, 2}) {
+    auto loader = prepare(Curriculum().map(transforms::Stack<>()), Group(), {.workers = workers});
+    for (int64_t epoch = 0; epoch < 3; ++epoch) {
+      EXPECT_EQ(loader.batch_at(7, 0).target.item<int64_t>(), 7);
+      EXPECT_EQ(take(loader), Indices(2, epoch));
+    }
+    auto resumed = prepare(Curriculum(), Group(), {.workers = workers});
+    resumed.load_state_dict(loader.state_dict());
+    EXPECT_EQ(take(resumed), Indices(2, 3));
+  }
+  auto shared = torch::data::datasets::make_shared_dataset<Curriculum>();
+  auto steered = prepare(shared, Group(), {.workers = 2});
+  shared->set_epoch(50);
+  take(steered);
+  EXPECT_EQ(take(steered), Indices(2, 50));
+}
+
+struct Pixels : torch::data::Dataset<Pixels> {
+  Example get(size_t index) override {
+    return {torch::tensor(255.0), torch::tensor(static_cast<int64_t>(index))};
+  }
+  std::optional<size_t> size() const override { return 4; }
+};
+
+struct ScaledPixels : Pixels {
+  std::vector<Example> get_batch(c10::ArrayRef<size_t> indices) override {
+    std::vector<Example> batch = Pixels::get_batch(indices);
+    for (Example& example : batch) {
+      example.data /= 255;
+    }
+    return batch;
+  }
+};
+
+/// It divides by the batch's size, so it needs the whole batch.
+struct Share : transforms::Transform<Example, Example> {
+  Example apply(Example example) override { return example; }
+  std::vector<Example> apply_batch(std::vector<Example> batch) override {
+    for (Example& example : batch) {
+      example.data /= std::ssize(batch);
+    }
+    return batch;
+  }
+};
+
+template <typename Dataset>
+double first_pixel(Dataset dataset) {
+  const Example batch = *prepare(std::move(dataset), Group(), {.batch_size = 3}).begin();
+  EXPECT_EQ(indices_of(batch.target), range(3));
+  return batch.data[0].item<double>();
+}
+
+// Row: C++: an override of `get_batch` or `apply_batch`
+TEST(Loader, CallsOverridesOfGetBatchAndApplyBatch) {
+  using torch::data::datasets::SharedBatchDataset;
+  const transforms::TensorLambda<> doubled([](const torch::Tensor& data) { return 2 * data; });
+  EXPECT_EQ(first_pixel(Pixels()), 255);
+  EXPECT_EQ(first_pixel(ScaledPixels()), 1);
+  EXPECT_EQ(first_pixel(torch::data::datasets::map(ScaledPixels(), doubled)), 2);
+  EXPECT_EQ(first_pixel(SharedBatchDataset<Pixels>(std::make_shared<ScaledPixels>())), 1);
+  EXPECT_EQ(first_pixel(Pixels().map(Share())), 85);
+  EXPECT_EQ(first_pixel(Pixels().map(doubled).map(Share()).map(doubled).map(transforms::Stack<>())),
+            340);
+}
+
+}  // namespace
+}  // namespace samestep
