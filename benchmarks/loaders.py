@@ -90,6 +90,10 @@ class _Tokens(IterableDataset[Any]):
         return ({"input_ids": torch.from_numpy(row.astype("int64"))} for row in self._tokens)
 
 
+def _stacked(rows: list[Any]) -> torch.Tensor:
+    return torch.tensor([row["input_ids"] for row in rows])
+
+
 def _checked(work: str, make: Callable[[], DataLoader[Any]], target: float | None) -> Sequence[str]:
     """Times a new loader's first epoch, with its probes and without."""
 
@@ -121,22 +125,28 @@ def _many_objects() -> Sequence[str]:
 def _checks() -> list[Any]:
     import datasets
 
+    datasets.disable_progress_bars()
     torch.set_num_threads(1)
     with TemporaryDirectory() as folder:
         file = f"{folder}/tokens.parquet"
         datasets.Dataset.from_dict(
             {"input_ids": torch.randint(50_000, (1000, 2048)).tolist()}
         ).to_parquet(file)
-        stream = datasets.load_dataset(
-            "parquet", data_files=file, split="train", streaming=True
-        ).with_format("torch")
+        stream = datasets.load_dataset("parquet", data_files=file, split="train", streaming=True)
         return [
             _checked(
                 "a first epoch of 640 samples of 1 ms",
                 partial(DataLoader, _Samples(640, 1e-3), 32),
                 None,
             ),
-            _checked("a Parquet stream of 2,048-token rows", partial(DataLoader, stream, 8), 1.05),
+            _checked(
+                "a Parquet stream of 2,048-token rows",
+                partial(DataLoader, stream.with_format("torch"), 8),
+                1.05,
+            ),
+            _checked(
+                "the same as lists", partial(DataLoader, stream, 8, collate_fn=_stacked), 1.05
+            ),
             _checked("such rows from memory", partial(DataLoader, _Tokens(), 8), 1.05),
             _many_objects(),
         ]

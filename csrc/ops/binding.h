@@ -65,6 +65,7 @@ c10::intrusive_ptr<Handle<Value>> handle(Args&&... args) {
 
 /// handle() with fixed argument types, which makes it a function that define() can take.
 template <typename Value, typename... Args>
+// NOLINTNEXTLINE(performance-unnecessary-value-param): it misses the move of a parameter pack.
 inline constexpr auto handle_of = [](Args... args) { return handle<Value>(std::move(args)...); };
 
 /// Declares the Python class of a Handle<Value>. It must be declared before any op that returns

@@ -65,6 +65,18 @@ def test_a_generator_is_noticed_at_the_first_batch(lanes, workers):
         )
 
 
+def test_the_probe_leaves_unkeyed_generators_alone():
+    class Draws(Counting):
+        def __iter__(self):
+            return (number + random.random() for number in super().__iter__())
+
+    random.seed(1)
+    with loud("read again"):
+        rows = flat(prepared(Draws(), rng=None))
+    random.seed(1)
+    assert rows == list(Draws())
+
+
 def test_a_counter_on_the_class_is_noticed_and_put_back():
     class Shared(IterableDataset):
         passes = 0

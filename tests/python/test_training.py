@@ -308,7 +308,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
 
 
-@pytest.mark.parametrize("micro_batches", [1, 2, 3, 7])
+@pytest.mark.parametrize("micro_batches", [1, 2, 3, 7, 8])
 def test_a_gradient_of_negative_zero_keeps_its_sign(micro_batches):
     model = nn.Linear(1, 1)
     step = next(iter(shuffled(7, 1).steps(micro_batches)))

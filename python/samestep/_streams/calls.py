@@ -4,7 +4,7 @@ import random
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
@@ -30,7 +30,7 @@ def watched(read: Callable[[], T], is_sign: Callable[[FrameType], bool]) -> tupl
     """Returns what `read` gives, and whether one of the Python calls on the way was a sign."""
     seen, before = False, sys.getprofile()
 
-    def watch(frame: FrameType, event: str, argument: object) -> None:
+    def watch(frame: FrameType, event: Any, argument: object) -> None:
         nonlocal seen
         seen = seen or (event == "call" and is_sign(frame))
         if before is not None:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from samestep._objects.memory import Memory
+from samestep._rng import as_in_a_worker
 from samestep._streams.calls import makes_a_generator, watched
 from samestep._streams.hugging_face import is_stream
 from samestep._streams.reader import Reader
@@ -74,7 +75,7 @@ class Rereading:
             return
         memory, made_a_generator, digest, open_reader = self._first
         if made_a_generator or memory.changed():
-            with undisturbed(self._stream):
+            with undisturbed(self._stream), as_in_a_worker():
                 # A stream that can be read only once has no row now, and says so in the next epoch.
                 self.differed = open_reader().digest_after(FIRST_ROWS) not in (0, digest)
 
