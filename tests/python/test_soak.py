@@ -97,6 +97,7 @@ def group_is_gone(process):
 
 @languages
 @pytest.mark.parametrize("fault", ["dead rank", "ctrl-c"])
+@pytest.mark.filterwarnings("ignore:.*the checkpoint's threads is 1")
 def test_a_fault_ends_every_process_and_keeps_the_checkpoint(language, fault, tmp_path):
     def as_in_a_terminal():
         signal.signal(signal.SIGINT, signal.SIG_DFL)
