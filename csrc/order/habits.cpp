@@ -84,7 +84,8 @@ std::optional<std::string> Habits::empty_epoch(int64_t size) {
       "drop_last leaves no batch: an epoch has {} positions, and one step needs {}. A loop that "
       "waits for batches never ends. Turn drop_last off, or use smaller batches or fewer ranks.",
       size, step_size_);
-  require(++empty_epochs_ < kMostEmptyEpochs, "samestep: in {} epochs, {}", empty_epochs_, problem);
+  ++empty_epochs_;
+  require(empty_epochs_ < kMostEmptyEpochs, "samestep: in {} epochs, {}", empty_epochs_, problem);
   return empty_epochs_ == 1 ? std::optional("samestep: " + problem) : std::nullopt;
 }
 
