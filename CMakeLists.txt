@@ -74,14 +74,14 @@ target_compile_options(samestep_internal INTERFACE -ffp-contract=off)
 
 # The part that needs no torch. Tests and fuzzers link it directly.
 file(GLOB samestep_plain_sources CONFIGURE_DEPENDS csrc/base/*.cpp csrc/order/*.cpp)
-foreach(_name IN ITEMS runtime/launch trace/step_diff trace/trace_diff trace/trace_file
-                       trace/trace_reader checkpoint/entry_file)
+foreach(_name IN ITEMS runtime/launch trace/run_diff trace/step_diff trace/trace_diff
+                       trace/trace_file trace/trace_reader checkpoint/entry_file)
   list(APPEND samestep_plain_sources "${PROJECT_SOURCE_DIR}/csrc/${_name}.cpp")
 endforeach()
 add_library(samestep_plain OBJECT ${samestep_plain_sources})
 target_link_libraries(samestep_plain PUBLIC samestep_internal)
 set_source_files_properties(csrc/base/hash.cpp csrc/order/permutation.cpp csrc/order/torch_order.cpp
-                            csrc/reduce/tree_sum.cpp PROPERTIES COMPILE_OPTIONS -O3)
+                            csrc/reduce/tree_sum.cpp csrc/reduce/clip.cpp PROPERTIES COMPILE_OPTIONS -O3)
 set_source_files_properties(csrc/trace/trace_file.cpp PROPERTIES
                             COMPILE_DEFINITIONS SAMESTEP_VERSION="${PROJECT_VERSION}")
 

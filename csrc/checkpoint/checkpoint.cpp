@@ -2,6 +2,7 @@
 // the plan_ functions check every object against the file, and each returns a function that
 // restores its object. Those are called only once all ranks have passed all checks, so a checkpoint
 // that does not fit changes nothing.
+#include <ATen/MemoryOverlap.h>
 #include <torch/nn/module.h>
 
 #include "base/error.h"
@@ -50,7 +51,7 @@ void add_object(Entries& entries, const std::string& name, const Stateful& objec
     entries.texts[entry] = Record().add("libtorch_optimizer", 1).json();
   } else {
     const LoaderBase& loader = *std::get<LoaderBase*>(object);
-    note_loader(entries, name, loader.core().rules);
+    note_loader(entries, name, loader.core().rules, loader.core().progress->unkeyed_draws());
     entries.texts[entry] =
         loader_text(loader.state_dict().to_json(), loader.core().progress->global_batch());
   }
@@ -69,20 +70,39 @@ Forms forms_of(const std::map<std::string, at::Tensor>& tensors, const std::stri
   return forms;
 }
 
+bool is_expanded(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided && at::has_internal_overlap(tensor) == at::MemOverlap::Yes;
+}
+
 /// Checks that the module has the saved tensors, and returns the function that copies them in.
 /// `entries` must outlive that function.
 std::function<void()> plan_module(const Entries& entries, const std::string& name,
                                   const torch::nn::Module& module) {
   const std::string prefix = object_entry(entries, name) + "/";
   const std::map<std::string, at::Tensor> own = tensors_of(module, prefix);
-  check_module(name, forms_of(entries.tensors, prefix), forms_of(own, prefix));
+  Forms forms = forms_of(own, prefix);
+  if (takes_buffer_shapes(entries)) {
+    const auto buffers = module.named_buffers();
+    for (auto& [part, form] : forms) {
+      form = buffers.contains(part) ? "" : form;
+    }
+  }
+  check_module(name, forms_of(entries.tensors, prefix), forms);
+  // An expanded buffer cannot be written to, because its elements share memory. So it must already
+  // have the saved contents.
+  for (const auto& [entry, tensor] : own) {
+    require(
+        !is_expanded(tensor) || digest(tensor) == digest(entries.read(entry)),
+        "load_checkpoint: {}.{} is an expanded tensor, which cannot take the other values that the "
+        "checkpoint has. Make it contiguous.",
+        name, entry.substr(prefix.size()));
+  }
   return [own, &entries] {
-    for (const auto& [name, tensor] : own) {
-      // An expanded buffer cannot be written to, because its elements share memory. So a tensor
-      // that may be one is skipped if it already has the saved contents.
-      if (tensor.is_non_overlapping_and_dense() ||
-          digest(tensor) != digest(entries.tensors.at(name))) {
-        tensor.copy_(entries.tensors.at(name));
+    for (const auto& [entry, tensor] : own) {
+      if (describe(tensor) != describe(entries.tensors.at(entry))) {
+        tensor.set_data(entries.read(entry).to(tensor.device()));
+      } else if (!is_expanded(tensor)) {
+        entries.read_into(entry, tensor);
       }
     }
   };
@@ -100,7 +120,7 @@ std::function<void()> plan_loader(Entries& entries, const std::string& name, Loa
   const Record record = Record::parse(json);
   const State state = State::from_json(record.get("loader"));
   core.progress->check(state, identity_of(core.info()));
-  note_loader(entries, name, core.rules);
+  note_loader(entries, name, core.rules, /*unkeyed_draws=*/false);
   return [state, size = record.integer("global_batch"), &core] {
     core.progress->load(state, size);
     core.workers.set_epoch(core.progress->next().epoch);

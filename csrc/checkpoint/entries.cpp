@@ -6,18 +6,18 @@
 
 #include "base/error.h"
 #include "base/memory.h"
-#include "checkpoint/entry_file.h"
 #include "distributed/agreement.h"
+#include "reduce/model_state.h"
 #include "runtime/tensor_digest.h"
 #include "runtime/unobserved.h"
 
 namespace samestep {
 namespace {
 
-/// Allocates the tensor that an entry is read into. The head comes from a file whose checksum has
-/// not been verified yet, so the shape must be shown to match the byte count. Otherwise a damaged
-/// file could cause a huge allocation, or a write past the tensor's end.
-at::Tensor room_for_tensor(const EntryHead& head) {
+/// Makes a meta tensor of the entry's dtype and shape. The head comes from a file whose checksum
+/// has not been verified yet, so the shape must be shown to match the byte count. Otherwise a
+/// damaged file could cause a huge allocation, or a write past the tensor's end.
+at::Tensor form_of_entry(const EntryHead& head) {
   static const auto dtypes = [] {
     std::map<std::string, at::ScalarType> known;
     for (int i = 0; i < static_cast<int>(at::ScalarType::Undefined); ++i) {
@@ -38,7 +38,7 @@ at::Tensor room_for_tensor(const EntryHead& head) {
   const bool empty = std::ranges::count(head.shape, 0) > 0;
   require(fits && std::cmp_equal(empty ? 0 : span, head.bytes),
           "a tensor's shape does not fit its bytes");
-  return at::empty(head.shape, dtype->second);
+  return at::empty(head.shape, at::dtype(dtype->second).device(at::kMeta));
 }
 
 /// Writes the file. Tensors are copied to the CPU one at a time, so that a model on a GPU never
@@ -48,7 +48,14 @@ void write_entries(const std::filesystem::path& path, const Entries& entries) {
   const auto add_text = [&](const std::string& name, const std::string& json) {
     writer.add({.name = name, .type = "json", .shape = {}, .bytes = json.size()}, json.data());
   };
-  add_text("run", entries.settings.json());
+  Record run = entries.settings;
+  for (const Record::Field& fact : entries.facts.fields()) {
+    run.add(fact.name, fact.value);
+  }
+  if (buffers_have_varied()) {
+    run.add(kVaryingBuffers, "yes");
+  }
+  add_text("run", run.json());
   for (const auto& [name, json] : entries.texts) {
     add_text(name, json);
   }
@@ -69,6 +76,27 @@ void write_entries(const std::filesystem::path& path, const Entries& entries) {
 
 }  // namespace
 
+at::Tensor Entries::read(const std::string& name) const {
+  const Unobserved unobserved;
+  const at::Tensor& form = tensors.at(name);
+  require_memory("load_checkpoint", static_cast<int64_t>(form.nbytes()), 1,
+                 "Load it on a larger machine.");
+  at::Tensor tensor = at::empty(form.sizes(), form.options().device(at::kCPU));
+  file->read(name, tensor.data_ptr());
+  return tensor;
+}
+
+void Entries::read_into(const std::string& name, const at::Tensor& target) const {
+  const Unobserved unobserved;
+  if (is_dense(target) && target.is_cpu() && target.is_contiguous() && !target.is_conj() &&
+      !target.is_neg() && describe(target) == describe(tensors.at(name))) {
+    file->read(name, target.data_ptr());
+    target.unsafeGetTensorImpl()->bump_version();
+  } else {
+    target.copy_(read(name));
+  }
+}
+
 void write_together(const Group& group, const std::filesystem::path& path,
                     const std::function<Entries()>& collect) {
   const Unobserved unobserved;
@@ -85,22 +113,21 @@ void write_together(const Group& group, const std::filesystem::path& path,
 Entries read_together(const Group& group, const std::filesystem::path& path) {
   const Unobserved unobserved;
   Entries entries;
-  uint64_t checksum = 0;
   together(group, "load_checkpoint", [&] {
-    // An error is ignored here, because read_entries() reports an unreadable file with its remedy.
-    std::error_code unreadable;
-    const auto bytes = static_cast<int64_t>(std::filesystem::file_size(path, unreadable));
-    require_memory("load_checkpoint", unreadable ? 0 : bytes, 1, "Load it on a larger machine.");
-    checksum = read_entries(path, [&](const EntryHead& head) -> void* {
+    entries.file = std::make_shared<EntryFile>(path, [&](const EntryHead& head) -> void* {
       if (head.type == "json") {
+        require_memory("load_checkpoint", static_cast<int64_t>(head.bytes), 1,
+                       "Load it on a larger machine.");
         return (entries.texts[head.name] = std::string(head.bytes, '\0')).data();
       }
-      return (entries.tensors[head.name] = room_for_tensor(head)).data_ptr();
+      entries.tensors[head.name] = form_of_entry(head);
+      return nullptr;
     });
   });
   // One path can name different files on different machines, and the ranks would then resume
   // from different checkpoints.
-  agree(group, "load_checkpoint", Record().add("the file's checksum", hex(checksum)),
+  agree(group, "load_checkpoint",
+        Record().add("the file's checksum", hex(entries.file->checksum())),
         "Load one file, from a folder that all ranks share.");
   return entries;
 }

@@ -6,18 +6,32 @@
 #include <functional>
 #include <map>
 
+#include "checkpoint/entry_file.h"
 #include "distributed/collectives.h"
 #include "runtime/settings.h"
 
 namespace samestep {
 
+/// The field of the entry "run" that records buffers_have_varied().
+inline constexpr const char* kVaryingBuffers = "varying_buffers";
+
 /// A checkpoint's JSON texts and tensors, by name. docs/formats.md gives the names.
 struct Entries {
   std::map<std::string, std::string> texts;
+  /// In entries that were read, these are meta tensors, which have only a dtype and a shape. The
+  /// contents stay in `file` until they are asked for, so a load needs no room for a second model.
   std::map<std::string, at::Tensor> tensors;
+  std::shared_ptr<EntryFile> file = nullptr;
   /// The settings of this run on which the bits depend. A save writes them as the entry "run", and
   /// a load compares them with that entry.
   Record settings = platform();
+  /// What the entry "run" also records about this run, and a load does not compare.
+  Record facts = {};
+
+  /// Reads a tensor from the file, onto the CPU.
+  at::Tensor read(const std::string& name) const;
+  /// Reads a tensor into `target`, which has its shape, and converts it as copy_() does.
+  void read_into(const std::string& name, const at::Tensor& target) const;
 };
 
 /// Collective. Rank 0 alone calls `collect` and writes the entries that it returns. If that fails,
@@ -25,7 +39,7 @@ struct Entries {
 void write_together(const Group& group, const std::filesystem::path& path,
                     const std::function<Entries()>& collect);
 
-/// Collective. Every rank reads the file, and gets its tensors on the CPU. All ranks throw if one
+/// Collective. Every rank verifies the file, and reads its texts. All ranks throw if one
 /// of them cannot read it, or if they see different files.
 Entries read_together(const Group& group, const std::filesystem::path& path);
 

@@ -10,6 +10,7 @@
 #include <cstring>
 #include <fstream>
 #include <set>
+#include <tuple>
 
 namespace samestep {
 namespace {
@@ -26,10 +27,10 @@ constexpr uint64_t kMaxDimensions = 64;
 }
 
 /// Reads a file from start to end, and keeps a checksum of what it has read. Reading past the end
-/// throws std::invalid_argument with a reason, which read_entries() turns into a whole message.
+/// throws std::invalid_argument with a reason, which EntryFile turns into a whole message.
 class Reader {
  public:
-  explicit Reader(const std::filesystem::path& path) {
+  Reader(std::ifstream& in, const std::filesystem::path& path) : in_(in) {
     std::error_code error;
     // Check that the path is a regular file before opening it, because opening a pipe would block.
     // file_size() reports an error for anything else.
@@ -54,6 +55,18 @@ class Reader {
     left_ -= size;
   }
 
+  /// Passes over `size` bytes, which still count for the checksum, and returns where they are.
+  EntryPlace skip(uint64_t size) {
+    EntryPlace place{
+        .offset = static_cast<uint64_t>(in_.tellg()), .bytes = size, .before = checksum_};
+    std::string room(std::min<uint64_t>(size, 1 << 20), '\0');
+    for (uint64_t done = 0; done < size; done += room.size()) {
+      read(room.data(), std::min<uint64_t>(room.size(), size - done));
+    }
+    place.after = checksum();
+    return place;
+  }
+
   uint64_t number() {
     uint64_t value = 0;
     read(&value, sizeof value);
@@ -75,13 +88,14 @@ class Reader {
   }
 
  private:
-  std::ifstream in_;
+  std::ifstream& in_;
   uint64_t left_ = 0;
   Hasher checksum_;
 };
 
 /// Reads everything after the version, verifies the checksum, and returns it.
-uint64_t read_body(Reader& in, const std::function<void*(const EntryHead&)>& room_for) {
+uint64_t read_body(Reader& in, const std::function<void*(const EntryHead&)>& room_for,
+                   std::map<std::string, EntryPlace>& places) {
   std::set<std::string> names;
   for (uint64_t count = in.length(); count > 0; --count) {
     EntryHead head;
@@ -93,7 +107,11 @@ uint64_t read_body(Reader& in, const std::function<void*(const EntryHead&)>& roo
     head.shape.resize(dimensions);
     in.read(head.shape.data(), dimensions * sizeof(int64_t));
     head.bytes = in.length();
-    in.read(room_for(head), head.bytes);
+    if (void* const room = room_for(head)) {
+      in.read(room, head.bytes);
+    } else {
+      places[head.name] = in.skip(head.bytes);
+    }
   }
   const uint64_t checksum = in.checksum();
   require(in.number() == checksum, "its checksum is wrong");
@@ -101,10 +119,28 @@ uint64_t read_body(Reader& in, const std::function<void*(const EntryHead&)>& roo
   return checksum;
 }
 
+/// Follows symbolic links to the file that `path` stands for, which need not exist yet. Renaming
+/// onto a link would replace the link, and leave its target as it was.
+std::filesystem::path final_target(std::filesystem::path path) {
+  constexpr int kMostLinks = 40;
+  std::error_code no_link;
+  for (int links = 0; links <= kMostLinks; ++links) {
+    const std::filesystem::path target = std::filesystem::read_symlink(path, no_link);
+    if (no_link) {
+      return path;
+    }
+    path = path.parent_path() / target;
+  }
+  throw FileError(
+      text("save_checkpoint: cannot write {}: its symbolic links form a loop. Remove one.",
+           path.string()),
+      ELOOP);
+}
+
 }  // namespace
 
 EntryWriter::EntryWriter(std::filesystem::path path, uint64_t entries)
-    : path_(std::move(path)), partial_(path_.string() + ".partial") {
+    : path_(final_target(std::move(path))), partial_(path_.string() + ".partial") {
   put(kMagic.data(), kMagic.size());
   put(kVersion);
   put(entries);
@@ -142,6 +178,17 @@ void EntryWriter::lock_partial() {
   }
   owns_partial_ = true;
   check(ftruncate(descriptor_, 0) == 0);
+  // Do this before writing, so that private contents are never open to others. The owner may still
+  // write, or the file that a killed save leaves would stop the next one.
+  inherit_mode();
+}
+
+void EntryWriter::inherit_mode() const {
+  // Failures are ignored: not every file system has modes, nor may everyone choose every group.
+  if (struct stat old{}; stat(path_.c_str(), &old) == 0 && S_ISREG(old.st_mode)) {
+    std::ignore = fchown(descriptor_, static_cast<uid_t>(-1), old.st_gid);
+    fchmod(descriptor_, (old.st_mode & 07777) | S_IWUSR);
+  }
 }
 
 void EntryWriter::add(const EntryHead& head, const void* data) {
@@ -162,8 +209,13 @@ void EntryWriter::commit() {
   put(checksum_.value());
   write_out(buffer_.data(), buffer_.size());
   check(fsync(descriptor_) == 0);
+  struct stat old{};
+  const bool replaces = stat(path_.c_str(), &old) == 0 && S_ISREG(old.st_mode);
   check(rename(partial_.c_str(), path_.c_str()) == 0);
   owns_partial_ = false;
+  if (replaces) {
+    fchmod(descriptor_, old.st_mode & 07777);
+  }
   // Sync the folder too, so that the rename survives a power cut. A failure is ignored, because not
   // every file system can do this and the checkpoint has already been replaced.
   const std::filesystem::path parent = path_.has_parent_path() ? path_.parent_path() : ".";
@@ -207,9 +259,10 @@ void EntryWriter::check(bool succeeded) const {
   }
 }
 
-uint64_t read_entries(const std::filesystem::path& path,
-                      const std::function<void*(const EntryHead&)>& room_for) {
-  Reader in(path);
+EntryFile::EntryFile(const std::filesystem::path& path,
+                     const std::function<void*(const EntryHead&)>& room_for)
+    : path_(path) {
+  Reader in(in_, path);
   // A file that ends within the magic bytes passes this check, and is reported below as cut off.
   const std::string start = in.string(std::min<uint64_t>(in.left(), kMagic.size()));
   require(kMagic.starts_with(start),
@@ -220,7 +273,8 @@ uint64_t read_entries(const std::filesystem::path& path,
   try {
     version = in.number();
     if (version == kVersion) {
-      return read_body(in, room_for);
+      checksum_ = read_body(in, room_for, places_);
+      return;
     }
   } catch (const std::invalid_argument& reason) {
     fail("load_checkpoint: {} is damaged: {}. Load another copy, or an earlier checkpoint.",
@@ -230,6 +284,21 @@ uint64_t read_entries(const std::filesystem::path& path,
       "load_checkpoint: {} has version {}, and this samestep reads version {}. Upgrade samestep, "
       "unless the file is damaged.",
       path.string(), version, kVersion);
+}
+
+void EntryFile::read(const std::string& name, void* out) {
+  const EntryPlace& place = places_.at(name);
+  in_.seekg(static_cast<std::streamoff>(place.offset));
+  in_.read(static_cast<char*>(out), static_cast<std::streamsize>(place.bytes));
+  Hasher checksum = place.before;
+  checksum.update(out, place.bytes);
+  if (!in_ || checksum.value() != place.after) {
+    throw FileError(
+        text("load_checkpoint: {} was overwritten, or became unreadable, while it was being "
+             "loaded. The objects may be partly loaded, so load again before you use them.",
+             path_.string()),
+        EIO);
+  }
 }
 
 }  // namespace samestep

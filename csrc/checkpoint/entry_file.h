@@ -3,7 +3,9 @@
 #pragma once
 
 #include <filesystem>
+#include <fstream>
 #include <functional>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -22,8 +24,19 @@ struct EntryHead {
   uint64_t bytes = 0;
 };
 
+/// Where an entry's bytes lie in the file, and what they were when the file was verified.
+struct EntryPlace {
+  uint64_t offset = 0;
+  uint64_t bytes = 0;
+  /// The file's checksum up to the entry's bytes, and its value after them.
+  Hasher before;
+  uint64_t after = 0;
+};
+
 /// Writes an entry file to `path` + ".partial", and renames that to `path` in commit(). So `path`
-/// never holds half a file. Any call that the operating system refuses throws FileError.
+/// never holds half a file. If `path` is a symbolic link, all that happens at its target, and a
+/// file that is replaced passes on its mode. Any call that the operating system refuses throws
+/// FileError.
 class EntryWriter : NotCopyable {
  public:
   /// Begins a file. The caller must then call add() exactly `entries` times.
@@ -40,6 +53,10 @@ class EntryWriter : NotCopyable {
   void commit();
 
  private:
+  /// Gives the partial file the group and the mode of the file at `path_`, and lets its owner
+  /// write.
+  void inherit_mode() const;
+
   /// Opens, locks and empties the partial file. Throws FileError if another process is writing it.
   void lock_partial();
 
@@ -61,14 +78,30 @@ class EntryWriter : NotCopyable {
   Hasher checksum_;
 };
 
-/// Reads each entry into the memory that `room_for` returns for its head, and returns the file's
-/// checksum. No head claims more bytes than the file has left, but nothing else in it has been
-/// verified when `room_for` sees it.
-///
-/// Throws FileError if the file cannot be opened, and std::invalid_argument if it is damaged, is no
-/// checkpoint or has another version. `room_for` may throw std::invalid_argument with just a
-/// reason, which becomes part of the message about a damaged file.
-uint64_t read_entries(const std::filesystem::path& path,
-                      const std::function<void*(const EntryHead&)>& room_for);
+/// An entry file that has been verified, and stays open so that its entries can be read one at a
+/// time. A save to the same path does not disturb it, since that makes a new file.
+class EntryFile {
+ public:
+  /// Reads the whole file once. Each entry goes into the memory that `room_for` returns for its
+  /// head or, if that is null, is left for read(). No head claims more bytes than the file has
+  /// left, but nothing else in it has been verified when `room_for` sees it.
+  ///
+  /// Throws FileError if the file cannot be opened, and std::invalid_argument if it is damaged, is
+  /// no checkpoint or has another version. `room_for` may throw std::invalid_argument with just a
+  /// reason, which becomes part of the message about a damaged file.
+  EntryFile(const std::filesystem::path& path,
+            const std::function<void*(const EntryHead&)>& room_for);
+
+  uint64_t checksum() const { return checksum_; }
+
+  /// Reads the bytes of an entry that was left. Throws FileError if they are no longer the same.
+  void read(const std::string& name, void* out);
+
+ private:
+  std::filesystem::path path_;
+  std::ifstream in_;
+  std::map<std::string, EntryPlace> places_;
+  uint64_t checksum_ = 0;
+};
 
 }  // namespace samestep

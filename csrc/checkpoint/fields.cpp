@@ -24,7 +24,7 @@ std::optional<Value> decode(const std::string& json, const Entries& entries) try
   }
   if (const auto tensor = entries.tensors.find(record.get("tensor"));
       tensor != entries.tensors.end()) {
-    return tensor->second;
+    return entries.read(tensor->first);
   }
   const std::string& digits = record.get("float");
   double real = 0;
@@ -56,8 +56,8 @@ void put_value(Entries& entries, const std::string& name, const Value& value) {
 }
 
 Value get_value(const Entries& entries, const std::string& name) {
-  if (const auto tensor = entries.tensors.find(name); tensor != entries.tensors.end()) {
-    return tensor->second;
+  if (entries.tensors.contains(name)) {
+    return entries.read(name);
   }
   const auto json = entries.texts.find(name);
   require(json != entries.texts.end(),
@@ -82,6 +82,12 @@ void Fields::operator()(const std::string& name, at::Tensor& tensor) {
   if (!defined) {
     return;
   }
+  if (trial_) {
+    const auto form = entries_.tensors.find(prefix_ + name);
+    check(form != entries_.tensors.end(), name, "is missing, or is no tensor");
+    tensor = form->second;
+    return;
+  }
   // The file holds only dense tensors, so a sparse one is stored dense and converted back.
   at::Tensor dense = saving_ && sparse ? tensor.to_dense() : tensor;
   // Name the template explicitly, because overload resolution would choose this function again.
@@ -101,7 +107,8 @@ void Fields::like_parameter(const std::string& name, at::Tensor& tensor) {
   // The file stores tensors in row-major layout, but the optimizer made this one with its
   // parameter's strides. Restore those, because strides decide which kernels run, and so can
   // change the bits.
-  if (!tensor.is_sparse() && parameter_.is_non_overlapping_and_dense()) {
+  if (!trial_ && !tensor.is_sparse() && parameter_.is_non_overlapping_and_dense() &&
+      tensor.strides() != parameter_.strides()) {
     tensor = tensor.new_empty_strided(parameter_.sizes(), parameter_.strides()).copy_(tensor);
   }
 }

@@ -28,7 +28,18 @@ class Fields {
   bool saving() const { return saving_; }
 
   /// Returns the fields one level down, whose entries start with `name` and a '/'.
-  Fields under(const std::string& name) const { return {entries_, prefix_ + name + "/", saving_}; }
+  Fields under(const std::string& name) const {
+    Fields below = *this;
+    below.prefix_ += name + "/";
+    return below;
+  }
+
+  /// Returns fields that check all that a load does, but give meta tensors and read no contents.
+  Fields trial() const {
+    Fields same = *this;
+    same.trial_ = true;
+    return same;
+  }
 
   /// Names the parameter that the tensors among these fields belong to. Loaded tensors go to its
   /// device, so this must be called before any is loaded.
@@ -103,12 +114,13 @@ class Fields {
   Entries& entries_;
   std::string prefix_;
   bool saving_;
+  bool trial_ = false;
   at::Tensor parameter_;
 };
 
 /// When saving, stores the optimizer's options and its data for each parameter. When loading, only
-/// reads and checks them, and returns the function that writes them into the optimizer. Throws
+/// checks them, and returns the function that reads them into the optimizer. Throws
 /// std::invalid_argument if they do not fit, or if the optimizer is not one of LibTorch's own.
-std::function<void()> transfer_optimizer(Fields fields, torch::optim::Optimizer& optimizer);
+std::function<void()> transfer_optimizer(const Fields& fields, torch::optim::Optimizer& optimizer);
 
 }  // namespace samestep

@@ -25,14 +25,20 @@ using Forms = std::vector<std::tuple<std::string, std::string>>;
 void check_module(const std::string& name, const Forms& saved, const Forms& own);
 
 /// Adds the batch size of the loader `name` to this run's settings, so that a save records it and a
-/// load compares it.
-void note_loader(Entries& entries, const std::string& name, const ShardRules& rules);
+/// load compares it. `unkeyed_draws` is that of its Progress.
+void note_loader(Entries& entries, const std::string& name, const ShardRules& rules,
+                 bool unkeyed_draws);
+
+/// Whether the saved run's forward passes made or resized buffers, so that a model that has just
+/// been built must take its buffers' shapes from the checkpoint. Later checkpoints then say so too.
+bool takes_buffer_shapes(const Entries& entries);
 
 /// Returns the text of a loader's entry, from its state as JSON and its global batch.
 std::string loader_text(const std::string& state, int64_t global_batch);
 
 /// Returns a warning for each of this run's settings that the checkpoint records differently. A
-/// setting that the checkpoint does not record gives none.
+/// setting that the checkpoint does not record gives none. It also warns of a loader whose run made
+/// draws that a resume does not repeat.
 std::vector<std::string> changed_settings(const Entries& entries);
 
 }  // namespace samestep

@@ -139,9 +139,8 @@ std::function<void()> transfer(Fields& fields, optim::Optimizer& optimizer,
   };
 }
 
-}  // namespace
-
-std::function<void()> transfer_optimizer(Fields fields, optim::Optimizer& optimizer) {
+/// transfer() for the optimizer's own type.
+std::function<void()> transfer_any(Fields fields, optim::Optimizer& optimizer) {
   // Compare the exact type instead of using dynamic_cast. A subclass may have fields of its own,
   // which the checkpoint would silently lose.
   const std::type_info& type = typeid(optimizer);
@@ -165,6 +164,17 @@ std::function<void()> transfer_optimizer(Fields fields, optim::Optimizer& optimi
           "Pass its tensors as named values.",
           c10::demangle(type.name()));
   return transfer<optim::LBFGSOptions, optim::LBFGSParamState>(fields, optimizer, "LBFGS");
+}
+
+}  // namespace
+
+std::function<void()> transfer_optimizer(const Fields& fields, optim::Optimizer& optimizer) {
+  transfer_any(fields.saving() ? fields : fields.trial(), optimizer);
+  return [fields, &optimizer] {
+    // The old state goes before the new one is read, so that memory never holds both.
+    optimizer.state().clear();
+    transfer_any(fields, optimizer)();
+  };
 }
 
 }  // namespace samestep

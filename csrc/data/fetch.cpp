@@ -79,11 +79,15 @@ class KeyedRequest final : public detail::Request {
 
 }  // namespace
 
-detail::AnyBatch fetch_keyed(detail::Source& source, const Job& job) {
+detail::AnyBatch fetch_keyed(detail::Source& source, const Job& job, bool* has_gaps) {
   const OneThread one_thread;
   KeyedRequest request(job);
   try {
-    return source.fetch(request);
+    detail::AnyBatch batch = source.fetch(request);
+    if (has_gaps != nullptr) {
+      *has_gaps = request.has_gaps;
+    }
+    return batch;
   } catch (const std::exception& error) {
     std::throw_with_nested(request.error(error_text(error)));
   } catch (...) {

@@ -19,7 +19,8 @@ struct Job {
 
 /// Fetches the job's batch on the calling thread, with sample_generator() following the keys. It
 /// uses one intra-op thread, because the thread count changes the bits of CPU kernels. Whatever the
-/// dataset throws is nested in a DatasetError.
-detail::AnyBatch fetch_keyed(detail::Source& source, const Job& job);
+/// dataset throws is nested in a DatasetError. If given, `has_gaps` tells whether a sample was
+/// empty.
+detail::AnyBatch fetch_keyed(detail::Source& source, const Job& job, bool* has_gaps = nullptr);
 
 }  // namespace samestep

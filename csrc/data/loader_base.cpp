@@ -31,6 +31,7 @@ void LoaderBase::set_epoch(int64_t epoch) {
 }
 
 State LoaderBase::state_dict() const {
+  warn_of(core_->progress->half_step());
   return core_->progress->state(identity_of(core_->info()));
 }
 

@@ -4,6 +4,7 @@
 #include "base/lifetime.h"
 #include "data/loader_core.h"
 #include "order/key.h"
+#include "runtime/generators.h"
 #include "runtime/tensor_digest.h"
 #include "trace/recorder.h"
 
@@ -56,7 +57,9 @@ class PrefetchingPass final : public detail::Pass, NotCopyable {
                                  .position = plan_.position(next_),
                                  .slots = layout.slots,
                                  .ranks = layout.ranks,
-                                 .rank = layout.rank},
+                                 .rank = layout.rank,
+                                 .seed = leg_.seed,
+                                 .loader = core_},
                                 {}};
     Handed handed{.epoch = leg_.epoch, .position = step.position, .even = steps_ || plan_.even()};
     try {
@@ -72,7 +75,8 @@ class PrefetchingPass final : public detail::Pass, NotCopyable {
             {.slot = part.slot,
              .position = part.position,
              .samples = samples,
-             .key = make_key(Purpose::Step, leg_.seed, leg_.epoch, part.position)});
+             .key = make_key(Purpose::Step, leg_.seed, leg_.epoch, part.position),
+             .has_gaps = ticket->has_gaps});
         handed.samples += samples;
         // In an order of batches, `real` and `count` count batches and not samples. A batch there
         // is either all padding or has none.
@@ -96,6 +100,11 @@ class PrefetchingPass final : public detail::Pass, NotCopyable {
       tickets_.clear();
       submitted_ = next_;
       throw;
+    }
+    if (steps_ && handed_ == 0) {
+      core_->progress->note_generators({.epoch = step.epoch, .position = step.position},
+                                       seed_and_digest(core_->group.device(), 0),
+                                       /*handing_out=*/true);
     }
     advance(plan_.end(next_++));
     if (++handed_ <= 2 || next_ == length_) {

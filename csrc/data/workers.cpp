@@ -65,7 +65,7 @@ void Workers::serve(Ticket& ticket, detail::Source* own) {
     in_turn.lock();
     own = source_.get();
   }
-  ticket.batch = fetch_keyed(*own, ticket.job);
+  ticket.batch = fetch_keyed(*own, ticket.job, &ticket.has_gaps);
   ticket.warning = ticket.probes ? probe(*own, ticket.job) : std::nullopt;
 }
 

@@ -22,6 +22,8 @@ class Workers {
     /// Whether the job is also probed, and what that found.
     bool probes = false;
     std::optional<std::string> warning = std::nullopt;
+    /// See MicroBatch::has_gaps.
+    bool has_gaps = false;
     bool ready = false;
     detail::AnyBatch batch = nullptr;
     std::exception_ptr error = nullptr;

@@ -17,7 +17,7 @@ namespace samestep {
 namespace {
 
 /// Tags the library's sends and receives, so that they are not matched with the caller's own on the
-/// same process group.
+/// same process group. A channel's number is added to it.
 constexpr int kTag = 0x5A3E;
 
 /// A backend, and the device that a tensor must be on to travel through it.
@@ -38,10 +38,10 @@ Route route(const Group& group, at::Device device) {
   return {.backend = *group.backends().gpu, .device = at::kCUDA};
 }
 
-/// Calls `collective` unseen by traces, and turns a failure into an error that says what to do.
+/// Calls `collective`, and turns a failure into an error that says what to do. Callers allocate
+/// outside of it, or a rank that runs out of memory would blame its peers.
 template <typename Collective>
 void communicate(const Group& group, const Collective& collective) {
-  const Unobserved unobserved;
   try {
     collective();
   } catch (const std::exception& error) {
@@ -61,14 +61,17 @@ void broadcast_bucket(const Group& group, const std::vector<at::Tensor>& tensors
   for (const at::Tensor& tensor : tensors) {
     pieces.push_back(bytes_of(tensor).to(way.device));
   }
-  std::vector<at::Tensor> flat{at::cat(pieces)};
-  way.backend.broadcast(flat, {.rootRank = root})->wait();
+  std::vector<at::Tensor> flat{pieces.size() == 1 ? pieces[0] : at::cat(pieces)};
+  communicate(group, [&] { way.backend.broadcast(flat, {.rootRank = root})->wait(); });
   int64_t offset = 0;
   for (size_t i = 0; group.rank() != root && i < tensors.size(); ++i) {
-    // Copy the piece, because bytes must be aligned before they can be viewed as a wider dtype.
-    const at::Tensor piece = flat[0].narrow(0, offset, pieces[i].numel()).clone();
-    tensors[i].copy_(piece.view(tensors[i].scalar_type()).view(tensors[i].sizes()));
-    offset += piece.numel();
+    // A lone tensor whose bytes needed no copy has received them in place.
+    if (flat[0].const_data_ptr() != tensors[i].const_data_ptr()) {
+      // Copy the piece, because bytes must be aligned before they can be viewed as a wider dtype.
+      const at::Tensor piece = flat[0].narrow(0, offset, pieces[i].numel()).clone();
+      tensors[i].copy_(piece.view(tensors[i].scalar_type()).view(tensors[i].sizes()));
+    }
+    offset += pieces[i].numel();
   }
 }
 
@@ -95,52 +98,61 @@ Group group_named(const std::string& name) {
   return Group(std::move(backends));
 }
 
+TensorForm form_of(const at::Tensor& tensor) {
+  TensorForm form = tensor.sizes().vec();
+  form.insert(form.end(), {static_cast<int64_t>(tensor.scalar_type()), tensor.is_cpu() ? 1 : 0});
+  return form;
+}
+
+at::Tensor empty_of_form(const TensorForm& form, at::Device device) {
+  const auto dtype = static_cast<at::ScalarType>(form.at(form.size() - 2));
+  return at::empty(at::IntArrayRef(form).slice(0, form.size() - 2),
+                   at::dtype(dtype).device(form.back() == 1 ? at::kCPU : device));
+}
+
 void broadcast_all(const Group& group, const std::vector<at::Tensor>& tensors, int64_t root) {
-  constexpr size_t kBucketBytes = size_t{64} << 20;
+  constexpr size_t kBucketBytes = size_t{4} << 20;
   if (group.size() == 1) {
     return;
   }
-  communicate(group, [&] {
-    // Tensors are joined into buckets. One collective for each tensor would be slow, and one for
-    // all of them would need a second copy of the whole model.
-    std::vector<at::Tensor> bucket;
-    size_t bytes = 0;
-    for (const at::Tensor& tensor : tensors) {
-      if (tensor.numel() > 0) {
-        bucket.push_back(tensor);
-        bytes += tensor.nbytes();
-      }
-      if (bytes >= kBucketBytes || (bytes > 0 && &tensor == &tensors.back())) {
-        broadcast_bucket(group, std::exchange(bucket, {}), root);
-        bytes = 0;
-      }
+  const Unobserved unobserved;
+  // Small tensors are joined into buckets, because one collective for each would be slow. Large
+  // ones travel alone, which needs no second copy of them.
+  std::vector<at::Tensor> bucket;
+  size_t bytes = 0;
+  for (const at::Tensor& tensor : tensors) {
+    if (tensor.nbytes() >= kBucketBytes) {
+      broadcast_bucket(group, {tensor}, root);
+    } else if (tensor.numel() > 0) {
+      bucket.push_back(tensor);
+      bytes += tensor.nbytes();
     }
-  });
+    if (bytes >= kBucketBytes || (bytes > 0 && &tensor == &tensors.back())) {
+      broadcast_bucket(group, std::exchange(bucket, {}), root);
+      bytes = 0;
+    }
+  }
 }
 
 void Group::all_reduce(const at::Tensor& tensor) const {
   if (size() == 1) {
     return;
   }
-  communicate(*this, [&] {
-    const Route way = route(*this, tensor.device());
-    std::vector<at::Tensor> sum{tensor.to(way.device).contiguous()};
-    way.backend.allreduce(sum)->wait();
-    tensor.copy_(sum[0]);
-  });
+  const Unobserved unobserved;
+  const Route way = route(*this, tensor.device());
+  std::vector<at::Tensor> sum{tensor.to(way.device).contiguous()};
+  communicate(*this, [&] { way.backend.allreduce(sum)->wait(); });
+  tensor.copy_(sum[0]);
 }
 
 at::Tensor gather_bytes(const Group& group, const at::Tensor& bytes) {
-  at::Tensor all;
-  communicate(group, [&] {
-    const Route way = route(group, bytes.device());
-    std::vector<at::Tensor> input{bytes.to(way.device)};
-    all = at::empty({group.size(), bytes.numel()}, input[0].options());
-    std::vector<std::vector<at::Tensor>> outputs{all.unbind()};
-    way.backend.allgather(outputs, input)->wait();
-    all = all.to(bytes.device());
-  });
-  return all;
+  const Unobserved unobserved;
+  const Route way = route(group, bytes.device());
+  std::vector<at::Tensor> input{bytes.to(way.device)};
+  const at::Tensor all = at::empty({group.size(), bytes.numel()}, input[0].options());
+  std::vector<std::vector<at::Tensor>> outputs{all.unbind()};
+  communicate(group, [&] { way.backend.allgather(outputs, input)->wait(); });
+  return all.to(bytes.device());
 }
 
 std::vector<std::string> gather_messages(const Group& group, const std::string& message) {
@@ -174,17 +186,22 @@ std::vector<std::string> gather_messages(const Group& group, const std::string& 
   }
 }
 
+bool blocks_the_host(const Group& group, at::Device device) {
+  return route(group, device).device.is_cpu();
+}
+
 void all_to_all(const Group& group, std::vector<at::Tensor> outgoing,
-                std::vector<at::Tensor> incoming) {
+                std::vector<at::Tensor> incoming, int channel) {
+  const Unobserved unobserved;
   const auto own = static_cast<size_t>(group.rank());
   outgoing[own] = incoming[own] = at::empty({0}, outgoing[own].options());
+  const Route way = route(group, outgoing[own].device());
+  std::vector<at::Tensor> landing;
+  for (size_t r = 0; r < outgoing.size(); ++r) {
+    outgoing[r] = outgoing[r].to(way.device);
+    landing.push_back(incoming[r].to(way.device));
+  }
   communicate(group, [&] {
-    const Route way = route(group, outgoing[own].device());
-    std::vector<at::Tensor> landing;
-    for (size_t r = 0; r < outgoing.size(); ++r) {
-      outgoing[r] = outgoing[r].to(way.device);
-      landing.push_back(incoming[r].to(way.device));
-    }
     std::vector<c10::intrusive_ptr<c10d::Work>> works;
     if (way.device.is_cuda()) {
       works.push_back(way.backend.alltoall(landing, outgoing));
@@ -195,28 +212,18 @@ void all_to_all(const Group& group, std::vector<at::Tensor> outgoing,
       const auto from = static_cast<int>((group.rank() + group.size() - hop) % group.size());
       const auto to = static_cast<int>((group.rank() + hop) % group.size());
       if (std::vector in{landing[static_cast<size_t>(from)]}; in[0].numel() > 0) {
-        works.push_back(way.backend.recv(in, from, kTag));
+        works.push_back(way.backend.recv(in, from, kTag + channel));
       }
       if (std::vector out{outgoing[static_cast<size_t>(to)]}; out[0].numel() > 0) {
-        works.push_back(way.backend.send(out, to, kTag));
+        works.push_back(way.backend.send(out, to, kTag + channel));
       }
     }
     for (const auto& work : works) {
       work->wait();
     }
-    for (size_t r = 0; r < incoming.size(); ++r) {
-      incoming[r].copy_(landing[r]);
-    }
   });
-}
-
-void share_slices(const Group& group, const at::Tensor& flat) {
-  const std::vector<at::Tensor> slices = flat.view({group.size(), -1}).unbind();
-  const at::Tensor& own = slices[static_cast<size_t>(group.rank())];
-  if (route(group, flat.device()).device.is_cpu()) {
-    all_to_all(group, std::vector(slices.size(), own), slices);
-  } else {
-    flat.copy_(gather_bytes(group, own).view({-1}));
+  for (size_t r = 0; r < incoming.size(); ++r) {
+    incoming[r].copy_(landing[r]);
   }
 }
 

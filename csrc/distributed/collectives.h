@@ -28,6 +28,13 @@ struct Backends {
 /// std::invalid_argument if the process group carries neither CPU nor CUDA tensors.
 Group group_named(const std::string& name);
 
+/// What another rank must know in order to make room for a tensor: its sizes, then its dtype, and
+/// then whether it is on the CPU.
+using TensorForm = std::vector<int64_t>;
+TensorForm form_of(const at::Tensor& tensor);
+/// An uninitialized tensor of that form. Unless the form is of a CPU tensor, it is on `device`.
+at::Tensor empty_of_form(const TensorForm& form, at::Device device);
+
 /// Overwrites the tensors with those of rank `root`, whatever their dtypes and strides.
 void broadcast_all(const Group& group, const std::vector<at::Tensor>& tensors, int64_t root);
 
@@ -37,13 +44,14 @@ at::Tensor gather_bytes(const Group& group, const at::Tensor& bytes);
 /// Every rank's message, by rank. The messages may differ in length.
 std::vector<std::string> gather_messages(const Group& group, const std::string& message);
 
-/// Sends `outgoing[r]` to rank r, and fills `incoming[r]` from it. All tensors are flat, have one
-/// dtype and device, and may be empty. The entries for this rank itself are ignored.
-void all_to_all(const Group& group, std::vector<at::Tensor> outgoing,
-                std::vector<at::Tensor> incoming);
+/// Whether a collective on tensors of `device` makes the calling thread wait. One that travels by
+/// NCCL is only queued on the current stream. The group must have several ranks.
+bool blocks_the_host(const Group& group, at::Device device);
 
-/// `flat` consists of one equal slice for each rank. Each rank has filled its own slice, and this
-/// fills the others from their ranks.
-void share_slices(const Group& group, const at::Tensor& flat);
+/// Sends `outgoing[r]` to rank r, and fills `incoming[r]` from it. All tensors are flat, have one
+/// dtype and device, and may be empty. The entries for this rank itself are ignored. Where
+/// blocks_the_host(), threads may make this call side by side, each on a `channel` of its own.
+void all_to_all(const Group& group, std::vector<at::Tensor> outgoing,
+                std::vector<at::Tensor> incoming, int channel);
 
 }  // namespace samestep

@@ -24,6 +24,7 @@
 #include "guard/alerts.h"
 #include "guard/gpu_setup.h"
 #include "runtime/launch.h"
+#include "runtime/plain_scripts.h"
 #include "runtime/settings.h"
 
 namespace samestep {
@@ -32,6 +33,7 @@ namespace samestep {
 struct GuardState {
   GuardOptions options;
   std::vector<Finding> findings;
+  PlainScripts plain_scripts;
 };
 
 namespace {
@@ -316,8 +318,8 @@ void note_nccl_group() {
 }
 
 DeterministicGuard::DeterministicGuard(GuardOptions options)
-    : state_(
-          std::make_shared<GuardState>(GuardState{.options = std::move(options), .findings = {}})) {
+    : state_(std::make_shared<GuardState>()) {
+  state_->options = std::move(options);
   in_range("deterministic", "threads", state_->options.threads.value_or(1), 1, 4096);
   Registry& all = registry();
   const GpuSetup setup{.cublas_workspace = env("CUBLAS_WORKSPACE_CONFIG"),

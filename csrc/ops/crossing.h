@@ -9,6 +9,7 @@
 #include <ATen/ops/empty.h>
 
 #include <filesystem>
+#include <map>
 
 #include "base/record.h"
 #include "distributed/collectives.h"
@@ -22,6 +23,25 @@ using Integers = std::vector<int64_t>;
 using Tensors = std::vector<at::Tensor>;
 using Text = const std::string&;
 using Texts = c10::Dict<std::string, std::string>;
+using NamedTensors = c10::Dict<std::string, at::Tensor>;
+
+template <typename Value>
+std::map<std::string, Value> map_of(const c10::Dict<std::string, Value>& dict) {
+  std::map<std::string, Value> map;
+  for (const auto& entry : dict) {
+    map.emplace(entry.key(), entry.value());
+  }
+  return map;
+}
+
+template <typename Value>
+c10::Dict<std::string, Value> dict_of(const std::map<std::string, Value>& map) {
+  c10::Dict<std::string, Value> dict;
+  for (const auto& [name, value] : map) {
+    dict.insert(name, value);
+  }
+  return dict;
+}
 
 /// Whether `Value` is one of the `Others`.
 template <typename Value, typename... Others>

@@ -3,6 +3,7 @@
 #include "data/loader_agreement.h"
 #include "ops/binding.h"
 #include "order/habits.h"
+#include "runtime/generators.h"
 
 namespace samestep::ops {
 namespace {
@@ -63,6 +64,17 @@ auto follow(Progress& progress, int64_t leg, int64_t epoch, bool steps, int64_t 
                          {.epoch = epoch, .position = position, .ended = ended});
 }
 
+void end_step(Progress& progress, int64_t epoch, int64_t position, bool succeeded) {
+  progress.end_step({.epoch = epoch, .position = position}, succeeded);
+}
+
+/// `others` is a digest of the generators that only Python can see.
+void note_generators(Progress& progress, int64_t epoch, int64_t position, at::Device device,
+                     uint64_t others, bool handing_out) {
+  progress.note_generators({.epoch = epoch, .position = position}, seed_and_digest(device, others),
+                           handing_out);
+}
+
 auto begin_shuffle(Habits& habits, uint64_t seed, int64_t epoch, Text order, int64_t size,
                    Text digest) {
   return habits.begin_shuffle(
@@ -110,12 +122,15 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
       .method("seed_after", &Progress::seed_after, "state")
       .method("check", check_fit, "state", "order", "size", "digest")
       .method("load", &Progress::load, "state", "global_batch")
+      .method("end_step", end_step, "epoch", "position", "succeeded")
+      .method("half_step", &Progress::half_step)
+      .method("note_generators", note_generators, "epoch", "position", "device", "others",
+              "handing_out")
+      .method("unkeyed_draws", &Progress::unkeyed_draws)
       .method("global_batch", &Progress::global_batch)
       .method("use_global_batch", &Progress::use_global_batch, "size");
   define(lib, "_progress(str order, int seed, bool explicit_seed)",
          handle_of<Progress, std::string, uint64_t, bool>, "_Progress");
-  // Crossing does the work here: the state is parsed and checked on its way in, and written again
-  // on its way out.
 
   Class<Habits>("_Habits")
       .method("begin_pass", &Habits::begin_pass, "epoch", "start", "step_size")
@@ -126,6 +141,8 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
   define(lib, "_forget_shuffles() -> ()", Habits::forget_shuffles);
   define(lib, "_unrepeatable(str what) -> str", unrepeatable);
   define(lib, "_compare_first_samples(str group, str digest) -> str?", compare_first_samples);
+  // Crossing does the work here: the state is parsed and checked on its way in, and written again
+  // on its way out.
   define(lib, "_parse_state(str state) -> str", [](State state) { return state; });
 }
 

@@ -2,6 +2,7 @@
 #include <samestep/determinism/trace_diff.h>
 
 #include "ops/binding.h"
+#include "runtime/tensor_digest.h"
 #include "trace/op_observer.h"
 #include "trace/recorder.h"
 
@@ -12,7 +13,11 @@ using OpenTrace = std::shared_ptr<TraceFile>;
 
 /// Opens a trace in `folder`. Without a folder it opens the one that `samestep check` asks for, and
 /// the handle is empty if none is asked for. Python reports its optimizer steps itself.
-auto open_trace(const std::optional<std::string>& folder, bool ops, int64_t rank, int64_t ranks) {
+/// The rank and the number of ranks are given if a process group knows them.
+auto open_trace(const std::optional<std::string>& folder, bool ops,
+                const std::optional<std::tuple<int64_t, int64_t>>& known) {
+  const Launch guess = guess_launch();
+  const auto [rank, ranks] = known.value_or(std::tuple(guess.rank, guess.ranks));
   const auto options = folder ? TraceFileOptions{.folder = *folder,
                                                  .rank = rank,
                                                  .ranks = ranks,
@@ -36,28 +41,44 @@ void begin_update(const Tensors& weights, const c10::List<std::optional<at::Tens
   recorder::begin_update(weights, all);
 }
 
+void close_trace(OpenTrace& file, bool whole, const Integers& last) {
+  recorder::close(std::exchange(file, nullptr), whole, {last.begin(), last.end()});
+}
+
+Integers digest_each(const Tensors& tensors) {
+  Integers digests(tensors.size());
+  std::ranges::transform(tensors, digests.begin(), digest_any);
+  return digests;
+}
+
 auto compare(Text a, Text b, bool rerun) {
   const Verdict v = compare_traces(a, b, rerun);
   return std::tuple(to_python(v.outcome), v.summary, v.cause, v.step, v.rank, v.steps_compared,
-                    v.op, v.shapes, v.phase, v.source, v.advice);
+                    v.op, v.shapes, v.phase, v.source, v.advice, v.region, v.processes, v.tensors);
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(samestep, lib) {
-  Class<OpenTrace>("_Trace").method(
-      "close", +[](OpenTrace& file) { recorder::close(std::exchange(file, nullptr)); });
-  define(lib, "_trace(str? folder, bool ops, int rank, int ranks)", open_trace, "_Trace");
+  Class<OpenTrace>("_Trace").method("close", close_trace, "whole", "last");
+  define(lib, "_trace(str? folder, bool ops, (int, int)? known)", open_trace, "_Trace");
   define(lib, "_trace_batch(int digest, int? epoch, int position) -> ()", trace_batch);
+  define(lib, "_digest_each(Tensor[] tensors) -> int[]", digest_each);
+  define(lib, "_enter_region(str name, str source, Tensor[] inputs, int before) -> int",
+         enter_region);
+  define(lib, "_leave_region(Tensor[] outputs) -> ()", leave_region);
   define(lib, "_trace_value(str name, int digest) -> ()", recorder::value);
   define(lib, "_trace_generators(Dict(str, str) generators) -> ()", recorder::note_generators);
   define(lib, "_begin_update(Tensor[] weights, Tensor?[] gradients) -> ()", begin_update);
-  define(lib, "_end_update(Tensor[] weights, Dict(str, str) generators) -> ()",
-         recorder::end_update);
+  define(
+      lib,
+      "_end_update(Tensor[] weights, Tensor[] buffers, str names, Dict(str, str) generators) -> ()",
+      recorder::end_update);
   define(lib,
          "_compare_traces(str a, str b, bool rerun) -> "
          "(int status, str summary, str cause, int step, int rank, int steps_compared, "
-         "str op, str shapes, str phase, str source, str[] advice)",
+         "str op, str shapes, str phase, str source, str[] advice, str region, int processes, int "
+         "tensors)",
          compare);
 }
 

@@ -20,6 +20,8 @@ enum class Purpose : uint8_t {
   Bucket = 8,
   /// Keys a generator that a Python dataset holds, from the key of the sample or batch.
   Private = 9,
+  /// Keys a further draw of a micro-batch, from the key of its first.
+  Redraw = 10,
 };
 
 /// Derives a key. `slot` tells apart several keys of one purpose at one position.

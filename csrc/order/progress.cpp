@@ -13,19 +13,20 @@ uint64_t Progress::seed() const {
 
 Cursor Progress::cursor() const {
   const std::scoped_lock lock(mutex_);
-  return cursor_;
+  return failed_.value_or(cursor_);
 }
 
 Cursor Progress::next() const {
-  const Cursor now = cursor();
-  return now.ended ? Cursor{.epoch = now.epoch + 1} : now;
+  const std::scoped_lock lock(mutex_);
+  return cursor_.ended ? Cursor{.epoch = cursor_.epoch + 1} : cursor_;
 }
 
 State Progress::state(const Identity& identity) const {
   const std::scoped_lock lock(mutex_);
-  return {.epoch = cursor_.epoch,
-          .position = cursor_.position,
-          .size = cursor_.ended ? cursor_.position : identity.size,
+  const Cursor now = cursor();
+  return {.epoch = now.epoch,
+          .position = now.position,
+          .size = now.ended ? now.position : identity.size,
           .seed = seed_,
           .order = identity.order,
           .digest = identity.digest};
@@ -61,13 +62,14 @@ void Progress::advance(int64_t leg, int64_t position, bool ended) {
   const std::scoped_lock lock(mutex_);
   if (leg == owner_) {
     cursor_ = {.epoch = owners_epoch_, .position = position, .ended = ended};
-    held_.reset();
+    held_ = failed_ = succeeded_ = std::nullopt;
     next_pass_empty_ = false;
   }
 }
 
 std::optional<Leg> Progress::follow(const Leg& last, const Cursor& reached) {
   const std::scoped_lock lock(mutex_);
+  failed_.reset();
   if (sequential_ && last.id >= steered_at_ && last.id != owner_) {
     cursor_ = reached;
     ++owner_;
@@ -102,6 +104,7 @@ void Progress::set_epoch(int64_t epoch) {
   }
   cursor_ = held_ && epoch == held_->epoch ? *held_ : Cursor{.epoch = epoch};
   next_pass_empty_ = cursor_.ended;
+  failed_ = succeeded_ = std::nullopt;
   steered_at_ = ++owner_;
 }
 
@@ -111,6 +114,8 @@ int64_t Progress::seek(int64_t position, int64_t size, std::optional<int64_t> ep
   epoch = epoch.value_or(next().epoch);
   held_ = cursor_ = {.epoch = *epoch, .position = position, .ended = position == size};
   held_by_load_ = next_pass_empty_ = false;
+  failed_ = succeeded_ = std::nullopt;
+  generators_.reset();
   seed_ = seed.value_or(seed_);
   steered_at_ = ++owner_;
   return cursor_.epoch;
@@ -161,6 +166,43 @@ std::optional<std::string> Progress::use_global_batch(int64_t size) {
     return changed_setting("global batch", std::to_string(saved), std::to_string(size));
   }
   return std::nullopt;
+}
+
+void Progress::end_step(const Cursor& start, bool succeeded) {
+  const std::scoped_lock lock(mutex_);
+  failed_ = succeeded ? std::nullopt : std::optional(start);
+  succeeded_ = succeeded ? start : succeeded_;
+}
+
+std::optional<std::string> Progress::half_step() const {
+  const std::scoped_lock lock(mutex_);
+  if (!failed_ || failed_ != succeeded_) {
+    return std::nullopt;
+  }
+  return text(
+      "samestep: the step at epoch {}, position {} failed after another backward of it had "
+      "succeeded. A run that resumes from this state repeats the whole step, and so any update "
+      "that "
+      "was already made. Resume from a checkpoint that was saved between steps.",
+      failed_->epoch, failed_->position);
+}
+
+void Progress::note_generators(const Cursor& start, std::pair<uint64_t, uint64_t> now,
+                               bool handing_out) {
+  const std::scoped_lock lock(mutex_);
+  if (generators_ && handing_out) {
+    return;
+  }
+  if (generators_ && generators_->first != now.first) {
+    reseeded_ = start;
+  }
+  unkeyed_draws_ = unkeyed_draws_ || (generators_ && generators_ != now && reseeded_ != start);
+  generators_ = now;
+}
+
+bool Progress::unkeyed_draws() const {
+  const std::scoped_lock lock(mutex_);
+  return unkeyed_draws_;
 }
 
 }  // namespace samestep

@@ -14,6 +14,8 @@ struct Cursor {
   int64_t position = 0;
   /// Whether `position` is the end of the epoch.
   bool ended = false;
+
+  bool operator==(const Cursor&) const = default;
 };
 
 /// A stretch of a pass that nobody else interrupts. A pass is one leg, unless the cursor is moved
@@ -48,6 +50,7 @@ class Progress {
 
   uint64_t seed() const;
   /// The cursor as a state holds it: after an epoch's last batch, it is at the end of that epoch.
+  /// After a step that has failed, it is at the start of that step.
   Cursor cursor() const;
   /// Where the next batch comes from: after an epoch's last batch, the start of the next epoch.
   Cursor next() const;
@@ -102,6 +105,21 @@ class Progress {
   /// checkpoint that was saved with another.
   std::optional<std::string> use_global_batch(int64_t size);
 
+  /// Tells whether a reducer has computed the gradients of the step at `start`. If it has not, a
+  /// state holds that step's start, so that a resumed run trains it. The pass itself is not
+  /// affected: a caller who goes on to the next step has chosen to skip this one.
+  void end_step(const Cursor& start, bool succeeded);
+  /// A warning for a state that is taken now, if the step that it repeats is partly done.
+  std::optional<std::string> half_step() const;
+
+  /// Tells where the program's own generators stand, as seed_and_digest() gives it. That is before
+  /// a reducer's work on the step at `start` or, with `handing_out`, before the caller gets the
+  /// step.
+  void note_generators(const Cursor& start, std::pair<uint64_t, uint64_t> now, bool handing_out);
+  /// Whether the generators have moved between two such times without being seeded anew. A resumed
+  /// run would not repeat those draws.
+  bool unkeyed_draws() const;
+
  private:
   std::optional<Leg> new_leg(int64_t epoch, bool steps);
 
@@ -125,6 +143,13 @@ class Progress {
   /// The first leg of the latest nested evaluation pass, and the cursor that it found.
   std::pair<int64_t, Cursor> displaced_;
   bool ever_loaded_ = false;
+  /// What end_step() has been told since the cursor last moved.
+  std::optional<Cursor> failed_;
+  std::optional<Cursor> succeeded_;
+  /// What note_generators() was last told, and the last step before which the seed had changed.
+  std::optional<std::pair<uint64_t, uint64_t>> generators_;
+  std::optional<Cursor> reseeded_;
+  bool unkeyed_draws_ = false;
   int64_t global_batch_ = 0;
   bool global_batch_loaded_ = false;
 };

@@ -1,41 +1,225 @@
-// The C++ GradientReducer: the loop over a step's micro-batches. Reduction does the rest, for the
-// Python reducer too.
+// The C++ GradientReducer: its models, and the loops over a step's micro-batches. Reduction does
+// the rest, for the Python reducer too.
 #include <samestep/train/gradient_reducer.h>
 
+#include "base/error.h"
+#include "data/loader_core.h"
 #include "reduce/reduction.h"
 #include "runtime/error_text.h"
+#include "runtime/tensor_digest.h"
 
 namespace samestep {
+namespace detail {
 
-GradientReducer::GradientReducer(torch::nn::Module& model, const Group& group)
-    : model_(&model), group_(group), reduction_(std::make_shared<Reduction>()) {
-  adopt_rank_0(group, model.parameters(), model.buffers());
+struct ReducerCore {
+  ReducerCore(std::vector<Trainable> all, Group ranks, const ReducerOptions& options)
+      : parts(std::move(all)),
+        group(std::move(ranks)),
+        reduction(options.overlap, /*sees_optimizers=*/false) {}
+
+  /// The parts' tensors as they are now.
+  Model model() const {
+    Model now{.id = id, .parameters = {}, .buffers = {}, .trained = reduction.trained()};
+    for (const Trainable& part : parts) {
+      if (part.module == nullptr) {
+        now.parameters.push_back(part.parameter);
+      } else {
+        std::ranges::copy(part.module->parameters(), std::back_inserter(now.parameters));
+        std::ranges::copy(part.module->buffers(), std::back_inserter(now.buffers));
+      }
+    }
+    return now;
+  }
+
+  std::vector<Trainable> parts;
+  Group group;
+  int64_t id = 0;
+  Reduction reduction;
+  /// The thread that used it last. Another thread's reducer may be at work, so it is left alone.
+  std::atomic<std::thread::id> thread = std::this_thread::get_id();
+  bool warned_of_buffers = false;
+};
+
+}  // namespace detail
+
+namespace {
+
+struct LiveReducers {
+  std::mutex mutex;
+  std::vector<std::weak_ptr<detail::ReducerCore>> all;
+};
+
+/// The model of `own`, and then those of this thread's other reducers.
+std::vector<Model> live_models(detail::ReducerCore& own) {
+  own.thread = std::this_thread::get_id();
+  std::vector<Model> models{own.model()};
+  LiveReducers& live = immortal<LiveReducers>();
+  const std::scoped_lock lock(live.mutex);
+  for (const auto& weak : live.all) {
+    if (const auto core = weak.lock();
+        core && core.get() != &own && core->thread == std::this_thread::get_id()) {
+      models.push_back(core->model());
+    }
+  }
+  return models;
 }
 
-at::Tensor GradientReducer::reduce(const StepInfo& step,
-                                   const std::function<WeightedLoss(size_t)>& loss_of) {
-  reduction_->begin(group_, step, model_->parameters(), model_->buffers());
-  try {
-    for (size_t i = 0; i < step.micro_batches.size(); ++i) {
-      reduction_->enter();
-      const auto [loss, weight] = loss_of(i);
-      if (needs_backward(loss, weight)) {
-        loss.backward();
-      }
-      reduction_->leave(loss, weight);
-    }
-  } catch (const std::exception& error) {
-    reduction_->abandon(group_, error_text(error));
-    throw;
-  } catch (...) {
-    reduction_->abandon(group_, "an exception of unknown type");
-    throw;
+size_t count_buffers(const Model& model) {
+  return static_cast<size_t>(std::ranges::count_if(model.buffers, &at::Tensor::defined));
+}
+
+Score score_of(const detail::Returned& returned) {
+  return make_score(returned.form, returned.tensors, returned.numbers);
+}
+
+}  // namespace
+
+GradientReducer::GradientReducer(torch::nn::Module& model, const Group& group)
+    : GradientReducer(std::vector<Trainable>{model}, group) {}
+
+GradientReducer::GradientReducer(std::vector<Trainable> parts, const Group& group,
+                                 const ReducerOptions& options)
+    : core_(std::make_shared<detail::ReducerCore>(std::move(parts), group, options)) {
+  for (const Trainable& part : core_->parts) {
+    require(
+        part.module != nullptr || (part.parameter.defined() && part.parameter.is_leaf()),
+        "GradientReducer: a part must be a module or a parameter; got a null pointer, or a tensor "
+        "that is undefined or computed from others. Pass the tensor that the optimizer has.");
   }
-  return reduction_->finish(group_);
+  const Model model = core_->model();
+  core_->id = adopt_rank_0(group, model.parameters, model.buffers);
+  LiveReducers& live = immortal<LiveReducers>();
+  const std::scoped_lock lock(live.mutex);
+  std::erase_if(live.all, [](const auto& weak) { return weak.expired(); });
+  live.all.push_back(core_);
 }
 
 int64_t GradientReducer::bytes_sent() const {
-  return reduction_->bytes_sent();
+  return core_->reduction.bytes_sent();
 }
 
+namespace detail {
+
+StepRun::StepRun(std::shared_ptr<ReducerCore> core, const StepInfo& step, int64_t draw, bool joint)
+    : core_(std::move(core)), step_(step) {
+  core_->reduction.require_idle();
+  if (const auto loader = step.loader.lock()) {
+    loader->progress->note_generators({.epoch = step.epoch, .position = step.position},
+                                      seed_and_digest(loader->group.device(), 0),
+                                      /*handing_out=*/false);
+  }
+  guarded([&] {
+    const std::vector<Model> models = live_models(*core_);
+    buffers_ = count_buffers(models[0]);
+    core_->reduction.begin(core_->group, step, models, {.draw = draw, .joint = joint});
+  });
+}
+
+StepRun::~StepRun() {
+  give_up("the loop over the micro-batches was left, by an exception or without finish()");
+}
+
+void StepRun::guarded(const std::function<void()>& work) {
+  require<std::logic_error>(!ended_, "backward: the step has ended. Call accumulate() again.");
+  try {
+    work();
+  } catch (const std::exception& error) {
+    give_up(error_text(error));
+    throw;
+  } catch (...) {
+    give_up("an exception of unknown type");
+    throw;
+  }
+}
+
+void StepRun::give_up(const std::string& reason) noexcept try {
+  if (!std::exchange(ended_, true)) {
+    if (const auto loader = step_.loader.lock()) {
+      loader->progress->end_step({.epoch = step_.epoch, .position = step_.position}, false);
+    }
+    core_->reduction.abandon(reason);
+  }
+} catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+  // The error that has ended the step is on its way, and says more than this one.
+}
+
+void StepRun::leave() {
+  if (std::exchange(inside_, false)) {
+    core_->reduction.leave({});
+  }
+}
+
+bool StepRun::next() {
+  guarded([&] {
+    leave();
+    if (entered_ < step_.micro_batches.size()) {
+      core_->reduction.enter();
+      inside_ = true;
+      ++entered_;
+    }
+  });
+  return inside_;
+}
+
+void StepRun::backward(const Returned& returned) {
+  guarded([&] {
+    if (core_->reduction.submit(score_of(returned))) {
+      returned.tensors.at("loss").backward();
+    }
+    core_->reduction.collect();
+  });
+}
+
+Metrics StepRun::finish() {
+  StepResult result;
+  guarded([&] {
+    leave();
+    result = core_->reduction.finish();
+  });
+  ended_ = true;
+  if (const auto loader = step_.loader.lock()) {
+    loader->progress->end_step({.epoch = step_.epoch, .position = step_.position}, true);
+  }
+  // A module reaches its buffers through members of its own, which nothing here can bind anew.
+  if (count_buffers(core_->model()) != buffers_ && !std::exchange(core_->warned_of_buffers, true)) {
+    TORCH_WARN(
+        "samestep: a forward pass has added a buffer. Each rank keeps the one that it made itself, "
+        "so "
+        "the result may depend on their number. Register an empty tensor in the constructor, and "
+        "fill "
+        "it with resize_() and copy_().");
+  }
+  std::ranges::for_each(result.warnings, warn_of);
+  return std::move(result.means);
+}
+
+Metrics StepRun::run(const std::function<Returned(size_t)>& function) {
+  while (next()) {
+    guarded([&] { backward(function(index())); });
+  }
+  return finish();
+}
+
+Metrics StepRun::run_joint(const std::function<Encoding(size_t)>& encode,
+                           const std::function<Returned(const Encoding&)>& loss) {
+  Reduction& reduction = core_->reduction;
+  guarded([&] {
+    while (next()) {
+      reduction.hold(encode(index()));
+    }
+    const Encoding joined = reduction.join();
+    inside_ = true;
+    backward(loss(joined));
+    entered_ = 0;
+    while (next()) {
+      if (const auto second = reduction.resubmit(encode(index()))) {
+        second->backward();
+      }
+      reduction.collect();
+    }
+  });
+  return finish();
+}
+
+}  // namespace detail
 }  // namespace samestep

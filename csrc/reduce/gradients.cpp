@@ -4,9 +4,11 @@
 #include <ATen/ops/view_as_complex.h>
 #include <ATen/ops/view_as_real.h>
 
+#include "base/error.h"
 #include "base/hash.h"
 #include "reduce/model_state.h"
 #include "runtime/tensor_digest.h"
+#include "runtime/unobserved.h"
 
 namespace samestep {
 namespace {
@@ -31,7 +33,10 @@ at::Tensor flatten(at::Tensor gradient, const at::Tensor& parameter, at::ScalarT
     gradient = gradient.new_empty_strided(gradient.sizes(), strides).copy_(gradient);
   }
   gradient = gradient.as_strided({gradient.numel()}, {1});
-  return (gradient.is_complex() ? at::view_as_real(gradient).view({-1}) : gradient).to(dtype);
+  // A view keeps its base alive, and TreeSum could not tell that from memory that the user shares.
+  return (gradient.is_complex() ? at::view_as_real(gradient).view({-1}) : gradient)
+      .to(dtype)
+      .variable_data();
 }
 
 /// The inverse of flatten(): a dense tensor with the parameter's dtype and shape.
@@ -42,112 +47,225 @@ at::Tensor unflatten(at::Tensor flat, const at::Tensor& parameter) {
   return flat.to(parameter.scalar_type()).as_strided(parameter.sizes(), strides_of(parameter));
 }
 
+/// The device and the dtype in which a parameter's gradient is summed.
+at::TensorOptions sum_options(const at::Tensor& parameter) {
+  const bool wide = c10::toRealValueType(parameter.scalar_type()) == at::kDouble;
+  return at::dtype(wide ? at::kDouble : at::kFloat).device(parameter.device());
+}
+
+int64_t flat_length(const at::Tensor& parameter) {
+  return parameter.numel() * (parameter.is_complex() ? 2 : 1);
+}
+
 }  // namespace
 
 void Gradients::begin(const Group& group, int64_t slots, std::vector<at::Tensor> parameters) {
   parameters_ = std::move(parameters);
-  make_buckets(group.size());
-  for (Bucket& bucket : buckets_) {
-    bucket.sum.begin(slots);
-  }
-  reached_.assign(parameters_.size(), Reach::None);
-  left_ = slots_of(slots, group.size(), group.rank());
-}
-
-void Gradients::make_buckets(int64_t ranks) {
+  slots_ = slots;
   uint64_t shapes = shapes_digest(parameters_);
+  std::vector<at::Device> devices;
   for (const at::Tensor& parameter : parameters_) {
     const std::vector<int64_t> strides = strides_of(parameter);
     shapes = absorb(shapes, hash_bytes(strides.data(), strides.size() * 8));
+    numbers_.emplace(parameter.unsafeGetTensorImpl(), devices.size());
+    devices.push_back(parameter.device());
   }
-  const bool moved = std::ranges::any_of(buckets_, [&](const Bucket& bucket) {
-    return std::ranges::any_of(bucket.members, [&](size_t i) {
-      return i >= parameters_.size() || parameters_[i].device() != bucket.options.device();
-    });
-  });
-  if (std::exchange(shapes_, shapes) == shapes && !moved) {
-    return;
+  if (shapes != shapes_ || devices != devices_) {
+    arrivals_.forget_sequence();
+    sequence_.clear();
+    stale_ = true;
   }
-  const auto options_of = [&](size_t i) {
-    const bool wide = c10::toRealValueType(parameters_[i].scalar_type()) == at::kDouble;
-    return at::dtype(wide ? at::kDouble : at::kFloat).device(parameters_[i].device());
-  };
-  buckets_.clear();
-  // Each parameter that is in no bucket yet starts one, and takes the later ones of its kind along.
-  std::vector<bool> taken(parameters_.size());
-  for (size_t first = 0; first < parameters_.size(); ++first) {
-    const at::TensorOptions options = options_of(first);
+  shapes_ = shapes;
+  devices_ = std::move(devices);
+  if (stale_) {
+    make_buckets();
+    stale_ = false;
+  }
+  for (Bucket& bucket : buckets_) {
+    bucket.sum.begin(slots, slots_of(slots, group.size(), group.rank()));
+  }
+}
+
+void Gradients::make_buckets() {
+  // Until gradients have been seen to arrive, the best guess is that the last layer's come first.
+  std::vector<size_t> sequence = sequence_;
+  std::vector<bool> listed(parameters_.size());
+  for (const size_t i : sequence) {
+    listed.at(i) = true;
+  }
+  for (size_t i = parameters_.size(); i-- > 0;) {
+    if (!listed[i]) {
+      sequence.push_back(i);
+    }
+  }
+  // Each device and dtype fills one bucket at a time. A bucket takes its place in line when its
+  // last member arrives, so that a rare kind of parameter does not hold up the others.
+  struct Draft {
     std::vector<size_t> members;
     std::vector<int64_t> lengths;
-    for (size_t i = taken[first] ? taken.size() : first; i < taken.size(); ++i) {
-      if (options_of(i).dtype() == options.dtype() && options_of(i).device() == options.device()) {
-        taken[i] = true;
-        members.push_back(i);
-        lengths.push_back(parameters_[i].numel() * (parameters_[i].is_complex() ? 2 : 1));
-      }
+    int64_t bytes = 0;
+    size_t last_arrival = 0;
+  };
+  std::vector<Draft> drafts;
+  std::map<std::string, size_t> filling;
+  for (size_t arrival = 0; arrival < sequence.size(); ++arrival) {
+    const at::Tensor& parameter = parameters_[sequence[arrival]];
+    const at::ScalarType dtype = sum_options(parameter).dtype().toScalarType();
+    const auto bytes = flat_length(parameter) * static_cast<int64_t>(c10::elementSize(dtype));
+    const auto [own, first] = filling.try_emplace(c10::str(parameter.device(), dtype), 0);
+    if (first || drafts[own->second].bytes + bytes > bucket_bytes(parameter.device())) {
+      own->second = drafts.size();
+      drafts.emplace_back();
     }
-    if (!members.empty()) {
-      buckets_.push_back(
-          {.options = options, .members = members, .sum = TreeSum(lengths, options, ranks)});
+    Draft& draft = drafts[own->second];
+    draft.members.push_back(sequence[arrival]);
+    draft.lengths.push_back(flat_length(parameter));
+    draft.bytes += bytes;
+    draft.last_arrival = arrival;
+  }
+  std::ranges::sort(drafts, {}, &Draft::last_arrival);
+  buckets_.clear();
+  places_.resize(parameters_.size());
+  division_ = 0;
+  for (const Draft& draft : drafts) {
+    for (size_t j = 0; j < draft.members.size(); ++j) {
+      places_[draft.members[j]] = {buckets_.size(), j};
     }
+    division_ = absorb(division_, hash_bytes(draft.members.data(), draft.members.size() * 8));
+    buckets_.push_back({.members = draft.members,
+                        .sum = TreeSum(draft.lengths, sum_options(parameters_[draft.members[0]]))});
   }
 }
 
-void Gradients::skip_to(int64_t slot) {
-  for (; left_.begin < slot; ++left_.begin) {
-    for (Bucket& bucket : buckets_) {
-      bucket.sum.add(left_.begin, {}, 0);
-    }
-  }
-}
-
-// Keeps the CPU gradient with the highest address alive until the next micro-batch is added. If all
-// gradients were freed at once, glibc would give their pages back to the kernel, and the next
-// micro-batch would fault each in again. It gives back only what lies above the last block in use.
-// The largest blocks are mapped apart from the heap, so keeping one of those would not help.
-void Gradients::pin_heap() {
-  constexpr size_t kAlwaysMapped = size_t{32} << 20;
-  heap_pin_.reset();
-  for (const at::Tensor& parameter : parameters_) {
-    const at::Tensor& gradient = parameter.grad();
-    if (is_dense(gradient) && gradient.is_cpu() && gradient.storage().nbytes() < kAlwaysMapped &&
-        (!heap_pin_.defined() ||
-         std::less()(heap_pin_.const_data_ptr(), gradient.const_data_ptr()))) {
-      heap_pin_ = gradient;
-    }
-  }
-}
-
-void Gradients::add(int64_t slot, double weight) {
-  skip_to(slot);
+void Gradients::open(int64_t slot, const Weight& weight) {
+  slot_ = slot;
+  taken_.assign(parameters_.size(), false);
+  reached_[slot].assign(parameters_.size(), Reach::None);
   for (Bucket& bucket : buckets_) {
-    std::vector<at::Tensor> pieces;
-    for (const size_t i : bucket.members) {
-      const at::Tensor& gradient = parameters_[i].grad();
-      pieces.emplace_back();
-      if (gradient.defined()) {
-        reached_[i] = std::max(reached_[i], gradient.is_sparse() ? Reach::Sparse : Reach::Dense);
-        pieces.back() = flatten(gradient, parameters_[i], bucket.options.dtype().toScalarType());
-      }
-    }
-    bucket.sum.add(slot, pieces, weight);
+    bucket.sum.open(slot, weight);
+    bucket.open = true;
   }
-  ++left_.begin;
-  pin_heap();
 }
 
-void Gradients::finish(const Group& group, const std::vector<bool>& filled,
-                       const std::vector<Reach>& reached, double total_weight) {
-  skip_to(left_.end);
-  for (Bucket& bucket : buckets_) {
-    const std::vector<at::Tensor> pieces = bucket.sum.finish(group, filled, total_weight);
-    for (size_t j = 0; j < pieces.size(); ++j) {
-      if (const size_t i = bucket.members[j]; reached[i] != Reach::None) {
-        const at::Tensor mean = unflatten(pieces[j], parameters_[i]);
-        parameters_[i].mutable_grad() = reached[i] == Reach::Sparse ? mean.to_sparse(1) : mean;
+std::vector<at::Tensor> Gradients::expect(const at::Tensor& loss) {
+  Arrivals::Graph graph =
+      arrivals_.expect(loss, parameters_, numbers_, [this](size_t i) { take(i); });
+  // A parameter that this pass will not reach must not keep its bucket waiting.
+  for (size_t i = 0; exchanging() && i < graph.expected.size(); ++i) {
+    if (!graph.expected[i]) {
+      take(i);
+      arrivals_.taken(i);
+    }
+  }
+  return std::move(graph.outsiders);
+}
+
+void Gradients::take(size_t parameter) {
+  const Unobserved unobserved;
+  Bucket& bucket = buckets_[places_[parameter].first];
+  const at::Tensor& owner = parameters_[parameter];
+  at::Tensor piece = std::exchange(owner.mutable_grad(), {});
+  if (piece.defined()) {
+    require(flat_length(piece) == bucket.sum.length_of(places_[parameter].second),
+            "backward: trainable parameter {} has changed its size during the step. Resize "
+            "parameters between steps.",
+            parameter);
+    reached_[slot_][parameter] = piece.is_sparse() ? Reach::Sparse : Reach::Dense;
+    piece = flatten(std::move(piece), owner, bucket.sum.options().dtype().toScalarType());
+  }
+  taken_[parameter] = true;
+  if (bucket.sum.add(places_[parameter].second, piece)) {
+    bucket.open = false;
+    send_complete();
+  }
+}
+
+void Gradients::send_complete() {
+  while (exchanging() && exchange_->sent() < buckets_.size() && !buckets_[exchange_->sent()].open) {
+    Bucket& bucket = buckets_[exchange_->sent()];
+    std::vector<at::Tensor> nodes = bucket.sum.take_nodes();
+    bucket.result = nodes.empty() ? bucket.sum.take_buffer() : nodes[0];
+    exchange_->send(std::move(nodes), bucket.result);
+  }
+}
+
+void Gradients::close() {
+  arrivals_.end();
+  for (size_t b = 0; !taken_.empty() && b < buckets_.size(); ++b) {
+    for (const size_t i : buckets_[b].members) {
+      if (!taken_[i]) {
+        take(i);
       }
     }
   }
+  taken_.clear();
+}
+
+void Gradients::require_none_left() const {
+  const auto late = std::ranges::find_if(parameters_, [](auto& p) { return p.grad().defined(); });
+  if (late != parameters_.end()) {
+    fail<std::runtime_error>(
+        "backward: trainable parameter {} ({}) got a gradient after its own had been added to the "
+        "sum. Do one backward pass for each micro-batch, through the reducer. If a hook or an "
+        "autograd function starts another, make the reducer with overlap off.",
+        late - parameters_.begin(), describe(*late));
+  }
+}
+
+void Gradients::prepare_exchange(const Group& group) {
+  std::vector<const TreeSum*> sums(buckets_.size());
+  std::ranges::transform(buckets_, sums.begin(), [](const Bucket& bucket) { return &bucket.sum; });
+  exchange_ = std::make_unique<Exchange>(group, slots_, sums);
+}
+
+void Gradients::wait() {
+  const std::unique_ptr<Exchange> exchange = std::move(exchange_);
+  exchange->finish();
+  bytes_sent_ = exchange->bytes_sent();
+}
+
+void Gradients::shape_means() {
+  means_.resize(parameters_.size());
+  for (Bucket& bucket : buckets_) {
+    const at::Tensor result = std::exchange(bucket.result, {});
+    for (size_t j = 0; j < bucket.members.size(); ++j) {
+      const size_t i = bucket.members[j];
+      means_[i] = unflatten(bucket.sum.piece_of(result, j), parameters_[i]);
+    }
+  }
+}
+
+void Gradients::assign(const std::vector<Reach>& reached) {
+  for (size_t i = 0; i < parameters_.size(); ++i) {
+    if (reached[i] != Reach::None) {
+      parameters_[i].mutable_grad() =
+          reached[i] == Reach::Sparse ? means_[i].to_sparse(1) : means_[i];
+    }
+  }
+  release();
+}
+
+void Gradients::abandon() {
+  arrivals_.remove_hooks();
+  clear();
+  release();
+  // The buckets may be anywhere in a leaf, and the ranks may differ in what they have followed.
+  // Starting afresh settles both, and frees the memory for a caller who has run out of it.
+  buckets_.clear();
+  sequence_.clear();
+  stale_ = true;
+  if (const std::unique_ptr<Exchange> exchange = std::move(exchange_);
+      exchange && exchange->started()) {
+    exchange->finish();
+  }
+}
+
+void Gradients::release() {
+  parameters_.clear();
+  numbers_.clear();
+  taken_.clear();
+  reached_.clear();
+  means_.clear();
 }
 
 void Gradients::clear() const {
@@ -156,17 +274,28 @@ void Gradients::clear() const {
   }
 }
 
-bool Gradients::any_wide() const {
-  return std::ranges::any_of(buckets_,
-                             [](const auto& b) { return b.options.dtype() == at::kDouble; });
+std::vector<Reach> Gradients::reached(const std::vector<int64_t>& slots) const {
+  std::vector<Reach> all(parameters_.size(), Reach::None);
+  for (const int64_t slot : slots) {
+    std::ranges::transform(all, reached_.at(slot), all.begin(), std::ranges::max);
+  }
+  return all;
 }
 
-int64_t Gradients::bytes_sent() const {
-  int64_t bytes = 0;
-  for (const Bucket& bucket : buckets_) {
-    bytes += bucket.sum.bytes_sent();
+std::vector<size_t> Gradients::arrival_sequence() const {
+  return sequence_.empty() && buckets_.size() > 1 ? arrivals_.sequence() : std::vector<size_t>();
+}
+
+void Gradients::follow(std::vector<size_t> sequence) {
+  if (!sequence.empty()) {
+    sequence_ = std::move(sequence);
+    stale_ = true;
   }
-  return bytes;
+}
+
+bool Gradients::any_wide() const {
+  return std::ranges::any_of(buckets_,
+                             [](const auto& b) { return b.sum.options().dtype() == at::kDouble; });
 }
 
 }  // namespace samestep

@@ -2,40 +2,26 @@
 
 #include <ATen/MemoryOverlap.h>
 
+#include <random>
 #include <unordered_set>
 
 #include "base/hash.h"
+#include "base/message.h"
 #include "distributed/agreement.h"
+#include "runtime/tensor_digest.h"
 
 namespace samestep {
 namespace {
 
-/// The distinct tensors that can be copied into. Expanded and sparse ones are left out, and taken
-/// to be constants such as position numbers and adjacency matrices.
-std::vector<at::Tensor> writable(const std::vector<at::Tensor>& tensors) {
-  std::vector<at::Tensor> out = distinct(tensors);
-  std::erase_if(out, [](const at::Tensor& tensor) {
-    return tensor.layout() != at::kStrided ||
-           at::has_internal_overlap(tensor) == at::MemOverlap::Yes;
-  });
-  return out;
+/// Whether the tensor can be copied into. Expanded and sparse ones cannot, and are taken to be
+/// constants such as position numbers and adjacency matrices. Nor can one made in inference mode.
+bool is_writable(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.layout() == at::kStrided && !tensor.is_inference() &&
+         at::has_internal_overlap(tensor) != at::MemOverlap::Yes;
 }
 
-std::vector<at::Tensor> cloned(const std::vector<at::Tensor>& tensors) {
-  std::vector<at::Tensor> copies(tensors.size());
-  std::ranges::transform(tensors, copies.begin(), [](const at::Tensor& t) { return t.clone(); });
-  return copies;
-}
-
-/// Copies each of `copies` into its tensor, in place, so that the model sees the value.
-void restore(const std::vector<at::Tensor>& tensors, const std::vector<at::Tensor>& copies) {
-  for (size_t i = 0; i < copies.size(); ++i) {
-    // A forward pass may have resized the buffer, as quantization's observers do.
-    if (tensors[i].sizes() != copies[i].sizes()) {
-      tensors[i].resize_(copies[i].sizes());
-    }
-    tensors[i].copy_(copies[i]);
-  }
+bool same_form(const at::Tensor& a, const at::Tensor& b) {
+  return a.sizes() == b.sizes() && a.scalar_type() == b.scalar_type();
 }
 
 }  // namespace
@@ -60,47 +46,241 @@ uint64_t shapes_digest(const std::vector<at::Tensor>& tensors) {
   return hash;
 }
 
-void adopt_rank_0(const Group& group, std::vector<at::Tensor> parameters,
-                  const std::vector<at::Tensor>& buffers) {
+int64_t adopt_rank_0(const Group& group, std::vector<at::Tensor> parameters,
+                     const std::vector<at::Tensor>& buffers) {
   parameters.insert(parameters.end(), buffers.begin(), buffers.end());
-  const std::vector<at::Tensor> all = writable(parameters);
-  agree(group, "GradientReducer", Record().add("the model's shapes", hex(shapes_digest(all))),
-        "Build the same model on every rank.");
+  std::vector<at::Tensor> all = distinct(parameters);
+  std::erase_if(all, std::not_fn(is_writable));
+  // The id is random because reducers of different groups take theirs from different processes. No
+  // result depends on it.
+  std::random_device chance;
+  const auto id = static_cast<int64_t>((uint64_t{chance()} << 31) ^ chance());
+  const auto ids =
+      agree(group, "GradientReducer", Record().add("the model's shapes", hex(shapes_digest(all))),
+            "Build the same model on every rank.", std::to_string(id));
   broadcast_all(group, all, 0);
+  return std::stoll(ids[0]);
 }
 
-StepBuffers::StepBuffers(const std::vector<at::Tensor>& buffers)
-    : buffers_(writable(buffers)), initial_(cloned(buffers_)), kept_(initial_) {}
-
-void StepBuffers::reset() const {
-  restore(buffers_, initial_);
+std::atomic<bool>& buffers_have_varied() {
+  static std::atomic<bool> varied = false;
+  return varied;
 }
 
-void StepBuffers::keep() {
-  kept_ = cloned(buffers_);
+bool StepState::Cell::moved() const {
+  return !same_form(tensor, home) || !tensor.is_alias_of(home) ||
+         tensor.storage_offset() != home.storage_offset() || tensor.strides() != home.strides();
 }
 
-std::vector<int64_t> StepBuffers::kept_shapes() const {
-  std::vector<int64_t> shapes;
-  if (shapes_digest(kept_) != shapes_digest(initial_)) {
-    for (const at::Tensor& kept : kept_) {
-      shapes.push_back(kept.dim());
-      shapes.insert(shapes.end(), kept.sizes().begin(), kept.sizes().end());
+bool StepState::Cell::touched() const {
+  return written || moved() || tensor._version() != version;
+}
+
+bool StepState::Cell::differs() const {
+  if (!touched() || !initial.defined()) {
+    return touched();
+  }
+  return !same_form(tensor, initial) || !bytes_of(tensor).equal(bytes_of(initial));
+}
+
+void StepState::begin(const std::vector<Model>& models, at::Device device) {
+  device_ = device;
+  // A tensor that several models share belongs to the own one, or else to that with the lowest id,
+  // which is the same on every rank.
+  std::vector<const Model*> sorted(models.size());
+  std::ranges::transform(models, sorted.begin(), [](const Model& model) { return &model; });
+  std::ranges::sort(sorted.begin() + 1, sorted.end(), {}, &Model::id);
+  std::unordered_set<const c10::TensorImpl*> seen;
+  for (const Model* model : sorted) {
+    std::vector<at::Tensor> listed;
+    for (const auto* tensors : {&model->buffers, &model->parameters}) {
+      const bool parameter = tensors == &model->parameters;
+      if (parameter && models_.empty()) {
+        own_shapes_ = shapes_digest(listed);
+      }
+      for (const at::Tensor& tensor : *tensors) {
+        if (!is_writable(tensor) || !seen.insert(tensor.unsafeGetTensorImpl()).second) {
+          continue;
+        }
+        const Address address(model->id, std::ssize(listed));
+        listed.push_back(tensor);
+        Cell& cell = cells_[address] = {.tensor = tensor,
+                                        .parameter = parameter,
+                                        .home = tensor.variable_data(),
+                                        .version = tensor._version()};
+        // Batch norm writes its statistics without any sign, so a buffer always counts as written.
+        if (!parameter || elusive_.contains(address)) {
+          cell.initial = tensor.clone();
+          cell.written = cell.always_written = true;
+        } else if (tensor.has_storage()) {
+          parameters_by_memory_.emplace(tensor.storage().unsafeGetStorageImpl(), &cell);
+        }
+      }
+    }
+    models_.emplace_back(model->id, shapes_digest(listed));
+  }
+}
+
+void StepState::before_write(const at::Tensor& tensor) {
+  if (!tensor.defined() || !tensor.has_storage()) {
+    return;
+  }
+  const auto [first, last] =
+      parameters_by_memory_.equal_range(tensor.storage().unsafeGetStorageImpl());
+  for (auto found = first; found != last; ++found) {
+    Cell& cell = *found->second;
+    if (!cell.initial.defined()) {
+      cell.initial = cell.home.clone();
+    }
+    cell.written = true;
+  }
+}
+
+bool StepState::changed(const std::vector<at::Tensor>& tensors) const {
+  return std::ranges::any_of(cells_, [&](const auto& entry) {
+    const Cell& cell = entry.second;
+    return std::ranges::any_of(tensors, [&](auto& t) { return t.is_same(cell.tensor); }) &&
+           cell.differs();
+  });
+}
+
+void StepState::keep(const Bindings& bindings, bool only_changes) {
+  for (auto& [address, cell] : cells_) {
+    if (!cell.kept.defined() && (only_changes ? cell.differs() : cell.touched())) {
+      cell.kept = cell.tensor.clone();
     }
   }
-  return shapes;
+  for (const auto& [name, tensor] : bindings.tensors) {
+    require(is_dense(tensor),
+            "backward: a buffer that a forward pass makes must be dense; got {} with layout {}. "
+            "Make it before the first step.",
+            describe(tensor), c10::str(tensor.layout()));
+    if (!kept_.notes.contains(name)) {
+      kept_.tensors.emplace(name, tensor.detach().clone(at::MemoryFormat::Contiguous));
+    }
+  }
+  kept_.notes.insert(bindings.notes.begin(), bindings.notes.end());
 }
 
-void StepBuffers::share(const Group& group, const std::vector<int64_t>& shapes) const {
-  restore(buffers_, kept_);
-  for (size_t i = 0, at = 0; at < shapes.size(); ++i) {
-    const auto sizes = at::IntArrayRef(shapes).slice(at + 1, static_cast<size_t>(shapes[at]));
-    if (buffers_.at(i).sizes() != sizes) {
-      buffers_[i].resize_(sizes);
+std::optional<std::string> StepState::reset() {
+  std::optional<std::string> warning;
+  for (auto& [address, cell] : cells_) {
+    if (cell.written) {
+      cell.home.copy_(cell.initial);
+    } else if (!cell.moved() && cell.touched() && elusive_.insert(address).second) {
+      warning = text(
+          "samestep: a parameter ({}) was written during a micro-batch by a compiled or custom op, "
+          "or in the backward pass. That could not be undone for the next micro-batch, so this "
+          "step "
+          "may depend on the number of ranks. Write it with torch's own ops outside compiled code, "
+          "or between steps.",
+          describe(cell.tensor));
     }
-    at += sizes.size() + 1;
+    if (cell.moved()) {
+      cell.tensor.set_data(cell.home);
+    }
+    cell.written = cell.always_written;
+    cell.version = cell.tensor._version();
   }
-  broadcast_all(group, buffers_, 0);
+  return warning;
+}
+
+std::string StepState::report() const {
+  // Buffers that keep their form are the usual case, and are not listed.
+  std::vector<Address> listed;
+  Message forms;
+  for (const auto& [address, cell] : cells_) {
+    if (cell.kept.defined() && (cell.parameter || !same_form(cell.kept, cell.home))) {
+      listed.push_back(address);
+      forms.put(form_of(cell.kept));
+    }
+  }
+  for (const auto& [name, note] : kept_.notes) {
+    const auto tensor = kept_.tensors.find(name);
+    forms.put(name).put(note).put(std::string(tensor == kept_.tensors.end() ? "" : "tensor"));
+    if (tensor != kept_.tensors.end()) {
+      forms.put(form_of(tensor->second));
+    }
+  }
+  return Message().put(models_).put(listed).bytes + forms.bytes;
+}
+
+Bindings StepState::share(const Group& group, const std::vector<std::string>& reports,
+                          size_t root) {
+  using Models = std::vector<std::pair<int64_t, uint64_t>>;
+  // A reducer may live on some ranks only, for an evaluation, say. Its model is left as it was.
+  std::map<std::pair<int64_t, uint64_t>, size_t> holders;
+  for (const std::string& report : reports) {
+    for (const auto& model : Message{.bytes = report}.take<Models>()) {
+      ++holders[model];
+    }
+  }
+  std::set<int64_t> common;
+  for (const auto& [model, count] : holders) {
+    if (count == reports.size()) {
+      common.insert(model.first);
+    }
+  }
+  const bool sends = std::cmp_equal(root, group.rank());
+  Message message{.bytes = reports[root]};
+  message.take();
+  const auto listed = message.take<std::vector<Address>>();
+  std::map<Address, at::Tensor> values;
+  Bindings bindings = sends ? kept_ : Bindings();
+  const auto make_room = [&] {
+    for (const Address& address : listed) {
+      const bool shared = common.contains(address.first);
+      if (sends || !shared) {
+        message.take();
+      }
+      if (shared) {
+        const Cell& cell = cells_.at(address);
+        values[address] =
+            sends ? cell.kept : empty_of_form(message.take<TensorForm>(), cell.home.device());
+      }
+    }
+    while (!sends && message.taken < message.bytes.size()) {
+      const std::string name = message.take();
+      bindings.notes[name] = message.take();
+      if (!message.take().empty()) {
+        bindings.tensors[name] = empty_of_form(message.take<TensorForm>(), device_);
+      }
+    }
+  };
+  if (message.taken < message.bytes.size()) {
+    together(group, "backward", make_room);
+  }
+  for (auto& [address, cell] : cells_) {
+    if (!cell.parameter && common.contains(address.first)) {
+      values.emplace(address, sends && cell.kept.defined() ? cell.kept : cell.home);
+    }
+  }
+  std::vector<at::Tensor> all;
+  for (const auto& [address, value] : values) {
+    all.push_back(value);
+  }
+  for (const auto& [name, tensor] : bindings.tensors) {
+    all.push_back(tensor);
+    buffers_have_varied() = true;
+  }
+  broadcast_all(group, all, static_cast<int64_t>(root));
+  for (const auto& [address, value] : values) {
+    const Cell& cell = cells_.at(address);
+    if (!same_form(value, cell.home)) {
+      cell.tensor.set_data(value.contiguous());
+      buffers_have_varied() = true;
+    } else if (!value.is_same(cell.home)) {
+      cell.home.copy_(value);
+    }
+  }
+  return bindings;
+}
+
+void StepState::release() {
+  parameters_by_memory_.clear();
+  cells_.clear();
+  models_.clear();
+  kept_ = {};
 }
 
 }  // namespace samestep

@@ -1,7 +1,11 @@
-// Keeps a model equal on all ranks, above all the buffers that a forward pass writes, such as batch
-// norm's statistics. Each micro-batch starts from the step's initial buffers, and the step keeps
-// those of micro-batch 0. So it does not matter which rank takes which micro-batches.
+// Keeps models equal on all ranks, whatever their forward pass writes: buffers such as batch norm's
+// statistics, and at times parameters. Each micro-batch starts from the step's initial state, and
+// the step keeps what its first micro-batch left. So it does not matter which rank takes which.
 #pragma once
+
+#include <map>
+#include <set>
+#include <unordered_map>
 
 #include "distributed/collectives.h"
 
@@ -13,34 +17,98 @@ std::vector<at::Tensor> distinct(const std::vector<at::Tensor>& tensors);
 /// A digest of the tensors' dtypes and shapes, by which ranks check that they hold one model.
 uint64_t shapes_digest(const std::vector<at::Tensor>& tensors);
 
-/// Collective. Gives every rank the values that rank 0 has in the parameters and buffers. Throws
-/// std::invalid_argument on all ranks if their dtypes or shapes differ.
-void adopt_rank_0(const Group& group, std::vector<at::Tensor> parameters,
-                  const std::vector<at::Tensor>& buffers);
+/// Collective. Gives every rank the values that rank 0 has in the parameters and buffers, and
+/// returns a number that names the model on all ranks. Throws std::invalid_argument on all ranks if
+/// their dtypes or shapes differ.
+int64_t adopt_rank_0(const Group& group, std::vector<at::Tensor> parameters,
+                     const std::vector<at::Tensor>& buffers);
 
-/// A model's buffers during one step.
-class StepBuffers {
+/// Whether any step of this process has left a buffer with another shape, or a new one. A
+/// checkpoint records it, since its buffers may then not fit a model that has just been built.
+std::atomic<bool>& buffers_have_varied();
+
+/// What one reducer covers, as it is when a step begins.
+struct Model {
+  /// What adopt_rank_0() returned.
+  int64_t id = 0;
+  std::vector<at::Tensor> parameters;
+  std::vector<at::Tensor> buffers;
+  /// Whether its reducer has made a step.
+  bool trained = false;
+};
+
+/// What a Python module has bound to its names during a micro-batch, where that is more than new
+/// values for a tensor that it had. The names and the notes mean something only to the caller. Each
+/// name of a tensor also has a note.
+struct Bindings {
+  std::map<std::string, at::Tensor> tensors = {};
+  std::map<std::string, std::string> notes = {};
+};
+
+/// The tensors of all models during one step.
+class StepState {
  public:
-  /// Remembers the buffers' present values as the initial ones.
-  explicit StepBuffers(const std::vector<at::Tensor>& buffers = {});
+  /// Starts a step. `models[0]` is the reducer's own. `device` takes the new tensors that another
+  /// rank did not make on its CPU.
+  void begin(const std::vector<Model>& models, at::Device device);
+  /// Call this before an op writes to `tensor`. If it shares a parameter's memory, the parameter is
+  /// copied first. Buffers are always copied, but for all parameters there may be no room.
+  void before_write(const at::Tensor& tensor);
+  /// Whether any of these parameters and buffers differs from its initial value.
+  bool changed(const std::vector<at::Tensor>& tensors) const;
 
-  /// Copies of the buffers as they were at the start of the step.
-  const std::vector<at::Tensor>& initial() const { return initial_; }
-  /// Puts the initial values back.
-  void reset() const;
-  /// Remembers the present values as those that the step keeps.
-  void keep();
-  /// The shapes of the kept values, so that other ranks can resize their buffers to receive them.
-  /// For each buffer it lists the number of dimensions and then the sizes. It is empty if no
-  /// shape has changed.
-  std::vector<int64_t> kept_shapes() const;
-  /// Collective. Gives every rank what rank 0 kept. `shapes` is rank 0's kept_shapes().
-  void share(const Group& group, const std::vector<int64_t>& shapes) const;
+  /// Remembers the present state as what the step keeps. With `only_changes`, it remembers only
+  /// what differs from the initial state, and that stays in force during a later call.
+  void keep(const Bindings& bindings, bool only_changes);
+  /// Puts the initial values back. Returns a warning if a parameter was written unseen, and so has
+  /// no initial value to go back to. From the next step on, it has.
+  std::optional<std::string> reset();
+
+  /// A digest of the dtypes and shapes of the own model's buffers.
+  uint64_t own_shapes() const { return own_shapes_; }
+  /// What the other ranks must know in order to take part in share(), as bytes.
+  std::string report() const;
+  /// Collective. Gives every rank what rank `root` has kept. `reports` has each rank's report().
+  /// Returns the bindings that the caller must make.
+  Bindings share(const Group& group, const std::vector<std::string>& reports, size_t root);
+  /// Lets go of all tensors.
+  void release();
 
  private:
-  std::vector<at::Tensor> buffers_;
-  std::vector<at::Tensor> initial_;
-  std::vector<at::Tensor> kept_;
+  /// A tensor's model, and its number in that model.
+  using Address = std::pair<int64_t, int64_t>;
+
+  struct Cell {
+    at::Tensor tensor;
+    bool parameter = false;
+    /// The tensor's memory and shape when the step began, which it may have left since.
+    at::Tensor home;
+    int64_t version = 0;
+    /// Copies of the initial value and of the one to keep. A parameter has them only if it is
+    /// written.
+    at::Tensor initial = {};
+    at::Tensor kept = {};
+    /// Whether the elements of `home` may have changed since the last reset().
+    bool written = false;
+    bool always_written = false;
+
+    /// Whether the tensor has left `home`.
+    bool moved() const;
+    /// Whether it may differ from its initial value. This is known without reading it.
+    bool touched() const;
+    /// Whether it does differ, as far as that can be known.
+    bool differs() const;
+  };
+
+  std::map<Address, Cell> cells_;
+  std::unordered_multimap<const c10::StorageImpl*, Cell*> parameters_by_memory_;
+  /// The id of each model, and a digest of its tensors' dtypes and shapes.
+  std::vector<std::pair<int64_t, uint64_t>> models_;
+  uint64_t own_shapes_ = 0;
+  at::Device device_ = at::kCPU;
+  Bindings kept_;
+  /// The parameters that have ever been written unseen.
+  std::set<Address> elusive_;
 };
 
 }  // namespace samestep

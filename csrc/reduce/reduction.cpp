@@ -1,10 +1,14 @@
 #include "reduce/reduction.h"
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/full.h>
-#include <ATen/ops/stack.h>
 
-#include "distributed/agreement.h"
-#include "runtime/tensor_digest.h"
+#include <c10/util/ScopeExit.h>
+
+#include <ranges>
+
+#include "base/message.h"
+#include "order/key.h"
 #include "runtime/unobserved.h"
 #include "trace/recorder.h"
 #include "trace/update_detector.h"
@@ -12,44 +16,117 @@
 namespace samestep {
 namespace {
 
-/// Adds one value for each slot along the same tree as the gradients, as docs/formats.md requires.
-double tree_sum(const std::vector<double>& values) {
-  Tree<double> tree(std::ssize(values));
-  for (int64_t slot = 0; slot < std::ssize(values); ++slot) {
-    tree.add({.begin = slot, .end = slot + 1}, values[static_cast<size_t>(slot)], std::plus<>());
-  }
-  return tree.nodes().at(0).value;
+constexpr std::string_view kInStep = "Take the same steps, with the same model, on every rank.";
+/// A metric of the library's own: the share of micro-batches whose two encodings differed.
+constexpr const char* kDiffered = "\nencodings differed";
+
+/// A loss that reaches no parameter is allowed. With gradients turned off, though, torch's own
+/// error from backward is the right answer: skipping it would silently train nothing.
+bool needs_backward(const at::Tensor& loss) {
+  return loss.requires_grad() || !c10::GradMode::is_enabled();
 }
+
+/// Collective. The sum of all ranks' weights, as a float64 scalar on `device`.
+at::Tensor total_weight(const Group& group, const Scores& scores, int64_t slots,
+                        at::Device device) {
+  // A gather needs equally many values from each rank, and rank 0 has the most slots.
+  const int64_t first = slots_of(slots, group.size(), group.rank()).begin;
+  const int64_t most = slots_of(slots, group.size(), 0).end;
+  const at::Tensor own = scores.weights({.begin = first, .end = first + most}, device);
+  if (group.size() == 1) {
+    return tree_total(own);
+  }
+  std::vector<at::Tensor> rows =
+      gather_bytes(group, own.view(at::kByte)).view(at::kDouble).unbind();
+  for (size_t rank = 0; rank < rows.size(); ++rank) {
+    const SlotRange range = slots_of(slots, group.size(), static_cast<int64_t>(rank));
+    rows[rank] = rows[rank].narrow(0, 0, range.end - range.begin);
+  }
+  return tree_total(at::cat(rows));
+}
+
+/// What each rank tells the others at the end of a step.
+struct StepReport {
+  /// Scores::report() and StepState::report().
+  std::string scores;
+  std::string state;
+  std::vector<Reach> reached;
+  std::vector<size_t> arrivals;
+  /// The slots of the rank's micro-batches.
+  std::vector<int64_t> slots;
+  /// By cause.
+  std::map<std::string, std::string> warnings;
+
+  std::string encode() const {
+    Message message;
+    message.put(scores).put(state).put(reached).put(arrivals).put(slots);
+    for (const auto& [cause, text] : warnings) {
+      message.put(cause).put(text);
+    }
+    return message.bytes;
+  }
+
+  static StepReport decode(std::string bytes) {
+    Message message{.bytes = std::move(bytes)};
+    StepReport report{.scores = message.take(),
+                      .state = message.take(),
+                      .reached = message.take<std::vector<Reach>>(),
+                      .arrivals = message.take<std::vector<size_t>>(),
+                      .slots = message.take<std::vector<int64_t>>(),
+                      .warnings = {}};
+    while (message.taken < message.bytes.size()) {
+      const std::string cause = message.take();
+      report.warnings[cause] = message.take();
+    }
+    return report;
+  }
+};
 
 }  // namespace
 
-bool needs_backward(const at::Tensor& loss, double weight) {
-  if (!loss.defined() || loss.numel() != 1 || !loss.is_floating_point()) {
-    fail(
-        "backward: the function must return its mean loss as one number; got {}. "
-        "Return loss.mean().",
-        loss.defined() ? describe(loss) : "an undefined tensor");
+template <typename Collective>
+auto Reduction::with_others(const Collective& collective) {
+  try {
+    return collective();
+  } catch (...) {
+    awaited_ = false;
+    throw;
   }
-  require(weight >= 0 && weight <= 0x1p64,
-          "backward: a weight must be from 0 to 2^64; got {}. Return a count of samples or tokens.",
-          weight);
-  // A loss that reaches no parameter is allowed. With gradients turned off, though, torch's own
-  // error from backward is the right answer: skipping it would silently train nothing.
-  return weight > 0 && (loss.requires_grad() || !c10::GradMode::is_enabled());
 }
 
-void Reduction::begin(const Group& group, StepInfo step, const std::vector<at::Tensor>& parameters,
-                      const std::vector<at::Tensor>& buffers) {
+Record Reduction::fields() const {
+  Record fields;
+  fields.add("the position", text("(epoch {}, position {})", step_.epoch, step_.position));
+  fields.add("the number of micro-batches", step_.slots);
+  fields.add("the kind of step", options_.joint ? "backward_joint" : "backward");
+  fields.add("draw", options_.draw);
+  fields.add("the trainable parameters' shapes", hex(gradients_.shapes()));
+  fields.add("the parameters' devices and the reducer's earlier steps", hex(gradients_.division()));
+  fields.add("the buffers' shapes", hex(state_.own_shapes()));
+  return fields;
+}
+
+void Reduction::require_idle() const {
+  require<std::logic_error>(stage_ == Stage::Idle,
+                            "backward: this reducer is already in a step. End that one first.");
+}
+
+void Reduction::begin(const Group& group, StepInfo step, const std::vector<Model>& models,
+                      StepOptions options) {
   require(step.ranks == group.size() && step.rank == group.rank(),
           "backward: the step must be sharded for the reducer's group; got rank {} of {}, and the "
           "group's is {} of {}. Prepare the loader on that group.",
           step.rank, step.ranks, group.rank(), group.size());
   const Unobserved unobserved;
-  release();
+  stage_ = options.joint ? Stage::Encoding : Stage::Summing;
+  awaited_ = group.size() > 1;
+  group_ = group;
   step_ = std::move(step);
+  options_ = options;
+  in_range("backward", "draw", options.draw, 0, kMaxSize);
   device_ = at::kCPU;
   std::vector<at::Tensor> trainable;
-  for (const at::Tensor& parameter : distinct(parameters)) {
+  for (const at::Tensor& parameter : distinct(models.at(0).parameters)) {
     parameter.mutable_grad().reset();
     device_ = device_.is_cpu() ? parameter.device() : device_;
     if (parameter.requires_grad()) {
@@ -61,112 +138,289 @@ void Reduction::begin(const Group& group, StepInfo step, const std::vector<at::T
       note_parameter(parameter);
     }
   }
+  if (recorder::active() && !sees_optimizers_) {
+    std::ranges::for_each(models[0].buffers, note_buffer);
+  }
   gradients_.begin(group, step_.slots, std::move(trainable));
-  buffers_ = StepBuffers(buffers);
+  state_.begin(models, device_);
+  shield(models);
+  if (!sees_optimizers_ && group.size() > 1) {
+    std::set<const c10::TensorImpl*> known;
+    for (const Model& model : models) {
+      for (const at::Tensor& parameter : model.parameters) {
+        known.insert(parameter.unsafeGetTensorImpl());
+      }
+    }
+    warn("outsider", changed_outsider([&](const at::Tensor& tensor) {
+           return known.contains(tensor.unsafeGetTensorImpl());
+         }));
+  }
+  plain_scripts_.emplace();
+}
+
+void Reduction::shield(const std::vector<Model>& models) {
+  for (const Model& model : models | std::views::drop(1)) {
+    for (const at::Tensor& parameter : model.parameters) {
+      // A reducer that has never made a step has no gradient to protect, and may never make one.
+      // Its parameters count as outsiders.
+      if (model.trained && parameter.defined() && !covered(parameter)) {
+        shielded_[parameter.unsafeGetTensorImpl()] = {parameter,
+                                                      std::exchange(parameter.mutable_grad(), {})};
+      }
+    }
+  }
+}
+
+bool Reduction::covered(const at::Tensor& tensor) const {
+  const c10::TensorImpl* address = tensor.unsafeGetTensorImpl();
+  return gradients_.numbers().contains(address) || shielded_.contains(address);
+}
+
+void Reduction::watch_writes() {
+  writes_.emplace([this](const at::Tensor& tensor) { state_.before_write(tensor); });
+}
+
+void Reduction::enter_key(uint64_t key) {
+  key_ = options_.draw == 0 ? key : make_key(Purpose::Redraw, key, 0, 0, options_.draw);
+  submitted_ = false;
+  generators_.emplace(device_, key_);
+  watch_writes();
 }
 
 void Reduction::enter() {
-  const Unobserved unobserved;
-  if (entered_ > 0) {
-    buffers_.reset();
-  }
-  generators_.emplace(device_, step_.micro_batches.at(entered_++).key);
+  enter_key(step_.micro_batches.at(entered_++).key);
 }
 
-void Reduction::leave(const at::Tensor& loss, double weight) {
+bool Reduction::submit(const Score& score) {
+  require(generators_ && !submitted_,
+          "backward: each micro-batch takes one loss; got {}. Add up its losses, and pass the sum "
+          "inside the loop over the micro-batches.",
+          generators_ ? "a second" : "one outside of any");
+  const at::Tensor& loss = score.values.at("loss");
+  if (stage_ == Stage::JointLoss) {
+    require(!score.weight,
+            "backward_joint: the loss is that of the whole step, so it takes no weight. Return the "
+            "loss alone, or values by name.");
+    joint_score_ = score;
+    submitted_ = true;
+    return needs_backward(loss);
+  }
+  if (!score.weight && step_.micro_batches.at(entered_ - 1).has_gaps) {
+    warn(
+        "gaps",
+        "samestep: the collate function was given samples that are None or empty, and the loss "
+        "function gave no weight. If those samples are dropped, they still count, and the gradient "
+        "is not the mean over the others. Return the number of samples that are left as the "
+        "weight.");
+  }
+  return open_leaf(loss, score);
+}
+
+bool Reduction::open_leaf(const at::Tensor& loss, const Score& score) {
+  const MicroBatch& own = step_.micro_batches.at(entered_ - 1);
+  const Weight weight =
+      score.weight.value_or(Weight{.value = options_.joint ? 1 : static_cast<double>(own.samples)});
+  const bool backward = weight.counts() && needs_backward(loss);
   const Unobserved unobserved;
+  submitted_ = true;
+  // The watch would slow down the backward pass, which seldom writes a parameter.
+  writes_.reset();
+  scores_.add(own.slot, score, weight);
+  if (!weight.counts()) {
+    gradients_.clear();
+    return false;
+  }
+  gradients_.open(own.slot, weight);
+  if (entered_ == step_.micro_batches.size()) {
+    start_exchange();
+  }
+  if (backward && loss.requires_grad()) {
+    std::vector<at::Tensor> outsiders = gradients_.expect(loss);
+    if (group_.size() > 1) {
+      outsiders_.begin(std::move(outsiders), [&](const at::Tensor& t) { return covered(t); });
+    }
+  }
+  return backward;
+}
+
+void Reduction::start_exchange() {
+  gradients_.prepare_exchange(group_);
+  gradients_.start_exchange(with_others([&] {
+    agree(group_, "backward", fields(), kInStep);
+    return total_weight(group_, scores_, step_.slots, device_);
+  }));
+}
+
+void Reduction::collect() {
+  const Unobserved unobserved;
+  if (stage_ == Stage::Summing) {
+    gradients_.close();
+    outsiders_.end(/*fingerprints=*/!sees_optimizers_);
+    watch_writes();
+  }
+}
+
+void Reduction::leave(const Bindings& bindings) {
+  require(submitted_,
+          "backward: a micro-batch ended without a loss. Pass one for each; with the weight 0, it "
+          "adds nothing.");
+  const Unobserved unobserved;
+  writes_.reset();
   generators_.reset();
-  const int64_t slot = step_.micro_batches.at(entered_ - 1).slot;
-  if (slot == 0) {
-    buffers_.keep();
+  if (stage_ == Stage::JointLoss || (stage_ == Stage::Summing && entered_ == 1)) {
+    state_.keep(bindings, /*only_changes=*/stage_ == Stage::JointLoss);
   }
-  if (weight > 0) {
-    gradients_.add(slot, weight);
-    results_.push_back({.slot = slot, .weight = weight});
-    losses_.push_back(loss.detach().reshape({}).to(device_, at::kDouble, false, /*copy=*/true));
+  warn("written", state_.reset());
+  if (stage_ == Stage::Summing) {
+    gradients_.require_none_left();
+  } else if (stage_ == Stage::Encoding || !joint_.leads()) {
+    // Every rank has the gradients of the parameters that the joint loss uses. Only one keeps them,
+    // and they enter the tree with its first micro-batch.
+    gradients_.clear();
   }
-  gradients_.clear();
+  if (stage_ == Stage::JointLoss) {
+    stage_ = Stage::Summing;
+    entered_ = 0;
+  }
 }
 
-StepReport Reduction::exchange_reports(const Group& group) {
-  // All losses are copied to the host at once, since each copy would wait for the device.
-  const at::Tensor losses = losses_.empty() ? at::Tensor() : at::stack(losses_).cpu();
-  for (size_t i = 0; i < results_.size(); ++i) {
-    results_[i].loss = losses.const_data_ptr<double>()[i];
-  }
-  const StepReport own{.results = results_,
-                       .reached = gradients_.reached(),
-                       .buffer_shapes = buffers_.kept_shapes()};
-  Record fields;
-  fields.add("the position", text("(epoch {}, position {})", step_.epoch, step_.position));
-  fields.add("the number of micro-batches", step_.slots);
-  fields.add("the trainable parameters' shapes", hex(gradients_.shapes()));
-  fields.add("the buffers' shapes", hex(shapes_digest(buffers_.initial())));
-  const auto reports =
-      agree(group, "backward", fields, "Take the same steps, with the same model, on every rank.",
-            own.encode());
-  // Rank 0 always has micro-batch 0, so its report has the shapes of the buffers that are kept.
-  StepReport all = StepReport::decode(reports[0]);
-  for (size_t rank = 1; rank < reports.size(); ++rank) {
-    const StepReport other = StepReport::decode(reports[rank]);
-    all.results.insert(all.results.end(), other.results.begin(), other.results.end());
-    std::ranges::transform(all.reached, other.reached, all.reached.begin(), std::ranges::max);
-  }
-  return all;
-}
-
-at::Tensor Reduction::finish(const Group& group) try {
+bool Reduction::changed(const std::vector<at::Tensor>& tensors) const {
   const Unobserved unobserved;
-  const StepReport report = exchange_reports(group);
-  std::vector<bool> filled(static_cast<size_t>(step_.slots));
-  std::vector<double> weights(filled.size());
-  std::vector<double> losses(filled.size());
-  for (const StepReport::Result& result : report.results) {
-    const auto slot = static_cast<size_t>(result.slot);
-    filled.at(slot) = true;
-    weights[slot] = result.weight;
-    losses[slot] = result.weight * result.loss;
+  return state_.changed(tensors);
+}
+
+void Reduction::hold(const std::vector<at::Tensor>& encoding) {
+  const Unobserved unobserved;
+  joint_.hold(encoding);
+  submitted_ = true;
+}
+
+std::vector<at::Tensor> Reduction::join() {
+  const Unobserved unobserved;
+  auto joined = with_others([&] { return joint_.join(group_, fields(), kInStep, device_); });
+  stage_ = Stage::JointLoss;
+  enter_key(make_key(Purpose::Step, step_.seed, step_.epoch, step_.position, 2));
+  return joined;
+}
+
+std::optional<at::Tensor> Reduction::resubmit(const std::vector<at::Tensor>& encoding) {
+  const at::RecordFunctionGuard unseen(false);
+  const at::Tensor loss = joint_.second_loss(entered_ - 1, encoding);
+  Score score = entered_ == 1 && joint_.leads() ? joint_score_ : Score();
+  score.values[kDiffered] = joint_.differed();
+  return open_leaf(loss, score) ? std::optional(loss) : std::nullopt;
+}
+
+StepResult Reduction::finish() {
+  require(entered_ == step_.micro_batches.size() && !generators_,
+          "backward: the step ended after {} of this rank's {} micro-batches. Go through them all.",
+          entered_, step_.micro_batches.size());
+  const Unobserved unobserved;
+  if (!gradients_.exchanging()) {
+    start_exchange();
   }
-  const double total = tree_sum(weights);
-  if (total > 0) {
-    gradients_.finish(group, filled, report.reached, total);
+  gradients_.send_complete();
+  with_others([&] { gradients_.wait(); });
+  gradients_.shape_means();
+  const std::vector<int64_t> counted = scores_.fetch();
+  StepReport all{.scores = scores_.report(),
+                 .state = state_.report(),
+                 .reached = gradients_.reached(counted),
+                 .arrivals = gradients_.arrival_sequence(),
+                 .slots = std::vector<int64_t>(entered_),
+                 .warnings = warnings_};
+  std::ranges::transform(step_.micro_batches, all.slots.begin(), &MicroBatch::slot);
+  std::vector<std::string> scores;
+  std::vector<std::string> states;
+  // The step keeps the state of its first micro-batch. That is not in slot 0 once lane 0 has ended.
+  std::optional<size_t> root;
+  std::vector<size_t> arrivals;
+  for (std::string& bytes :
+       with_others([&] { return agree(group_, "backward", {}, "", all.encode()); })) {
+    StepReport report = StepReport::decode(std::move(bytes));
+    root = root || report.slots.empty() ? root : scores.size();
+    arrivals = arrivals.empty() ? report.arrivals : arrivals;
+    scores.push_back(std::move(report.scores));
+    states.push_back(std::move(report.state));
+    std::ranges::transform(all.reached, report.reached, all.reached.begin(), std::ranges::max);
+    warnings_.merge(report.warnings);
   }
-  buffers_.share(group, report.buffer_shapes);
+  awaited_ = false;
+  StepResult result;
+  result.bindings = state_.share(group_, states, root.value_or(0));
+  gradients_.assign(all.reached);
+  gradients_.follow(std::move(arrivals));
+  Scores::Means means = Scores::combine(scores, step_.slots);
+  warn("pairs", means.warning);
+  if (const auto differed = means.values.extract(kDiffered); differed && differed.mapped() > 0) {
+    warn("encodings",
+         "samestep: encode gave other values when it was called again for the same micro-batch, so "
+         "the gradient is not that of the loss. Make it depend on the batch, the model and the "
+         "global "
+         "generators alone, and run under the guard.");
+  }
+  const at::ScalarType dtype = gradients_.any_wide() ? at::kDouble : at::kFloat;
+  for (const auto& [name, value] : means.values) {
+    result.means[name] = at::full({}, value, at::dtype(dtype).device(device_));
+  }
+  result.named = means.named;
+  for (const auto& [cause, text] : warnings_) {
+    if (warned_.insert(cause).second) {
+      result.warnings.push_back(text);
+    }
+  }
+  trained_ = true;
   release();
   // The collectives above are hidden from traces. Mark the reduction, so that a comparison of two
   // traces can name it as the cause.
   if (recorder::wants_ops()) {
     recorder::op(Record().add("kind", "collective").add("name", "samestep::GradientReducer"));
   }
-  return at::full({}, total > 0 ? tree_sum(losses) / total : 0.0,
-                  at::dtype(gradients_.any_wide() ? at::kDouble : at::kFloat).device(device_));
-} catch (...) {
-  abandon(group, std::nullopt);
-  throw;
+  return result;
 }
 
-void Reduction::abandon(const Group& group, const std::optional<std::string>& reason) {
+void Reduction::warn(const std::string& cause, std::optional<std::string> text) {
+  if (text && !warned_.contains(cause)) {
+    warnings_.emplace(cause, std::move(*text));
+  }
+}
+
+void Reduction::abandon(const std::optional<std::string>& reason) {
+  if (stage_ == Stage::Idle) {
+    return;
+  }
   const Unobserved unobserved;
-  buffers_.reset();
-  gradients_.clear();
-  release();
+  const bool tells = awaited_ && (reason || gradients_.exchanging());
+  writes_.reset();
   try {
-    if (reason) {
-      fail_together(
-          group, "backward",
-          std::runtime_error("backward: a micro-batch failed: " + reason->substr(0, 500)));
+    gradients_.abandon();
+    if (tells) {
+      fail_together(group_, "backward",
+                    std::runtime_error("backward: a micro-batch failed: " +
+                                       reason.value_or("it was interrupted").substr(0, 500)));
     }
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
     // The caller goes on to throw its own error, which has the original type.
   }
+  const auto released = c10::make_scope_exit([&] { release(); });
+  state_.reset();
 }
 
 void Reduction::release() {
+  stage_ = Stage::Idle;
   generators_.reset();
-  gradients_.release();
-  buffers_ = StepBuffers();
-  results_.clear();
-  losses_.clear();
+  plain_scripts_.reset();
+  for (auto& [address, shielded] : std::exchange(shielded_, {})) {
+    shielded.first.mutable_grad() = shielded.second;
+  }
+  state_.release();
+  // The group is let go of too, or this object would keep its connections open.
+  group_ = Group();
+  outsiders_ = {};
+  scores_ = {};
+  joint_ = {};
+  joint_score_ = {};
+  warnings_.clear();
   entered_ = 0;
 }
 

@@ -1,61 +1,158 @@
-// The course of one step of a GradientReducer, in C++ and in Python. The caller runs each
-// micro-batch's forward and backward pass between enter() and leave().
+// The course of one step of a GradientReducer, in C++ and in Python. The caller runs the forward
+// and backward passes in between the calls that are described here.
 #pragma once
 
 #include <samestep/data/step.h>
 
+#include "reduce/gradients.h"
+#include "reduce/joint.h"
 #include "reduce/model_state.h"
-#include "reduce/step_report.h"
+#include "reduce/outsiders.h"
+#include "reduce/scores.h"
+#include "reduce/write_watch.h"
 #include "runtime/generators.h"
+#include "runtime/plain_scripts.h"
 
 namespace samestep {
 
-/// A step is begin(), then enter() and leave() for each of this rank's micro-batches, and last
-/// finish() or abandon(). The object is kept from step to step, so that its memory is used again.
+/// How one step is to be computed.
+struct StepOptions {
+  /// Which of its sequences of random numbers each micro-batch gets.
+  int64_t draw = 0;
+  /// Whether one loss sees all micro-batches' encodings.
+  bool joint = false;
+};
+
+/// What a step gives its caller.
+struct StepResult {
+  /// The means of "loss" and of any metrics, and whether the caller gave them by name.
+  Metrics means;
+  bool named = false;
+  /// The bindings that the step keeps.
+  Bindings bindings;
+  /// The same on every rank. Each cause comes once in the reducer's life.
+  std::vector<std::string> warnings;
+};
+
+/// A step goes like this:
+///
+///     begin()
+///     for each micro-batch: enter(), forward, submit(), backward, collect(), leave()
+///     finish()
+///
+/// A joint step goes like this:
+///
+///     begin()
+///     for each micro-batch: enter(), encode, hold(), leave()
+///     join(), the loss, submit(), backward, collect(), leave()
+///     for each micro-batch: enter(), encode, resubmit(), backward, collect(), leave()
+///     finish()
+///
+/// If any of that throws, the caller must call abandon(). The object is kept from step to step, so
+/// that its memory is used again. The collective calls throw std::runtime_error if another rank has
+/// called abandon(), and std::invalid_argument if the ranks differ in their step or model.
 class Reduction {
  public:
-  /// Starts a step, and clears the gradients. A tied parameter may be listed more than once. Throws
-  /// std::invalid_argument if the step was sharded for another group.
-  void begin(const Group& group, StepInfo step, const std::vector<at::Tensor>& parameters,
-             const std::vector<at::Tensor>& buffers);
-  /// Keys torch's generators for this rank's next micro-batch, and resets the buffers.
-  void enter();
-  /// Ends the micro-batch: restores the generators, and moves its gradients from the parameters
-  /// into the sum. A micro-batch of weight 0 adds nothing.
-  void leave(const at::Tensor& loss, double weight);
-  /// Collective. Sets the gradients and returns the weighted mean loss. If all weights are 0, it
-  /// sets none and returns 0. It undoes the step and throws std::runtime_error if another rank has
-  /// called abandon(), or std::invalid_argument if the ranks differ in their step or model.
-  at::Tensor finish(const Group& group);
-  /// A rank whose micro-batch has failed calls this instead of finish(). It undoes the step. With
-  /// a reason it is collective, and makes the other ranks' finish() throw.
-  void abandon(const Group& group, const std::optional<std::string>& reason);
+  /// See ReducerOptions. With `sees_optimizers`, the caller reports them to stepped_outsider().
+  Reduction(bool overlap, bool sees_optimizers)
+      : sees_optimizers_(sees_optimizers), gradients_(overlap) {}
 
+  /// Throws std::logic_error if a step is under way. Call it before begin(), and outside of what
+  /// leads to abandon(), which would end that other step.
+  void require_idle() const;
+  /// Starts a step, and clears the gradients. `models` are this reducer's own, and then those of
+  /// the other live reducers. Throws std::invalid_argument if the step was sharded for another
+  /// group.
+  void begin(const Group& group, StepInfo step, const std::vector<Model>& models,
+             StepOptions options);
+  /// Keys torch's generators for this rank's next micro-batch.
+  void enter();
+  /// The key of the last enter() or join(), for the generators that only the caller can reach.
+  uint64_t key() const { return key_; }
+  /// Takes what the function has returned, and tells whether the caller must now do a backward pass
+  /// from its loss. It is collective for this rank's last micro-batch, unless that has no weight.
+  bool submit(const Score& score);
+  /// Takes the gradients that the backward pass has left on the parameters. Call it even if there
+  /// was no such pass.
+  void collect();
+  /// Ends the micro-batch: puts back the generators and the models' state.
+  void leave(const Bindings& bindings);
+  /// See StepState::changed().
+  bool changed(const std::vector<at::Tensor>& tensors) const;
+
+  /// Keeps a micro-batch's first encoding.
+  void hold(const std::vector<at::Tensor>& encoding);
+  /// Collective. Returns all encodings, and keys the generators alike on all ranks.
+  std::vector<at::Tensor> join();
+  /// Takes a micro-batch's second encoding, and returns the loss for its backward pass, if it needs
+  /// one. It is collective for this rank's last micro-batch.
+  std::optional<at::Tensor> resubmit(const std::vector<at::Tensor>& encoding);
+
+  /// Collective. Sets the gradients and the models' state. If all weights are 0, it sets no
+  /// gradient.
+  StepResult finish();
+  /// Undoes the step, if one is under way. With a reason it is collective, and makes the other
+  /// ranks throw. Without one they are left waiting, unless they are already exchanging gradients.
+  void abandon(const std::optional<std::string>& reason);
+
+  /// Whether a step has been finished.
+  bool trained() const { return trained_; }
   /// The gradient bytes that this rank sent in the last step.
   int64_t bytes_sent() const { return gradients_.bytes_sent(); }
 
  private:
-  /// Collective. Checks that the ranks are in the same step, and returns their reports as one.
-  StepReport exchange_reports(const Group& group);
-  /// Restores the generators, and lets go of the model's tensors and the step's results.
+  /// In Summing, each micro-batch gives a leaf of the tree. A joint step has two stages before it.
+  enum class Stage : uint8_t { Idle, Encoding, JointLoss, Summing };
+
+  /// Calls `collective`. If that throws, the other ranks know already, or cannot be told.
+  template <typename Collective>
+  auto with_others(const Collective& collective);
+  /// What the ranks must agree on.
+  Record fields() const;
+  void enter_key(uint64_t key);
+  /// Makes the present micro-batch a leaf, and returns whether it needs a backward pass.
+  bool open_leaf(const at::Tensor& loss, const Score& score);
+  /// Collective. Checks that the ranks are in the same step, and lets the gradients travel.
+  void start_exchange();
+  /// Sets aside the gradients of other reducers' parameters, which this step must not add to.
+  void shield(const std::vector<Model>& models);
+  bool covered(const at::Tensor& tensor) const;
+  void watch_writes();
+  /// Notes a warning for finish(), unless its cause has had one.
+  void warn(const std::string& cause, std::optional<std::string> text);
+  /// Puts back the generators and other reducers' gradients, and lets go of the step's tensors.
   void release();
 
+  bool sees_optimizers_;
+  bool trained_ = false;
+  std::set<std::string> warned_;
+  Gradients gradients_;
+  StepState state_;
+
+  Stage stage_ = Stage::Idle;
+  Group group_;
   StepInfo step_;
+  StepOptions options_;
   /// The device of the first parameter that is not on the CPU, or else the CPU.
   at::Device device_ = at::kCPU;
-  Gradients gradients_;
-  StepBuffers buffers_;
-  std::optional<KeyedGenerators> generators_;
-  /// How many of this rank's micro-batches have been entered.
+  /// Whether the other ranks would wait for this one if it left the step.
+  bool awaited_ = false;
+  /// How many of this rank's micro-batches have been entered in this stage, and whether the last
+  /// has had its result.
   size_t entered_ = 0;
-  /// This rank's results. Their losses wait in `losses_`, on the device, until the step ends.
-  std::vector<StepReport::Result> results_;
-  std::vector<at::Tensor> losses_;
+  bool submitted_ = false;
+  uint64_t key_ = 0;
+  std::optional<KeyedGenerators> generators_;
+  std::optional<PlainScripts> plain_scripts_;
+  std::optional<WriteWatch> writes_;
+  OutsiderWatch outsiders_;
+  /// Each parameter of another reducer, with its gradient.
+  std::unordered_map<const c10::TensorImpl*, std::pair<at::Tensor, at::Tensor>> shielded_;
+  Scores scores_;
+  Joint joint_;
+  /// The joint loss, which the step's first micro-batch reports as its own.
+  Score joint_score_;
+  std::map<std::string, std::string> warnings_;
 };
-
-/// Whether the caller must do a backward pass from a micro-batch's loss. Throws
-/// std::invalid_argument unless the loss is one floating-point number and its weight is from
-/// 0 to 2^64.
-bool needs_backward(const at::Tensor& loss, double weight);
 
 }  // namespace samestep

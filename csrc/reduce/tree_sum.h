@@ -1,52 +1,84 @@
-// Sums weighted tensors over a step's slots and over ranks, in the sequence that tree.h fixes.
+// Sums weighted tensors over this rank's slots, in the sequence that tree.h fixes.
 #pragma once
 
-#include "distributed/collectives.h"
+#include <ATen/core/Tensor.h>
+
 #include "reduce/tree.h"
 
 namespace samestep {
 
-/// One rank's share of the sum. A leaf is one micro-batch's gradients, given as a flat piece for
-/// each parameter. A node keeps its pieces end to end in one buffer.
+/// A micro-batch's weight. One that was computed on a GPU stays there until the step ends, because
+/// reading it would make the host wait for the device.
+struct Weight {
+  double value = 1;
+  /// If it is defined, this float64 scalar stands in for `value`.
+  at::Tensor on_device = {};
+
+  /// Whether the micro-batch adds to the sums, or may turn out to.
+  bool counts() const { return on_device.defined() || value > 0; }
+};
+
+/// A gradient of this many bytes or more is summed in its own memory where it can be, so that even
+/// a model of one huge parameter needs no further copy.
+inline constexpr int64_t kAdoptedBytes = int64_t{32} << 20;
+
+/// One rank's share of the sum of a few parameters' gradients. A leaf is one micro-batch's, and has
+/// a flat piece for each parameter. A node keeps its pieces end to end in one buffer.
+///
+/// A leaf never exists as a whole: each piece is added into the node that will hold it. So after n
+/// slots that start at a multiple of a power of two, there is one buffer for each set bit of n.
 class TreeSum {
  public:
   /// `lengths` are those of a leaf's pieces. `options` give the device and the dtype of the sum,
-  /// which is float32 or float64. `ranks` is the size of the group that finish() will be given.
-  TreeSum(const std::vector<int64_t>& lengths, at::TensorOptions options, int64_t ranks);
+  /// which is float32 or float64.
+  TreeSum(const std::vector<int64_t>& lengths, at::TensorOptions options);
 
-  /// Starts a sum. Memory from the last one is used again unless someone still holds its result.
-  void begin(int64_t slots);
+  /// Starts the sum of the range `own` of a tree over `slots` slots. Memory from the last sum is
+  /// used again unless someone still holds its result.
+  void begin(int64_t slots, SlotRange own);
 
-  /// Adds weight x pieces as the leaf `slot`. An undefined piece, or an empty list, adds nothing.
-  /// It must be called for each of this rank's slots, from the lowest up.
-  void add(int64_t slot, const std::vector<at::Tensor>& pieces, double weight);
+  /// Starts the leaf `slot`. Slots must rise, and one that is left out adds nothing.
+  void open(int64_t slot, Weight weight);
+  /// Adds the leaf's piece number `index`. An undefined piece adds nothing. If nobody else has the
+  /// piece's memory, it may be overwritten. Returns true once the leaf has all its pieces, and is
+  /// thereby closed.
+  bool add(size_t index, const at::Tensor& piece);
 
-  /// Collective. Returns the pieces of the whole sum divided by `divisor`, which are equal on all
-  /// ranks. `filled[slot]` tells whether any rank has added pieces there; at least one must have.
-  std::vector<at::Tensor> finish(const Group& group, const std::vector<bool>& filled,
-                                 double divisor);
+  /// Ends the sum, and returns this rank's nodes from left to right.
+  std::vector<at::Tensor> take_nodes();
+  /// An uninitialized buffer of a node's size.
+  at::Tensor take_buffer();
+  /// The part of a node that holds the piece `index`.
+  at::Tensor piece_of(const at::Tensor& node, size_t index) const {
+    return node.slice(0, offsets_[index], offsets_[index + 1]);
+  }
 
-  /// The bytes that this rank sent in the last finish().
-  int64_t bytes_sent() const { return bytes_sent_; }
+  int64_t length_of(size_t index) const { return offsets_[index + 1] - offsets_[index]; }
+  int64_t length() const { return offsets_.back(); }
+  const at::TensorOptions& options() const { return options_; }
 
  private:
-  /// A buffer for one node, from the pool if one is free. Only its padding is initialized.
-  at::Tensor take_buffer();
-  /// Collective. Sends each rank its slice of this rank's nodes, and receives this rank's slice of
-  /// theirs. Returns that slice of the root.
-  at::Tensor sum_own_slice(const Group& group, const std::vector<bool>& filled);
+  /// Takes the nodes that the next leaf is joined with out of the tree.
+  void take_siblings();
+  /// Adds an empty leaf for each slot before `slot`, since the tree needs every slot.
+  void skip_to(int64_t slot);
 
   /// Where each piece starts in a buffer, and then where the last one ends.
   std::vector<int64_t> offsets_{0};
   at::TensorOptions options_;
-  /// The elements that each rank sums. A buffer is padded to `ranks_` slices of this length.
-  int64_t slice_;
-  int64_t ranks_;
   /// This rank's nodes. One whose slots are all empty holds an undefined tensor.
   Tree<at::Tensor> tree_{1};
+  /// This rank's slots that have not been opened yet.
+  SlotRange left_;
+  /// The open leaf: its weight, the pieces that it still lacks, the nodes that it is joined with
+  /// from right to left, and the range and the buffer of their sum.
+  Weight weight_;
+  size_t missing_ = 0;
+  std::vector<at::Tensor> siblings_;
+  SlotRange range_;
+  at::Tensor sum_;
   /// The buffers that can be used again. One is free when no other tensor shares its storage.
   std::vector<at::Tensor> pool_;
-  int64_t bytes_sent_ = 0;
 };
 
 }  // namespace samestep

@@ -55,6 +55,14 @@ uint64_t generator_digest(at::Generator generator) {
   return absorb(hash_bytes(data.state_.data(), sizeof data.state_), data.next_);
 }
 
+std::pair<uint64_t, uint64_t> seed_and_digest(at::Device device, uint64_t others) {
+  const std::vector<at::Generator> generators = default_generators(device);
+  for (const at::Generator& generator : generators) {
+    others = absorb(others, generator_digest(generator));
+  }
+  return {generators[0].current_seed(), others};
+}
+
 KeyedGenerators::KeyedGenerators(at::Device device, uint64_t key) {
   const at::RecordFunctionGuard unobserved(false);
   for (at::Generator& generator : default_generators(device)) {

@@ -22,6 +22,10 @@ std::vector<at::Generator> default_generators(at::Device device);
 /// A digest of where the generator stands in its sequence. It draws nothing.
 uint64_t generator_digest(at::Generator generator);
 
+/// The seed of the CPU's default generator, and a digest of `others` and of where
+/// default_generators(device) stand.
+std::pair<uint64_t, uint64_t> seed_and_digest(at::Device device, uint64_t others);
+
 /// Keys default_generators(device) while it lives. Afterwards they are as they were before, so the
 /// program's own draws do not depend on how many micro-batches this rank ran.
 class KeyedGenerators : NotCopyable {

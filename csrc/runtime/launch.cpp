@@ -57,4 +57,16 @@ std::optional<Launch> find_launch() {
   return std::nullopt;
 }
 
+Launch guess_launch() {
+  try {
+    if (env("WORLD_SIZE") && !env("RANK") && env("LOCAL_RANK")) {
+      const int64_t ranks = env_integer("WORLD_SIZE", 1, 1, 1 << 20);
+      return {.rank = env_integer("LOCAL_RANK", 0, 0, ranks - 1), .ranks = ranks};
+    }
+    return find_launch().value_or(Launch{});
+  } catch (const std::invalid_argument&) {
+    return {};
+  }
+}
+
 }  // namespace samestep

@@ -27,4 +27,9 @@ struct Launch {
 /// range, or if there are several ranks and this one's number is missing.
 std::optional<Launch> find_launch();
 
+/// find_launch() for a trace, which must not stop a program that has a launcher of its own.
+/// Lightning's sets WORLD_SIZE and LOCAL_RANK, but not RANK. Variables that make no sense give rank
+/// 0 of 1.
+Launch guess_launch();
+
 }  // namespace samestep

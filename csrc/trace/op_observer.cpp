@@ -7,6 +7,7 @@
 #include <bit>
 #include <map>
 #include <mutex>
+#include <ranges>
 #include <thread>
 
 #include "base/hash.h"
@@ -66,6 +67,9 @@ constexpr auto& observer = immortal<Observer>;
 thread_local int op_depth = 0;
 thread_local int backward_depth = 0;
 thread_local int64_t backward_node = -1;
+/// The line of the compiled region that this thread is in, still without its outputs, or an empty
+/// one.
+thread_local Record region;
 
 bool contains(std::string_view name, std::initializer_list<std::string_view> parts) {
   return std::ranges::any_of(parts,
@@ -213,6 +217,9 @@ void describe_inputs(const at::RecordFunction& call, const OpInfo& info, Call& c
   if (const char* source = source_now()) {
     line.add("source", source);
   }
+  if (region.has("name")) {
+    line.add("region", region.get("name"));
+  }
   context.line = std::move(line);
 }
 
@@ -284,6 +291,31 @@ void observe_ops(bool record, bool detect_steps) {
             .needsInputs(true)
             .needsOutputs(record)
             .scopes({at::RecordScope::FUNCTION, at::RecordScope::BACKWARD_FUNCTION}));
+  }
+}
+
+uint64_t enter_region(const std::string& name, const std::string& source,
+                      const std::vector<at::Tensor>& inputs, uint64_t before) {
+  region = {};
+  if (!recorder::wants_ops() || (before == 0 && std::this_thread::get_id() != observer().owner)) {
+    return 0;
+  }
+  const at::RecordFunctionGuard unobserved(false);
+  const uint64_t hash = fold(before, inputs) | 1;
+  std::string shapes;
+  for (const at::Tensor& input : inputs | std::views::take(8)) {
+    shapes += (shapes.empty() ? "" : " ") + describe(input);
+  }
+  region.add("kind", "op").add("name", name).add("phase", before == 0 ? "forward" : "backward");
+  region.add("shapes", shapes + (inputs.size() > 8 ? " ..." : "")).add("in", hex(hash));
+  region.add("source", source).add("compiled", 1);
+  return hash;
+}
+
+void leave_region(const std::vector<at::Tensor>& outputs) {
+  if (Record line = std::exchange(region, {}); line.has("name")) {
+    const at::RecordFunctionGuard unobserved(false);
+    recorder::op(line.add("out", hex(fold(0, outputs))));
   }
 }
 

@@ -23,8 +23,9 @@ struct Recorder {
   std::atomic<bool> active = false;
   std::atomic<bool> wants_ops = false;
   bool detect_steps = false;
-  /// The last line of settings that was written.
+  /// The last line of settings, and the last names of buffers, that were written.
   std::string settings;
+  std::string names;
   /// The generators' digests at the start of the present step.
   Record generators;
 
@@ -65,11 +66,15 @@ std::string join(const std::vector<at::Tensor>& tensors, Describe describe_one) 
   return out;
 }
 
+std::string hex_digest(const at::Tensor& tensor) {
+  return hex(digest_any(tensor));
+}
+
 /// A line of this `kind` with the digest of each tensor.
 Record digests(std::string kind, const std::vector<at::Tensor>& tensors) {
   Record line;
   line.add("kind", std::move(kind));
-  line.add("digests", join(tensors, [](const at::Tensor& t) { return hex(digest_any(t)); }));
+  line.add("digests", join(tensors, hex_digest));
   return line;
 }
 
@@ -99,6 +104,7 @@ std::shared_ptr<TraceFile> open(const TraceFileOptions& options, bool detect_ste
   all.files.push_back(file);
   all.detect_steps = detect_steps;
   all.settings.clear();
+  all.names.clear();
   if (all.files.size() == 1) {
     all.generators = generator_digests({});
   }
@@ -106,16 +112,23 @@ std::shared_ptr<TraceFile> open(const TraceFileOptions& options, bool detect_ste
   return file;
 }
 
-void close(const std::shared_ptr<TraceFile>& file) {
+void close(const std::shared_ptr<TraceFile>& file, bool whole, const std::vector<uint64_t>& last) {
   if (!active()) {
     return;
   }
   finish_detected_update();
+  std::string finals = join(take_last_tensors(), hex_digest);
+  for (const uint64_t digest : last) {
+    finals += (finals.empty() ? "" : " ") + hex(digest);
+  }
   Recorder& all = instance();
   const std::scoped_lock lock(all.mutex);
   if (std::erase(all.files, file) > 0) {
     all.refresh();
-    file->end();
+    if (whole) {
+      file->add(Record().add("kind", "final").add("digests", finals).json());
+      file->end();
+    }
   }
 }
 
@@ -191,13 +204,18 @@ void begin_update(const std::vector<at::Tensor>& weights,
   all.add(digests("gradients", gradients));
 }
 
-void end_update(const std::vector<at::Tensor>& weights, const Record& others) {
+void end_update(const std::vector<at::Tensor>& weights, const std::vector<at::Tensor>& buffers,
+                const std::string& names, const Record& others) {
   if (!active()) {
     return;
   }
   Recorder& all = instance();
   const std::scoped_lock lock(all.mutex);
   all.add(digests("weights", weights));
+  if (std::exchange(all.names, names) != names) {
+    all.add(Record().add("kind", "names").add("buffers", names));
+  }
+  all.add(digests("buffers", buffers));
   // A generator that nothing seeds differs between runs, which is harmless while nothing draws from
   // it. So one that has not moved in this step is written as "idle", without its digest.
   const Record before = std::exchange(all.generators, generator_digests(others));

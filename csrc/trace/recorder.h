@@ -17,8 +17,10 @@ namespace samestep::recorder {
 /// caller reports them with begin_update() and end_update(). Throws std::invalid_argument if the
 /// file cannot be made.
 std::shared_ptr<TraceFile> open(const TraceFileOptions& options, bool detect_steps);
-/// Ends a trace with its last checksum. A file that is null or already closed is ignored.
-void close(const std::shared_ptr<TraceFile>& file);
+/// Ends a trace. If the run is `whole`, the trace gets the digests of its `last` tensors and an
+/// end. Otherwise it is left as a kill would leave it. A file that is null or already closed is
+/// ignored.
+void close(const std::shared_ptr<TraceFile>& file, bool whole, const std::vector<uint64_t>& last);
 
 /// The trace that `samestep check` asks of this process through the environment, if it
 /// asks for one.
@@ -42,9 +44,10 @@ void note_generators(const Record& others);
 /// Call this just before the optimizer writes. It records the gradients, any change of settings
 /// and, in a trace's first step, the initial weights.
 void begin_update(const std::vector<at::Tensor>& weights, const std::vector<at::Tensor>& gradients);
-/// Call this once the optimizer has written. It records the weights and generators, and
-/// ends the step. `others` is as in note_generators(). After a trace's `stop_after` steps,
-/// the process exits.
-void end_update(const std::vector<at::Tensor>& weights, const Record& others);
+/// Call this once the optimizer has written. It records the weights, the models' buffers and the
+/// generators, and ends the step. `names` are the buffers', if they have any. `others` is as in
+/// note_generators(). After a trace's `stop_after` steps, the process exits.
+void end_update(const std::vector<at::Tensor>& weights, const std::vector<at::Tensor>& buffers,
+                const std::string& names, const Record& others);
 
 }  // namespace samestep::recorder

@@ -26,8 +26,10 @@ std::vector<std::string> split(const std::string& words) {
   return {std::istream_iterator<std::string>(in), {}};
 }
 
-/// Tells how two lines of digests differ, such as "3 of 8 tensors, first parameter 2".
-std::string which_tensors(const Record& a, const Record& b) {
+/// Tells how two lines of digests differ, such as "3 of 8 tensors, first parameter 2". `names`
+/// are those of the tensors, as far as they are known.
+std::string which_tensors(const Record& a, const Record& b, std::string_view noun = "parameter",
+                          const std::vector<std::string>& names = {}) {
   const auto left = split(a.get("digests"));
   const auto right = split(b.get("digests"));
   if (left.size() != right.size()) {
@@ -41,7 +43,8 @@ std::string which_tensors(const Record& a, const Record& b) {
       first = i;
     }
   }
-  return text("{} of {} tensors, first parameter {}", count, left.size(), first);
+  return text("{} of {} tensors, first {} {}", count, left.size(), noun,
+              first < names.size() ? names[first] : std::to_string(first));
 }
 
 /// Pairs up the two steps' lines of one kind, and returns the first pair that differs. Where one
@@ -80,6 +83,25 @@ std::optional<Difference> compare_results(const std::vector<Record>& a,
           .cause = cause,
           .what = text("the {} differ ({})", kind, which_tensors(pair->first, pair->second))};
     }
+  }
+  return std::nullopt;
+}
+
+/// Compares the buffers after a step, or all tensors at the end, if both traces have recorded them.
+std::optional<Difference> compare_state(const std::vector<Record>& a, const std::vector<Record>& b,
+                                        const std::string& names) {
+  if (const auto pair = first_mismatch(a, b, "buffers");
+      pair && pair->first.has("kind") && pair->second.has("kind")) {
+    return Difference{
+        .cause = Cause::Buffers,
+        .what = text("the buffers differ ({})",
+                     which_tensors(pair->first, pair->second, "buffer", split(names)))};
+  }
+  if (const auto pair = first_mismatch(a, b, "final");
+      pair && pair->first.has("kind") && pair->second.has("kind")) {
+    return Difference{.cause = Cause::Final,
+                      .what = text("the parameters or buffers differ when the run ends ({})",
+                                   which_tensors(pair->first, pair->second, "tensor"))};
   }
   return std::nullopt;
 }
@@ -123,12 +145,15 @@ std::optional<Difference> compare_ops(const std::vector<Record>& a, const std::v
         note(reduction);
       }
       reduced = x.get("kind") == "collective";
-    } else if (!differ("out")) {
+    } else if (!differ("out") || (x.has("region") && differ("in"))) {
+      // Inside a compiled region, a fused kernel may have made the inputs. The region's own line
+      // follows, and tells whether it is to blame.
       continue;
     } else if (!differ("in") && !differ("generator")) {
       return first ? first
                    : Difference{.cause = Cause::Op,
-                                .what = x.get("name") + " gave different outputs for equal inputs",
+                                .what = x.get("name") + " gave different outputs for equal inputs" +
+                                        (x.has("region") ? ", in " + x.get("region") : ""),
                                 .op = x};
     } else if (!differ("in")) {
       note({.cause = Cause::Generator,
@@ -151,6 +176,9 @@ StepComparison compare_steps(const TracedStep& a, const TracedStep& b, bool resu
   const std::vector<Record> left = a.lines();
   const std::vector<Record> right = b.lines();
   StepComparison result{.difference = compare_results(left, right, results_only), .generators = {}};
+  if (!result.difference) {
+    result.difference = compare_state(left, right, *a.names);
+  }
   if (a.initial && b.initial && a.initial->get("digests") != b.initial->get("digests")) {
     result.difference = {
         .cause = Cause::InitialWeights,

@@ -9,9 +9,9 @@
 
 namespace samestep {
 
-/// What can differ between two runs. Up to Weights, they go from the likeliest origin to the mere
+/// What can differ between two runs. Up to Final, they go from the likeliest origin to the mere
 /// effect, and of a step's differences the one listed first is reported. explain() in
-/// trace_diff.cpp has a row for each, in this sequence.
+/// run_diff.cpp has a row for each, in this sequence.
 enum class Cause : uint8_t {
   InitialWeights,
   Batch,
@@ -23,6 +23,8 @@ enum class Cause : uint8_t {
   Value,
   Gradients,
   Weights,
+  Buffers,
+  Final,
   Settings,
   Length,
 };
@@ -45,9 +47,9 @@ struct StepComparison {
   std::vector<std::string> generators;
 };
 
-/// Compares two steps. With `results_only`, it looks only at gradients and weights. Nothing else
-/// can be expected to match between runs on different numbers of ranks, or in the first step after
-/// one of the runs has resumed.
+/// Compares two steps. With `results_only`, it looks only at gradients, weights and buffers.
+/// Nothing else can be expected to match between runs on different numbers of ranks, or in the
+/// first step after one of the runs has resumed.
 StepComparison compare_steps(const TracedStep& a, const TracedStep& b, bool results_only);
 
 /// Lists the settings that both records have with different values, or returns nothing.

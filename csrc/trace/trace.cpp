@@ -1,6 +1,7 @@
 // The public Trace of C++, and the trace that `samestep check` starts in a program without one.
 #include <ATen/record_function.h>
 #include <dlfcn.h>
+#include <pthread.h>
 #include <samestep/determinism/trace.h>
 
 #include <iostream>
@@ -16,7 +17,7 @@ namespace {
 /// Closes a trace from a destructor, which must not throw. An error is printed instead.
 void close_quietly(const std::shared_ptr<TraceFile>& file) noexcept {
   try {
-    recorder::close(file);
+    recorder::close(file, /*whole=*/std::uncaught_exceptions() == 0, {});
   } catch (const std::exception& error) {
     std::cerr << error.what() << '\n';
   }
@@ -27,7 +28,7 @@ struct RequestedTrace : NotCopyable {
   std::shared_ptr<TraceFile> file;
 
   RequestedTrace() {
-    const Launch launch = find_launch().value_or(Launch{});
+    const Launch launch = guess_launch();
     if (const auto options = recorder::requested(launch.rank, launch.ranks)) {
       file = recorder::open(*options, /*detect_steps=*/true);
     }
@@ -35,22 +36,31 @@ struct RequestedTrace : NotCopyable {
   ~RequestedTrace() { close_quietly(file); }
 };
 
-// Runs when the library is loaded, and arranges for the requested trace to start at the first op,
-// since torch may not be ready yet. The trace is thread-local so that it ends before torch's static
-// objects are destroyed. In a Python process the package starts the trace instead.
-__attribute__((constructor)) void await_first_op() {
-  if (!env("SAMESTEP_TRACE") || dlsym(RTLD_DEFAULT, "Py_IsInitialized") != nullptr) {
+/// Arranges for the requested trace to start at this thread's next op, since torch may not be ready
+/// yet. The trace is thread-local so that it ends before torch's static objects are destroyed.
+void await_first_op() {
+  static thread_local at::CallbackHandle handle = at::INVALID_CALLBACK_HANDLE;
+  if (handle != at::INVALID_CALLBACK_HANDLE) {
     return;
   }
-  static at::CallbackHandle handle = at::INVALID_CALLBACK_HANDLE;
   handle = at::addThreadLocalCallback(at::RecordFunctionCallback(
       [](const at::RecordFunction& /*call*/) -> std::unique_ptr<at::ObserverContext> {
         if (handle != at::INVALID_CALLBACK_HANDLE) {
           at::removeCallback(std::exchange(handle, at::INVALID_CALLBACK_HANDLE));
-          static thread_local const RequestedTrace trace;
+          static thread_local std::optional<RequestedTrace> trace;
+          trace.emplace();
         }
         return nullptr;
       }));
+}
+
+// Runs when the library is loaded. A forked child may train too, so it gets a trace of its own. In
+// a Python process the package does all this instead.
+__attribute__((constructor)) void trace_if_requested() {
+  if (env("SAMESTEP_TRACE") && dlsym(RTLD_DEFAULT, "Py_IsInitialized") == nullptr) {
+    await_first_op();
+    pthread_atfork(nullptr, nullptr, await_first_op);
+  }
 }
 
 }  // namespace

@@ -1,247 +1,126 @@
-// compare_traces(): lines two runs up by step, finds where they first part, and words the verdict.
-// The functions here throw std::invalid_argument with the reason if no verdict is possible.
+// compare_traces(): pairs up the runs in two folders, and sums up their verdicts. The functions
+// here throw std::invalid_argument with the reason if no verdict is possible.
 #include <algorithm>
-#include <array>
 
 #include "base/error.h"
-#include "trace/step_diff.h"
+#include "base/hash.h"
+#include "trace/run_diff.h"
 
 namespace samestep {
 namespace {
 
-struct Explanation {
-  std::string_view cause;
-  std::vector<std::string> advice;
-};
-
-/// A cause's public name, and what the user should try.
-Explanation explain(Cause cause) {
-  const std::string sets =
-      "Sort any set of strings before you iterate over it: its order changes with PYTHONHASHSEED.";
-  const std::string deeper = "Trace at op level, as samestep check does, to find the op.";
-  const std::string seed = "Call samestep.set_seed (C++: torch::manual_seed) at the start.";
-  // NOLINTBEGIN(modernize-use-designated-initializers): in the sequence of Cause.
-  const std::array<Explanation, 12> all{{
-      {"initial_weights", {seed + " Do so before you build the model.", sets}},
-      {"batch",
-       {"Load through samestep.prepare, with a seed.",
-        "Seed the dataset's private generators from samestep.sample_seed() (C++: draw from "
-        "samestep::sample_generator()).",
-        sets, "Sort file listings."}},
-      {"op",
-       {"Run under samestep.deterministic(threads=1), so that torch picks a deterministic kernel "
-        "or names the op.",
-        "In a custom op, look for atomics, races, uninitialized memory or a private generator.",
-        "If it happens rarely and on one rank, suspect that machine's hardware."}},
-      {"generator", {seed, "Seed every private generator.", "Look for draws that depend on time."}},
-      {"op_inputs",
-       {"Look for values that enter from outside torch: NumPy, the clock, files, other threads.",
-        sets, "If it happens rarely and on one rank, suspect that machine's memory."}},
-      {"op_sequence",
-       {"Look for control flow that depends on time, files or other threads.", sets}},
-      {"reduction",
-       {"Use samestep.GradientReducer, whose sum has a fixed sequence.",
-        "Make the guard before the process group, and check any communication hook."}},
-      {"value", {deeper}},
-      {"gradients", {deeper}},
-      {"weights", {"Compare the optimizers' states and learning rates.", deeper}},
-      {"settings",
-       {"Use one torch build, device model and thread count: samestep.deterministic(threads=1) "
-        "pins the count and the switches."}},
-      {"length", {"Look for a stopping rule that depends on time."}},
-  }};
-  // NOLINTEND(modernize-use-designated-initializers)
-  return all.at(static_cast<size_t>(cause));
+/// A hash of all that a run has recorded, or with `first_only` of how it starts.
+uint64_t hash_of(const TracedRun& run, bool first_only) {
+  uint64_t hash = 0;
+  if (first_only) {
+    const TracedStep& first = run.at(0).front();
+    return hash_text(first.last_batch + (first.initial ? first.initial->json() : ""));
+  }
+  for (const auto& [rank, steps] : run) {
+    for (const TracedStep& step : steps) {
+      hash = absorb(hash, step.contents);
+    }
+  }
+  return hash;
 }
 
-/// A difference, with the step and rank at which it was found.
-struct Located {
-  Difference difference;
-  int64_t step = 0;
-  int64_t rank = 0;
-  std::string last_batch;
-};
-
-/// The verdict for runs that part at `found`. All text from the traces is made safe to print.
-Verdict different(const Located& found, int64_t steps_compared) {
-  const Explanation explanation = explain(found.difference.cause);
-  const Record& op = found.difference.op;
-  return {.outcome = Outcome::Different,
-          .cause = std::string(explanation.cause),
-          .summary = printable(text("The runs part at step {}{}, on rank {}: {}.", found.step,
-                                    found.last_batch.empty() ? "" : " (" + found.last_batch + ")",
-                                    found.rank, found.difference.what)),
-          .advice = explanation.advice,
-          .step = found.step,
-          .rank = found.rank,
-          .steps_compared = steps_compared,
-          .op = printable(op.get("name")),
-          .shapes = printable(op.get("shapes")),
-          .phase = printable(op.get("phase")),
-          .source = printable(op.get("source"))};
-}
-
-/// Goes through the common steps of two runs. Step 0 of `late` is step `offset` of `early`.
-/// `swapped` says that the user named `late` first, so that messages can keep the user's sequence.
-class Walk {
- public:
-  Walk(const TracedRun& early, const TracedRun& late, size_t offset, bool swapped)
-      : early_(early), late_(late), offset_(offset), swapped_(swapped) {}
-
-  /// Compares until the first difference. With `rerun`, the runs must also be equally long.
-  Verdict verdict(bool rerun) {
-    const auto& a = early_.at(0);
-    const auto& b = late_.at(0);
-    int64_t compared = 0;
-    for (size_t i = 0; i < b.size() && offset_ + i < a.size(); ++i) {
-      if (a[offset_ + i].epilogue != b[i].epilogue) {
-        break;
-      }
-      compared += b[i].epilogue ? 0 : 1;
-      if (const auto found = compare(i)) {
-        // Settings that differ, in this step or an earlier one, are the likelier cause.
-        return different(settings_.value_or(*found), compared);
-      }
-    }
-    if (settings_ || generator_) {
-      Verdict verdict =
-          different(settings_ ? *settings_ : generator_.value_or(Located{}), compared);
-      verdict.summary += text(" Batches and weights still agree in all {} steps.", compared);
-      return verdict;
-    }
-    const auto count = [](const auto& steps) {
-      return std::ranges::count(steps, false, &TracedStep::epilogue);
+/// For each of `a`'s runs, its counterpart in `b` or null. Processes that run side by side open
+/// their files in any sequence. So equal runs are paired first, then those that start alike, then
+/// the rest.
+std::vector<const TracedRun*> pair_up(const std::vector<TracedRun>& a,
+                                      const std::vector<TracedRun>& b) {
+  std::vector<const TracedRun*> partners(a.size());
+  std::vector<bool> taken(b.size());
+  for (int round = 0; round < 3; ++round) {
+    const auto key = [&](const TracedRun& run) {
+      return round == 2 ? 0 : hash_of(run, round == 1);
     };
-    if (rerun && count(a) != count(b)) {
-      const std::string what = text("one run has {} steps and the other {}", count(a), count(b));
-      return different({.difference = {.cause = Cause::Length, .what = what},
-                        .step = compared,
-                        .rank = 0,
-                        .last_batch = {}},
-                       compared);
-    }
-    require(compared > 0, "the traces have no step in common: one starts where the other ends");
-    return {.outcome = Outcome::Equal,
-            .summary = text("The runs agree in {} step{}{}.", compared, compared == 1 ? "" : "s",
-                            offset_ == 0 ? "" : text(", from step {}", offset_)),
-            .steps_compared = compared};
-  }
-
- private:
-  /// A rank's step, or null if that rank did not trace it.
-  static const TracedStep* find(const TracedRun& run, int64_t rank, size_t step) {
-    const auto steps = run.find(rank);
-    require(steps != run.end(), "the trace of rank {} is missing", rank);
-    // A missing step is no error, because a kill may leave the ranks a step apart.
-    return step < steps->second.size() && steps->second[step].file ? &steps->second[step] : nullptr;
-  }
-
-  /// The likeliest origin among all ranks' differences in the late run's step `i`.
-  std::optional<Located> compare(size_t i) {
-    const int64_t ranks = late_.at(0)[i].ranks;
-    const bool same_ranks = early_.at(0)[offset_ + i].ranks == ranks;
-    // On different numbers of ranks, only gradients and weights can match. Those are the same on
-    // all ranks of a run, so rank 0 stands for them.
-    std::optional<Located> best;
-    for (int64_t rank = 0; rank < (same_ranks ? ranks : 1); ++rank) {
-      const TracedStep* a = find(early_, rank, offset_ + i);
-      const TracedStep* b = find(late_, rank, i);
-      if (a == nullptr || b == nullptr) {
-        continue;
-      }
-      if (swapped_) {
-        std::swap(a, b);
-      }
-      const bool one_resumed = (a->initial == nullptr) != (b->initial == nullptr);
-      const auto found = judge(*a, *b, !same_ranks || one_resumed,
-                               {.difference = {},
-                                .step = static_cast<int64_t>(offset_ + i),
-                                .rank = rank,
-                                .last_batch = a->last_batch});
-      if (found && (!best || found->difference.cause < best->difference.cause)) {
-        best = found;
+    std::multimap<uint64_t, size_t> free;
+    for (size_t j = 0; j < b.size(); ++j) {
+      if (!taken[j]) {
+        free.emplace(key(b[j]), j);
       }
     }
-    return best;
+    for (size_t i = 0; i < a.size(); ++i) {
+      const auto [first, last] = free.equal_range(key(a[i]));
+      if (partners[i] == nullptr && first != last) {
+        partners[i] = &b[first->second];
+        taken[first->second] = true;
+        free.erase(first);
+      }
+    }
   }
-
-  /// Compares one rank's step, which `here` locates, and returns the difference to blame. It also
-  /// remembers settings and generators that differ, since their effect may show only later.
-  std::optional<Located> judge(const TracedStep& a, const TracedStep& b, bool results_only,
-                               Located here) {
-    if (const auto changed = compare_settings(*a.settings, *b.settings); changed && !settings_) {
-      settings_ = here;
-      settings_->difference = *changed;
-    }
-    const StepComparison result = compare_steps(a, b, results_only);
-    // Of the generators that differ in this step, find the one that began to differ first.
-    std::optional<Located> drawn;
-    for (const std::string& name : result.generators) {
-      here.difference = {.cause = Cause::Generator,
-                         .what = "the state of the " + name + " generator differs"};
-      const Located& since = generators_.try_emplace({here.rank, name}, here).first->second;
-      generator_ = generator_.value_or(since);
-      drawn = drawn && drawn->step <= since.step ? drawn : since;
-    }
-    if (!result.difference) {
-      return std::nullopt;
-    }
-    const Cause cause = result.difference->cause;
-    // Blame that generator if the step's own difference is further from the origin, or if the
-    // generator already differed in an earlier step. A nondeterministic op is never its fault.
-    if (drawn && (cause > Cause::Generator || (cause != Cause::Op && drawn->step < here.step))) {
-      return drawn;
-    }
-    here.difference = *result.difference;
-    return here;
-  }
-
-  const TracedRun& early_;
-  const TracedRun& late_;
-  size_t offset_;
-  bool swapped_;
-  /// The first difference in settings.
-  std::optional<Located> settings_;
-  /// The first difference in any generator.
-  std::optional<Located> generator_;
-  /// The first difference in each generator, by rank and name.
-  std::map<std::pair<int64_t, std::string>, Located> generators_;
-};
-
-/// Says where a run starts, for an error. `offset` is its first step's number in the other run.
-std::string start_of(const TracedStep& step, std::optional<size_t> offset) {
-  if (!step.last_batch.empty()) {
-    return step.last_batch;
-  }
-  return offset > 0 ? text("the other's weights before step {}", offset.value_or(0)) : "step 0";
+  return partners;
 }
 
-/// Finds out whether the runs start together or one resumes within the other, and compares them.
-Verdict compare(const TracedRun& a, const TracedRun& b, bool rerun) {
-  const TracedStep& first_a = a.at(0).front();
-  const TracedStep& first_b = b.at(0).front();
-  const auto b_in_a = find_start(a.at(0), first_b);
-  const auto a_in_b = find_start(b.at(0), first_a);
-  // If neither start is found in the other run but the positions match, the runs start together
-  // from different weights.
-  if (b_in_a == 0 || (!b_in_a && !a_in_b && first_a.last_batch == first_b.last_batch)) {
-    return Walk(a, b, 0, false).verdict(rerun);
+std::string agreement(const Verdict& verdict, const Coverage& all) {
+  std::string out =
+      text("The runs agree in {}{}. Compared: {}, with {} and {} after each step{}.",
+           counted(verdict.steps_compared, "step"),
+           all.offset == 0 ? "" : text(", from step {}", all.offset),
+           counted(verdict.processes, "process"), counted(all.parameters, "parameter"),
+           counted(all.buffers, "buffer"), all.finals ? " and at the end" : "");
+  return out +
+         (all.beyond == 0 ? "" : text(" One goes on for {} more.", counted(all.beyond, "step")));
+}
+
+Verdict compare_folders(TracedFolder a, const TracedFolder& b, bool rerun) {
+  const size_t runs = a.runs.size();
+  const size_t other_runs = b.runs.size();
+  require(rerun || runs == other_runs,
+          "one folder holds {} and the other {}; trace each run into a folder of its own",
+          counted(std::ssize(a.runs), "separate run"), other_runs);
+  std::vector<const TracedRun*> partners = pair_up(a.runs, b.runs);
+  if (a.others.size() == b.others.size()) {
+    std::ranges::copy(pair_up(a.others, b.others), std::back_inserter(partners));
+    std::ranges::move(a.others, std::back_inserter(a.runs));
   }
-  require(!rerun && (b_in_a || a_in_b), "the runs start at different positions ({}; {}), {}",
-          start_of(first_a, a_in_b), start_of(first_b, b_in_a),
-          rerun ? "as when the second resumes from the first one's checkpoint. Put {run} in the "
-                  "command's output path, so that each run gets a fresh folder"
-                : "and have no step in common");
-  return b_in_a ? Walk(a, b, *b_in_a, false).verdict(false)
-                : Walk(b, a, a_in_b.value_or(0), true).verdict(false);
+  Verdict total{.outcome = Outcome::Equal};
+  Coverage all;
+  for (size_t i = 0; i < partners.size(); ++i) {
+    if (partners[i] == nullptr) {
+      continue;
+    }
+    Verdict verdict;
+    all.processes = 0;
+    try {
+      verdict = compare_runs(a.runs[i], *partners[i], rerun || i >= runs, all);
+    } catch (const std::invalid_argument& reason) {
+      verdict.summary = printable(text("No verdict: {}.", reason.what()));
+    }
+    if (verdict.outcome == Outcome::Different && partners.size() > 1) {
+      verdict.summary += printable(text(" That is in the process that wrote {}.",
+                                        a.runs[i].at(0).front().file->filename().string()));
+    }
+    verdict.steps_compared += total.steps_compared;
+    verdict.processes = total.processes + all.processes;
+    // A difference in a later process outweighs not knowing about an earlier one.
+    if (total.outcome == Outcome::Equal || verdict.outcome == Outcome::Different) {
+      total = std::move(verdict);
+    }
+    if (total.outcome == Outcome::Different) {
+      break;
+    }
+  }
+  total.tensors = all.parameters + all.buffers;
+  if (total.outcome == Outcome::Equal && runs != other_runs) {
+    total.outcome = Outcome::Different;
+    total.cause = "length";
+    total.summary = text("The runs part: one starts {} and the other {}.",
+                         counted(static_cast<int64_t>(runs), "trainer"), other_runs);
+    total.advice = {"Look for a process that fails at times, or whose start depends on time."};
+  } else if (total.outcome == Outcome::Equal) {
+    total.summary = agreement(total, all);
+  }
+  return total;
 }
 
 }  // namespace
 
 Verdict compare_traces(const std::filesystem::path& a, const std::filesystem::path& b, bool rerun) {
   try {
-    const TracedRun first = read_traces(a);
-    return compare(first, read_traces(b), rerun);
+    TracedFolder first = read_traces(a, /*join_resumes=*/!rerun);
+    return compare_folders(std::move(first), read_traces(b, /*join_resumes=*/!rerun), rerun);
   } catch (const std::invalid_argument& reason) {
     return {.summary = printable(text("No verdict: {}.", reason.what()))};
   }

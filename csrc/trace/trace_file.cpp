@@ -1,6 +1,7 @@
 #include "trace/trace_file.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <unistd.h>
 
 #include <chrono>
@@ -26,6 +27,8 @@ TraceFile::TraceFile(TraceFileOptions options, const Record& settings)
       fail("trace: cannot write {}: {}. Choose another folder.", path.string(), reason);
     }
   }
+  // The lock tells `samestep check` that this process is still running. Nothing else depends on it.
+  flock(descriptor_, LOCK_SH | LOCK_NB);
   Record header;
   header.add("kind", "header").add("version", kTraceVersion).add("samestep", SAMESTEP_VERSION);
   header.add("rank", options_.rank).add("ranks", options_.ranks);
@@ -52,6 +55,7 @@ void TraceFile::add(const std::string& line) {
 void TraceFile::end_step() {
   seal(Record().add("kind", "step").add("step", step_));
   if (++step_ == options_.stop_after) {
+    end();
     stop();
   }
 }
@@ -80,12 +84,20 @@ void TraceFile::flush() {
 
 void TraceFile::stop() const {
   // A rank that left at once would break the last collective of a slower one. So each rank makes a
-  // marker file, and waits for those of the others.
+  // marker file, and waits for those of the others. A command may stop several trainers in turn, so
+  // each adds a byte to it.
   const auto marker = [&](int64_t rank) { return options_.folder / text("stopped-{}", rank); };
-  std::ofstream(marker(options_.rank)).flush();
+  const auto stops = [&](int64_t rank) {
+    std::error_code missing;
+    const auto size = std::filesystem::file_size(marker(rank), missing);
+    return missing ? 0 : size;
+  };
+  if (options_.ranks > 1) {
+    std::ofstream(marker(options_.rank), std::ios::app).put('.');
+  }
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(60);
   for (int64_t rank = 0; rank < options_.ranks; ++rank) {
-    while (!std::filesystem::exists(marker(rank)) && std::chrono::steady_clock::now() < deadline) {
+    while (stops(rank) < stops(options_.rank) && std::chrono::steady_clock::now() < deadline) {
       std::this_thread::sleep_for(std::chrono::milliseconds(10));
     }
   }

@@ -34,6 +34,34 @@ std::optional<Record> next_line(std::istream& in, int64_t& number) {
   return std::nullopt;
 }
 
+int64_t count_digests(const Record& line) {
+  const std::string& digests = line.get("digests");
+  return digests.empty() ? 0 : std::ranges::count(digests, ' ') + 1;
+}
+
+/// Adds what a line other than the header tells to the summary of its step.
+void summarize(const Record& line, TracedStep& step) {
+  const std::string& kind = line.get("kind");
+  if (kind == "settings") {
+    step.settings = std::make_shared<const Record>(line);
+  } else if (kind == "initial") {
+    step.initial = std::make_shared<const Record>(line);
+  } else if (kind == "names") {
+    step.names = std::make_shared<const std::string>(line.get("buffers"));
+  } else if (kind == "weights") {
+    step.weights = hash_text(line.get("digests"));
+    step.parameters = count_digests(line);
+  } else if (kind == "buffers") {
+    step.buffers = count_digests(line);
+  } else if (kind == "batch" && line.has("epoch")) {
+    step.last_batch =
+        text("epoch {}, position {}", line.integer("epoch"), line.integer("position"));
+  }
+  step.has_final = step.has_final || kind == "final";
+  step.events += kind == "batch" || kind == "value" ? 1 : 0;
+  step.contents = kind == "op" ? step.contents : absorb(step.contents, hash_text(line.json()));
+}
+
 /// Appends the file's steps to `steps`. If it throws, `number` is that of the line at fault.
 void read_steps(const std::filesystem::path& path, int64_t& number,
                 std::vector<TracedStep>& steps) {
@@ -52,15 +80,8 @@ void read_steps(const std::filesystem::path& path, int64_t& number,
       step.ranks = line->integer("ranks");
       require(step.ranks >= 1 && step.ranks <= (1 << 20), "it has {} ranks", step.ranks);
       step.settings = std::make_shared<const Record>();
-    } else if (kind == "settings") {
-      step.settings = std::make_shared<const Record>(*line);
-    } else if (kind == "initial") {
-      step.initial = std::make_shared<const Record>(*line);
-    } else if (kind == "weights") {
-      step.weights = hash_text(line->get("digests"));
-    } else if (kind == "batch" && line->has("epoch")) {
-      step.last_batch =
-          text("epoch {}, position {}", line->integer("epoch"), line->integer("position"));
+    } else if (!is_seal(*line)) {
+      summarize(*line, step);
     }
     if (!is_seal(*line)) {
       // The line is written anew for the checksum, so that a change of white space does no harm.
@@ -77,7 +98,11 @@ void read_steps(const std::filesystem::path& path, int64_t& number,
     step.offset = in.tellg();
     step.last_batch.clear();
     step.initial.reset();
+    step.contents = 0;
+    step.events = 0;
   }
+  require(steps.empty() || !steps.back().epilogue || checksum.value() == Hasher().value(),
+          "lines follow its end");
 }
 
 using Files = std::map<int64_t, std::map<int64_t, std::filesystem::path>>;
@@ -100,6 +125,48 @@ Files list_files(const std::filesystem::path& folder) {
   }
   require(!error, "{} cannot be read: {}", printable(folder.string()), error.message());
   return files;
+}
+
+/// Whether the process whose steps are `more` goes on with a run whose rank 0 has these `steps`.
+bool resumes(const std::vector<TracedStep>& steps, const std::vector<TracedStep>& more) {
+  const auto start = find_start(steps, more.front());
+  // Starting over resumes only a run that broke off. Steps that are found nowhere in the run, but
+  // have positions, come after a stretch that was not traced.
+  return start ? *start > 0 || !steps.back().epilogue : !more.front().last_batch.empty();
+}
+
+/// Puts a process's steps at index `start` of its rank's, in place of any from there on.
+void splice(std::vector<TracedStep>& steps, size_t start, const std::vector<TracedStep>& more) {
+  std::erase_if(steps, [](const TracedStep& step) { return step.epilogue; });
+  steps.resize(start);
+  steps.insert(steps.end(), more.begin(), more.end());
+}
+
+/// A process of rank 0, whose peers on the other ranks are still to be found.
+struct Leader {
+  int64_t ranks = 1;
+  /// Its run, and the index in that at which it starts.
+  size_t run = 0;
+  size_t start = 0;
+};
+
+/// Adds a process of rank 0 to the folder's runs.
+Leader add_leader(std::vector<TracedRun>& runs, const std::vector<TracedStep>& more,
+                  bool join_resumes) {
+  size_t start = 0;
+  if (join_resumes && !runs.empty() && resumes(runs.back().at(0), more)) {
+    const std::vector<TracedStep>& steps = runs.back().at(0);
+    start =
+        find_start(steps, more.front()).value_or(steps.size() - (steps.back().epilogue ? 1 : 0));
+    // The other ranks' steps from there on are void too, even if those ranks do not come back.
+    for (auto& [rank, own] : runs.back()) {
+      own.resize(std::min(own.size(), rank == 0 ? own.size() : start));
+    }
+  } else {
+    runs.emplace_back();
+  }
+  splice(runs.back()[0], start, more);
+  return {.ranks = more.front().ranks, .run = runs.size() - 1, .start = start};
 }
 
 }  // namespace
@@ -146,27 +213,52 @@ std::optional<size_t> find_start(const std::vector<TracedStep>& steps, const Tra
   return before == steps.end() ? std::nullopt : std::optional(before - steps.begin() + 1);
 }
 
-TracedRun read_traces(const std::filesystem::path& folder) {
-  TracedRun run;
+TracedFolder read_traces(const std::filesystem::path& folder, bool join_resumes) {
+  TracedFolder all;
+  std::vector<Leader> leaders;
   for (const auto& [rank, files] : list_files(folder)) {
+    auto leader = leaders.begin();
     for (const auto& [number, path] : files) {
-      const std::vector<TracedStep> more = read_trace_file(path);
+      std::vector<TracedStep> more = read_trace_file(path);
       if (more.empty() || more.front().epilogue) {
+        if (!more.empty() && more.front().events > 0) {
+          more.front().ranks = 1;
+          all.others.push_back({{0, more}});
+        }
         continue;
       }
-      std::vector<TracedStep>& steps = run[rank];
-      std::erase_if(steps, [](const TracedStep& step) { return step.epilogue; });
-      // A rank may join only when a run resumes, so its start is looked up in rank 0's steps. If it
-      // is not found there, steps with positions are appended. Steps without are taken to be a
-      // fresh run, and replace all earlier ones.
-      const auto start = find_start(run[0], more.front());
-      const bool rerun_without_loader = more.front().last_batch.empty();
-      steps.resize(start.value_or(rerun_without_loader ? 0 : steps.size()));
-      steps.insert(steps.end(), more.begin(), more.end());
+      // Release 0.1.0 wrote no end when `check --steps` stopped a run, only an empty marker.
+      if (std::error_code missing;
+          !more.back().epilogue &&
+          std::filesystem::file_size(folder / text("stopped-{}", rank), missing) == 0) {
+        more.push_back(more.back());
+        more.back().epilogue = true;
+        more.back().offset = static_cast<std::streamoff>(std::filesystem::file_size(path, missing));
+      }
+      if (rank == 0) {
+        leaders.push_back(add_leader(all.runs, more, join_resumes));
+        continue;
+      }
+      // A rank's processes began in the same sequence as their leaders. But a kill in the first
+      // step may have left a leader without this peer, so where a run resumes, the start must match
+      // too.
+      const auto fits = [&](const Leader& one) { return one.ranks == more.front().ranks; };
+      auto own = std::find_if(leader, leaders.end(), [&](const Leader& one) {
+        return fits(one) && find_start(all.runs[one.run].at(0), more.front()) == one.start;
+      });
+      if (!join_resumes || own == leaders.end()) {
+        own = std::find_if(leader, leaders.end(), fits);
+      }
+      require(own != leaders.end() || join_resumes || leaders.empty(),
+              "{} has no trace of rank 0 to go with it", printable(path.string()));
+      if (own != leaders.end()) {
+        splice(all.runs[own->run][rank], own->start, more);
+        leader = own + 1;
+      }
     }
   }
-  require(!run[0].empty(), "{} holds no traced step of rank 0", printable(folder.string()));
-  return run;
+  require(!all.runs.empty(), "{} holds no traced step of rank 0", printable(folder.string()));
+  return all;
 }
 
 }  // namespace samestep

@@ -16,6 +16,13 @@ void detect_update(std::string_view op, c10::ArrayRef<const c10::IValue> argumen
 /// but a leaf that requires a gradient is ignored.
 void note_parameter(const at::Tensor& parameter);
 
+/// Adds a buffer to those that the trace digests. Batch norm's are found without this.
+void note_buffer(const at::Tensor& buffer);
+
+/// Returns the parameters and buffers of the last update, and forgets them. They are kept alive
+/// until then, so that a trace that outlives the model still sees what became of them.
+std::vector<at::Tensor> take_last_tensors();
+
 /// Ends the update that is under way, if there is one, and with it the trace's step.
 void finish_detected_update();
 

@@ -19,5 +19,7 @@
 #include <samestep/determinism/trace.h>
 #include <samestep/determinism/trace_diff.h>
 #include <samestep/distributed/group.h>
+#include <samestep/train/accumulation.h>
 #include <samestep/train/checkpoint.h>
+#include <samestep/train/clip.h>
 #include <samestep/train/gradient_reducer.h>

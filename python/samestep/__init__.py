@@ -33,7 +33,9 @@ from samestep._model import unwrap
 from samestep._native import cmake_prefix_path
 from samestep._packing import Packed, Segment
 from samestep._prepare.prepare import prepare
-from samestep._reduce import GradientReducer
+from samestep._reduce.accumulation import Accumulation
+from samestep._reduce.clip import clip_grad_norm_
+from samestep._reduce.reducer import GradientReducer
 from samestep._rng import sample_seed, set_seed
 from samestep._samplers.samplers import (
     MixtureSampler,
@@ -42,12 +44,13 @@ from samestep._samplers.samplers import (
     WeightedSampler,
 )
 from samestep._samplers.shard import BatchSamplerShard
-from samestep._trace import trace
+from samestep._trace.context import trace
 from samestep._warning import ReproducibilityWarning
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Accumulation",
     "BatchSamplerShard",
     "Finding",
     "GradientReducer",
@@ -61,6 +64,7 @@ __all__ = [
     "Steps",
     "TokenBudgetBatchSampler",
     "WeightedSampler",
+    "clip_grad_norm_",
     "cmake_prefix_path",
     "deterministic",
     "load_checkpoint",

@@ -163,10 +163,3 @@ def join(
             "Pass this rank's own."
         )
     return Group(group.rank(), group.size(), group if group.size() > 1 else None)
-
-
-def own_rank() -> tuple[int, int]:
-    """Returns this process's rank and the number of ranks, without starting a process group."""
-    if dist.is_initialized():
-        return dist.get_rank(), dist.get_world_size()
-    return ops._launch() or (0, 1)

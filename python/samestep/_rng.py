@@ -144,6 +144,11 @@ def global_states() -> tuple[bytes, Any, Any]:
     return torch.default_generator.get_state().numpy().tobytes(), numpy_state, random.getstate()
 
 
+def numpy_and_random_digest() -> int:
+    """Returns a digest of those two generators, which means something in this process only."""
+    return hash((pickle.dumps(np.random.get_state(legacy=False)), random.getstate()))
+
+
 def set_global_states(states: tuple[bytes, Any, Any]) -> None:
     """Puts back what global_states() returned in this process."""
     torch.default_generator.set_state(torch.frombuffer(bytearray(states[0]), dtype=torch.uint8))

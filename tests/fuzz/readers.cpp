@@ -35,7 +35,7 @@ void state(std::string_view input) {
 
 void checkpoint(std::string_view input) {
   std::string room;
-  read_entries(scratch("checkpoint", input), [&](const EntryHead& head) {
+  const EntryFile file(scratch("checkpoint", input), [&](const EntryHead& head) {
     room.resize(head.bytes);
     return room.data();
   });

@@ -28,6 +28,7 @@ def instances():
         samestep.BatchSamplerShard(BatchSampler(range(4), 2, False)),
         samestep.Finding("op", "reason", 1, "advice"),
         samestep.GradientReducer(torch.nn.Linear(1, 1)),
+        samestep.GradientReducer(torch.nn.Linear(1, 1)).accumulate(next(iter(loader.steps(2)))),
         samestep.MixtureSampler([2, 2], [1, 1], 4),
         samestep.Packed([[1]], 2),
         samestep.ReproducibilityWarning(),

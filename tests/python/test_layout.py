@@ -26,6 +26,8 @@ HEADERS = {
     "determinism/trace.h": "trace",
     "determinism/trace_diff.h": "trace",
     "train/gradient_reducer.h": "reduce",
+    "train/accumulation.h": "reduce",
+    "train/clip.h": "reduce",
     "train/checkpoint.h": "checkpoint",
 }
 

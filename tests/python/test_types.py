@@ -15,7 +15,7 @@ from samestep._prepare.prepare import _Keywords
 from support import ROOT, need, run
 
 #: Ops that only tests call, and the one behind the public `indices`.
-UNDECLARED = {"_alerts", "_digest_on_device", "_indices"}
+UNDECLARED = {"_alerts", "_defer_cpu_weights", "_digest_on_device", "_indices"}
 CLASS = "__torch__.torch.classes.samestep."
 NAMES = {torch.Tensor: "Tensor", torch.device: "Device", _native.Text: "str"}
 
@@ -98,7 +98,9 @@ from torch.optim import AdamW
 plain = DataLoader(dataset)
 assert_type(loader, PreparedLoader)
 assert_type(step, samestep.Step)
-assert_type(loss, torch.Tensor)
+assert_type(reducer.backward(step, lambda batch: torch.ones(())), torch.Tensor)
+assert_type(reducer.backward(step, lambda batch: (torch.ones(()), 3)), torch.Tensor)
+assert_type(reducer.backward(step, lambda batch: {"loss": loss}), dict[str, torch.Tensor])
 assert_type(prepare(model), Module)
 assert_type(prepare(optimizer), AdamW)
 assert_type(prepare(plain, plain), tuple[PreparedLoader, ...])

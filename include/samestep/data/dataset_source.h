@@ -112,6 +112,9 @@ auto samples_or_batch(Dataset& dataset, Request& request) {
     for (size_t i = 0; i < indices.size(); ++i) {
       request.key_sample(i);
       samples.push_back(sample(dataset, static_cast<size_t>(indices[i])));
+      if constexpr (requires { samples.back().reset(), samples.back().has_value(); }) {
+        request.has_gaps = request.has_gaps || !samples.back().has_value();
+      }
     }
     request.key_batch();
     return samples;

@@ -93,6 +93,9 @@ class SAMESTEP_API Request {
 
   /// Puts this thread under the key of the whole batch, as collation needs.
   virtual void key_batch() = 0;
+
+  /// The Source sets this if a sample is an empty optional.
+  bool has_gaps = false;
 };
 
 /// A dataset with its type erased. DatasetSource implements it.

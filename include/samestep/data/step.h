@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 namespace samestep {
@@ -16,6 +17,8 @@ struct MicroBatch {
   int64_t samples = 0;
   /// The key with which GradientReducer seeds torch's generators for this micro-batch.
   uint64_t key = 0;
+  /// Whether some of the samples were empty optionals, which a collation is likely to drop.
+  bool has_gaps = false;
 };
 
 /// The part of a Step that does not depend on the type of its batches.
@@ -34,6 +37,10 @@ struct StepInfo {
   /// This rank's micro-batches, by rising slot. There may be none, if there are more ranks than
   /// slots or the step is short.
   std::vector<MicroBatch> micro_batches = {};
+  /// The loader's seed.
+  uint64_t seed = 0;
+  /// For the library's own use; it is not API.
+  std::weak_ptr<struct LoaderCore> loader = {};
 };
 
 /// One rank's share of an optimizer step. Loader::steps() gives these, and

@@ -15,7 +15,7 @@ namespace samestep {
 /// How much a Trace records.
 enum class TraceLevel : uint8_t {
   /// Records the batches of prepared loaders, the values given to record(), the gradients, the
-  /// weights and the generators.
+  /// weights, the buffers of batch norm and of reducers' models, and the generators.
   Step,
   /// Also records the inputs and outputs of each op that no other op called. This is slower, and
   /// lets a comparison name the op at fault.
@@ -43,7 +43,8 @@ class SAMESTEP_API Trace {
   /// variables. Throws std::invalid_argument if those are malformed or the file cannot be created.
   explicit Trace(const std::filesystem::path& folder, TraceLevel level = TraceLevel::Step);
 
-  /// Finishes the file. If that fails, it prints the error to stderr instead of throwing.
+  /// Finishes the file, which gets no end if an exception is on its way. If that fails, it prints
+  /// the error to stderr instead of throwing.
   ~Trace();
   Trace(const Trace&) = delete;
   Trace& operator=(const Trace&) = delete;

@@ -20,7 +20,7 @@ struct Verdict {
   /// Whether the runs agree, differ, or could not be compared.
   Outcome outcome = Outcome::NoVerdict;
   /// What differed first: "settings", "initial_weights", "batch", "generator", "op", "op_inputs",
-  /// "op_sequence", "reduction", "value", "gradients", "weights" or "length".
+  /// "op_sequence", "reduction", "value", "gradients", "weights", "buffers", "final" or "length".
   /// docs/my-runs-differ.md explains each.
   std::string cause = {};
   /// The result in words, which includes the reason if there is no verdict.
@@ -42,14 +42,22 @@ struct Verdict {
   std::string phase = {};
   /// The file and line that called that op, if it was called from Python.
   std::string source = {};
+  /// The region of torch.compile that the op is, or lies in.
+  std::string region = {};
+  /// How many processes of each run were compared, and the most tensors that were compared in one:
+  /// parameters and buffers.
+  int64_t processes = 0;
+  int64_t tensors = 0;
 };
 
 /// Compares the traces in the folders `a` and `b`. It lines them up by step, so one may be of a
 /// resumed run, and compares the steps that both have. With `rerun` they are meant to be the same
-/// run twice: different starts then give no verdict, and different lengths are a difference.
+/// run twice: each process is then compared with its counterpart, different starts give no verdict,
+/// and different lengths are a difference.
 ///
-/// A missing or damaged trace gives Outcome::NoVerdict instead of an exception. One process reads
-/// the files of all ranks, so the call is not collective.
+/// A missing or damaged trace gives Outcome::NoVerdict instead of an exception. So does one without
+/// an end, as after a kill, unless the runs have parted before it breaks off. One process reads the
+/// files of all ranks, so the call is not collective.
 ///
 /// ```cpp
 /// for (const char* folder : {"first", "second"}) {

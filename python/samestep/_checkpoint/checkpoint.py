@@ -3,13 +3,14 @@
 import json
 import os
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from samestep._checkpoint.encoding import Encoder, decode
-from samestep._checkpoint.fit import plan_load
+from samestep._checkpoint.encoding import Encoder, Stored, decode
+from samestep._checkpoint.fit import depth_to_leave, plan_load
 from samestep._checks import path_of
 from samestep._group import Group, join
 from samestep._loader.loader import PreparedLoader
@@ -49,7 +50,13 @@ def _note_loaders(checkpoint: CheckpointHandle, objects: dict[str, Any]) -> None
     for name, item in objects.items():
         if isinstance(item, PreparedLoader):
             rules = item._rules
-            checkpoint.note_loader(name, rules.batch_size, rules.batched, rules.lanes)
+            checkpoint.note_loader(
+                name,
+                rules.batch_size,
+                rules.batched,
+                rules.lanes,
+                item._progress.handle.unkeyed_draws(),
+            )
 
 
 def _raise_if(code: int, message: str) -> None:
@@ -61,8 +68,9 @@ def save_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> None:
     """Saves rank 0's objects and plain values in one file. Collective over all ranks.
 
     Rank 0 writes PATH.partial, syncs it and renames it, so a kill or a full disk leaves the
-    previous checkpoint whole. Save after `optimizer.step()`, because the loader's cursor has
-    already moved past the step. Sharded models belong in torch.distributed.checkpoint.
+    previous checkpoint whole. A symbolic link at `path` stays, and a file that is replaced passes on
+    its mode. Save after `optimizer.step()`, because the loader's cursor has already moved past the
+    step, unless the reducer has failed in it. Sharded models belong in torch.distributed.checkpoint.
 
     Args:
         path: The file, on storage that all ranks can read.
@@ -102,10 +110,16 @@ def save_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> None:
     _raise_if(*checkpoint.write(group.name, file, texts, encoder.tensors))
 
 
-def _decoded(name: str, texts: dict[str, str], tensors: dict[str, torch.Tensor]) -> Any:
-    """Returns the value of one entry, whether Python or C++ wrote it."""
+def _read_into(checkpoint: CheckpointHandle, name: str, target: torch.Tensor) -> None:
+    _raise_if(*checkpoint.read_into(name, target.detach()))
+
+
+def _decoded(
+    name: str, texts: dict[str, str], tensors: dict[str, Stored], leave: int | None = None
+) -> Any:
+    """Returns the value of one entry, whether Python or C++ wrote it. `leave` is as in decode()."""
     if name not in texts:
-        return tensors[name]
+        return tensors[name].read()
     try:
         node = json.loads(texts[name])
         if "loader" in node:
@@ -113,8 +127,10 @@ def _decoded(name: str, texts: dict[str, str], tensors: dict[str, torch.Tensor])
         # C++ saves a module as its tensors alone, each in an entry below the module's name.
         if "flat" in node:
             inside = (key for key in tensors if key.startswith(f"{name}/"))
-            return {key[len(name) + 1 :]: tensors[key] for key in inside}
-        return decode(node, tensors)
+            node = {"dict": [[{"str": key[len(name) + 1 :]}, {"tensor": key}] for key in inside]}
+        return decode(node, tensors, leave)
+    except OSError:
+        raise
     except Exception as error:
         raise ValueError(
             f"load_checkpoint: Python cannot read the checkpoint's {name!r}: {error!r}. An "
@@ -127,7 +143,9 @@ def load_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> dict[str
 
     If the file is damaged, or any object does not fit on any rank, nothing changes. No code from
     the file is executed. It warns if the torch build, the CPU instruction set, the GPU model, the
-    thread count or a loader's `batch_size` is not the saved one.
+    thread count or a loader's `batch_size` is not the saved one, or if the saved run drew random
+    numbers between its steps. Parameters and the state of torch's optimizers are read a tensor at a
+    time, so memory never holds them twice.
 
     Args:
         path: A file from `save_checkpoint`. Every rank reads it.
@@ -161,7 +179,8 @@ def load_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> dict[str
     # check the rest, and keep the changes only once every rank has got that far.
     with ExitStack() as undo:
         with group.failing_together(who):
-            texts, tensors = checkpoint.contents()
+            texts, forms = checkpoint.contents()
+            tensors = {k: Stored(v, partial(_read_into, checkpoint, k)) for k, v in forms.items()}
             changes, values, loads = checkpoint.changed_settings(), {}, []
             for entry in {**texts, **tensors}:
                 if entry.startswith("values/") and entry.count("/") == 1:
@@ -172,8 +191,11 @@ def load_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> dict[str
                         f"{who}: an object needs load_state_dict(); {name} is a "
                         f"{type(item).__name__}. Take plain values from the dict that is returned."
                     )
-                state = _decoded(checkpoint.object_entry(name), texts, tensors)
-                loads.append(plan_load(name, _bare(item), state, undo))
+                bare = _bare(item)
+                state = _decoded(
+                    checkpoint.object_entry(name), texts, tensors, depth_to_leave(bare)
+                )
+                loads.append(plan_load(name, bare, state, undo, checkpoint.takes_buffer_shapes()))
         group.agree(who, {}, "")
         undo.pop_all()
     for load in filter(None, loads):

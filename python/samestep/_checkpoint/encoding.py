@@ -5,7 +5,7 @@ import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -108,8 +108,22 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def _decode_mapping(node: Any, tag: str, tensors: Mapping[str, torch.Tensor]) -> Any:
-    items = {decode(key, tensors): decode(item, tensors) for key, item in node[tag]}
+class Stored(NamedTuple):
+    """A tensor that is still in the file."""
+
+    #: A meta tensor with its dtype, shape and strides.
+    form: torch.Tensor
+    #: Copies its contents into a tensor of that shape.
+    read_into: Callable[[torch.Tensor], None]
+
+    def read(self, device: torch.device | str = "cpu") -> torch.Tensor:
+        self.read_into(tensor := torch.empty_like(self.form, device=device))
+        return tensor
+
+
+def _decode_mapping(node: Any, tag: str, tensors: Mapping[str, Stored], leave: int | None) -> Any:
+    inside = leave - 1 if leave else None
+    items = {decode(key, tensors): decode(item, tensors, inside) for key, item in node[tag]}
     if "default" in node:
         return defaultdict(_FACTORIES[node["default"]], items)
     mapping = _MAPPINGS[tag](items)
@@ -118,8 +132,8 @@ def _decode_mapping(node: Any, tag: str, tensors: Mapping[str, torch.Tensor]) ->
     return mapping
 
 
-def decode(node: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
-    """Returns the value of a node.
+def decode(node: Any, tensors: Mapping[str, Stored], leave: int | None = None) -> Any:
+    """Returns the value of a node. Tensors that lie `leave` dicts deep stay `Stored`.
 
     A malformed node may raise any Exception. The caller turns that into an error that names the
     entry.
@@ -130,7 +144,7 @@ def decode(node: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
     if tag in _SEQUENCES:
         return _SEQUENCES[tag]([decode(item, tensors) for item in body])
     if tag in _MAPPINGS:
-        return _decode_mapping(node, tag, tensors)
+        return _decode_mapping(node, tag, tensors, leave)
     if tag == "deque":
         return deque(decode(body, tensors), node["maxlen"])
     if tag == "sparse":
@@ -147,8 +161,10 @@ def decode(node: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
         return array[()] if node["shape"] is None else array
     if tag != "tensor":
         raise ValueError(f"there is no type {tag!r}")
-    tensor = tensors[body]
+    stored = tensors[body]
     if "layout" in node:
-        room = torch.empty_permuted(tensor.shape, node["layout"], dtype=tensor.dtype, device="cpu")
-        return room.copy_(tensor)
-    return tensor
+        shape, dtype = stored.form.shape, stored.form.dtype
+        stored = stored._replace(
+            form=torch.empty_permuted(shape, node["layout"], dtype=dtype, device="meta")
+        )
+    return stored if leave == 0 else stored.read()

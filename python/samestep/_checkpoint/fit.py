@@ -1,9 +1,10 @@
 """Checks that a saved state fits a Python object, in such a way that a misfit changes nothing."""
 
 import copy
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,12 +12,14 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from samestep._checkpoint.encoding import Stored
 from samestep._loader.loader import PreparedLoader
 from samestep._native import ops
 
 
 def _form(value: Any) -> str:
     """Describes a tensor's shape. Its dtype is left out, since torch converts that as it loads."""
+    value = value.form if isinstance(value, Stored) else value
     shaped = isinstance(value, torch.Tensor) and not is_lazy(value)
     return f"of shape {tuple(value.shape)}" if shaped else ""
 
@@ -28,6 +31,36 @@ def _part(state: Any, keys: Iterable[str]) -> Any:
     return part
 
 
+def _takes_bytes(own: Any) -> bool:
+    """Whether a saved tensor can be read straight into a module's own."""
+    return type(own) is nn.Parameter and not own.is_meta and own.layout == torch.strided
+
+
+def _reshape_buffers(module: nn.Module, saved: dict[str, Any], undo: ExitStack) -> None:
+    """Gives the module the saved buffers that it lacks, or has in another shape, still unfilled."""
+    tensors = (*module.parameters(), *module.buffers())
+    known = module.state_dict(keep_vars=True)
+    owners = dict(module.named_modules(remove_duplicate=False))
+    for key, value in saved.items():
+        prefix, _, name = str(key).rpartition(".")
+        if (owner := owners.get(prefix)) is None or not isinstance(value, Stored):
+            continue
+        own = known.get(key)
+        is_buffer = name in owner._buffers or not hasattr(owner, name)
+        if is_buffer and (own is None or own.shape != value.form.shape):
+            undo.callback(
+                _restore_buffer, owner, name, owner._buffers.get(name), name in owner._buffers
+            )
+            device = next((t.device for t in (own, *tensors) if t is not None), None)
+            owner._buffers[name] = torch.zeros_like(value.form, device=device or "cpu")
+
+
+def _restore_buffer(module: nn.Module, name: str, buffer: Any, registered: bool) -> None:
+    module._buffers[name] = buffer
+    if not registered:
+        del module._buffers[name]
+
+
 def _plan_module(name: str, module: nn.Module, state: Any, undo: ExitStack) -> Callable[[], Any]:
     """Checks a module's state, tries all but its parameters, and returns what loads the whole."""
     own = module.state_dict(keep_vars=True)
@@ -36,12 +69,25 @@ def _plan_module(name: str, module: nn.Module, state: Any, undo: ExitStack) -> C
     # Some modules resize their buffers as they load, so only parameters must have the saved shape.
     forms = [(key, "" if key in small else _form(value)) for key, value in own.items()]
     ops._check_module(name, [(str(key), _form(value)) for key, value in saved.items()], forms)
+    for key, value in saved.items():
+        if isinstance(value, Stored) and not _takes_bytes(own[key]):
+            saved[key] = value.read()
     # Parameters are too large to copy for an undo, but after that check they cannot fail to load.
     # Buffers and extra state still can, so load those here, where a failure can be undone.
     if not any(is_lazy(value) for value in small.values()):
         undo.callback(module.load_state_dict, copy.deepcopy(_part(own, small)), strict=False)
         module.load_state_dict(_part(state, small), strict=False)
-    return lambda: module.load_state_dict(state)
+
+    def load() -> None:
+        # Each parameter is read in place, and then stands for itself in the state. So the module's
+        # hooks still see one whole state, though no second copy of it exists.
+        for key, value in saved.items():
+            if isinstance(value, Stored):
+                value.read_into(own[key])
+                saved[key] = own[key].detach()
+        module.load_state_dict(state)
+
+    return load
 
 
 def _check_optimizer(optimizer: Optimizer, state: Any) -> None:
@@ -61,30 +107,94 @@ def _check_optimizer(optimizer: Optimizer, state: Any) -> None:
         for parameter, index in zip(own["params"], saved["params"], strict=False):
             for key in ("exp_avg", "momentum_buffer", "square_avg", "sum") if stock else ():
                 value = state["state"].get(index, {}).get(key)
-                if value is not None and value.shape != parameter.shape:
+                if value is not None and _form(value) != _form(parameter):
                     raise ValueError(f"its {key} {index} is {_form(value)}, not {_form(parameter)}")
 
 
-def plan_load(name: str, item: Any, state: Any, undo: ExitStack) -> Callable[[], Any] | None:
+def _is_stock(item: Any) -> bool:
+    """Whether it is an optimizer that loads as torch's do, which never look into a tensor."""
+    return (
+        isinstance(item, Optimizer)
+        and type(item).load_state_dict is Optimizer.load_state_dict
+        and type(item).__setstate__.__module__.startswith("torch.")
+        and not (
+            item._optimizer_load_state_dict_pre_hooks or item._optimizer_load_state_dict_post_hooks
+        )
+    )
+
+
+def _load_optimizer(optimizer: Optimizer, state: Any, read: Callable[[Stored, Any], Any]) -> None:
+    """Loads a state, with `read` of each tensor that has its parameter's shape in its place."""
+    groups = zip(optimizer.param_groups, state["param_groups"], strict=False)
+    owners = {
+        i: p for own, saved in groups for p, i in zip(own["params"], saved["params"], strict=False)
+    }
+
+    def value_of(value: Any, owner: Any) -> Any:
+        if not isinstance(value, Stored):
+            return value
+        large = (
+            value.form.dim() > 0
+            and _form(value) == _form(owner)
+            and not hasattr(owner, "_local_tensor")
+        )
+        return read(value, owner) if large else value.read()
+
+    entries = {
+        index: {key: value_of(value, owners.get(index)) for key, value in entry.items()}
+        if isinstance(entry, dict)
+        else entry
+        for index, entry in state["state"].items()
+    }
+    optimizer.load_state_dict({**state, "state": entries})
+
+
+def _plan_stock_optimizer(optimizer: Optimizer, state: Any) -> Callable[[], Any]:
+    """Tries a state on a copy of the optimizer, with empty tensors, and returns what loads it."""
+    _load_optimizer(copy.copy(optimizer), state, lambda value, owner: torch.empty(0))
+
+    def load() -> None:
+        # The old state goes before the new one is read, so that memory never holds both.
+        optimizer.state = defaultdict(dict)
+        _load_optimizer(optimizer, state, lambda value, owner: value.read(owner.device))
+
+    return load
+
+
+def depth_to_leave(item: Any) -> int | None:
+    """Returns how many dicts deep the tensors lie that plan_load() wants to read itself."""
+    if isinstance(item, nn.Module):
+        return 1
+    return 3 if _is_stock(item) else None
+
+
+def plan_load(
+    name: str, item: Any, state: Any, undo: ExitStack, reshape: bool
+) -> Callable[[], Any] | None:
     """Does the part of a load that can fail, and returns a function for the rest, or None.
 
     Whatever it changes, it registers the reverse with `undo`. The caller calls the function only
     once all objects are known to fit. Raises ValueError if `state` does not fit `item`.
+    With `reshape`, a module's buffers take the saved shapes.
     """
     if isinstance(item, PreparedLoader):
         global_batch = state.get("global_batch", 0) if isinstance(state, dict) else 0
         return item._plan_load(state, global_batch)
     try:
         if isinstance(item, nn.Module):
+            if reshape and isinstance(state, dict):
+                _reshape_buffers(item, state, undo)
             return _plan_module(name, item, state, undo)
         if isinstance(item, Optimizer):
             _check_optimizer(item, state)
+        if _is_stock(item):
+            return _plan_stock_optimizer(item, state)
         # An optimizer replaces its tensors as it loads, so its old state needs no copy.
         keep = copy.copy if isinstance(item, Optimizer) else copy.deepcopy
         undo.callback(item.load_state_dict, keep(item.state_dict()))
         item.load_state_dict(state)
     except Exception as error:
-        if str(error).startswith("load_checkpoint"):
+        if isinstance(error, OSError) or str(error).startswith("load_checkpoint"):
             raise
         raise ValueError(
             f"load_checkpoint: the saved {name} does not fit: {error}. Pass the objects that it "

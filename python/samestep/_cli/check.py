@@ -1,22 +1,26 @@
 """samestep check: starts a command twice under a trace, and narrows down where the runs part."""
 
+import fcntl
 import os
 import shlex
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
 from samestep._cli.verdict import DIFFERENT, EQUAL, NO_VERDICT, Verdict, compare
 
 #: With these causes, a step-level trace shows only an effect. Finding the op takes an op-level one.
-_NEED_OPS = ("value", "gradients", "weights", "generator")
+_NEED_OPS = ("value", "gradients", "weights", "buffers", "generator")
 #: These causes may come from iterating over a set of strings, which differs between processes.
 _MAY_BE_HASHING = ("batch", "initial_weights")
 #: Ops are recorded from this many steps before the difference, because an op that differs only at
 #: times may do so at an earlier step in the next two runs.
 _LOOK_BACK = 100
+#: How long a process that outlives the command may go without adding to its trace, in seconds.
+_PATIENCE = 30
 
 
 class _NoVerdictError(Exception):
@@ -27,7 +31,35 @@ def _say(message: str) -> None:
     print(f"samestep check: {message}", file=sys.stderr, flush=True)
 
 
-def _wait(process: subprocess.Popen[bytes]) -> int:
+def _is_being_written(file: Path) -> bool:
+    """Whether a trace has no end yet, and a process still holds the lock on it."""
+    with file.open("rb") as stream:
+        stream.seek(max(0, file.stat().st_size - 200))
+        if b'"kind":"end"' in stream.read():
+            return False
+        try:
+            fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+    return False
+
+
+def _wait_for_traces(folder: Path) -> None:
+    """Waits for the traced processes that outlive the command, as Lightning's other ranks may."""
+    sizes: list[int] = []
+    since = time.monotonic()
+    while running := [file for file in sorted(folder.glob("*.jsonl")) if _is_being_written(file)]:
+        if sizes != (sizes := [file.stat().st_size for file in running]):
+            since = time.monotonic()
+        if time.monotonic() - since > _PATIENCE:
+            raise _NoVerdictError(
+                f"a process that uses torch was still running {_PATIENCE} seconds after the command and "
+                "its own last step. Have the command wait for the processes that it starts"
+            )
+        time.sleep(0.05)
+
+
+def _wait(process: subprocess.Popen[bytes], traces: Path) -> int:
     """Returns the command's exit status, and leaves none of its processes behind.
 
     The command has a session of its own, so that all its processes can be stopped together. The
@@ -35,9 +67,12 @@ def _wait(process: subprocess.Popen[bytes]) -> int:
     """
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        return process.wait()
+        if process.wait() == 0:
+            _wait_for_traces(traces)
+        return process.returncode
     except KeyboardInterrupt:
-        os.killpg(process.pid, signal.SIGINT)
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGINT)
         with suppress(subprocess.TimeoutExpired):
             process.wait(30)
         raise _NoVerdictError("it was interrupted") from None
@@ -73,7 +108,7 @@ class _Runner:
             )
         except OSError as error:
             raise _NoVerdictError(f"{command[0]} cannot be started: {error.strerror}") from None
-        if status := _wait(process):
+        if status := _wait(process, trace):
             raise _NoVerdictError(
                 f"run {self._runs} of `{shlex.join(command)}` failed with status {status}"
             )
@@ -94,12 +129,20 @@ class _Runner:
 
 def _narrow(runner: _Runner, verdict: Verdict, steps: int | None) -> Verdict:
     """Makes two more runs, up to the step that differed, if they can tell more about the cause."""
-    until = min(verdict.step + 1, steps or verdict.step + 1)
+    # If the command has several stages, an earlier one must not be stopped short of its output.
+    staged = verdict.steps_compared > verdict.step + 1
+    until = steps if staged else min(verdict.step + 1, steps or verdict.step + 1)
     if verdict.cause in _NEED_OPS:
         first = str(max(0, verdict.step - _LOOK_BACK))
         purpose = f"at op level, up to step {verdict.step}"
         deeper = runner.twice(purpose, until, SAMESTEP_TRACE_OPS_FROM=first)
-        if deeper.status == DIFFERENT and (deeper.op or verdict.cause != "generator"):
+        # A generator or a buffer that differs says more than anything but the op that is at fault.
+        better = (
+            deeper.cause == "op"
+            if verdict.cause == "buffers"
+            else deeper.op or verdict.cause != "generator"
+        )
+        if deeper.status == DIFFERENT and better:
             verdict = deeper
         elif deeper.status == EQUAL:
             rare = "Two more runs agreed, so the fault is rare: suspect a race, or the hardware."

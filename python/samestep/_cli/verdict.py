@@ -29,13 +29,22 @@ class Verdict:
     phase: str = ""
     source: str = ""
     advice: list[str] = field(default_factory=list)
+    region: str = ""
+    processes: int = 0
+    tensors: int = 0
 
     def as_json(self) -> str:
         fields = {key: None if item in ("", -1) else item for key, item in asdict(self).items()}
         return json.dumps({"verdict": ("equal", "different", "none")[self.status], **fields})
 
     def as_text(self) -> str:
-        details = {"op": self.op, "pass": self.phase, "inputs": self.shapes, "line": self.source}
+        details = {
+            "op": self.op,
+            "region": self.region if self.region != self.op else "",
+            "pass": self.phase,
+            "inputs": self.shapes,
+            "line": self.source,
+        }
         lines = [self.summary, *(f"  {name:<7}{value}" for name, value in details.items() if value)]
         if self.advice:
             lines += ["What to try:", *(f"  - {advice}" for advice in self.advice)]

@@ -23,7 +23,11 @@ def _share(leg: Leg, whole: Delivery, rank: int, slice_fn: Callable[..., Any] | 
         rows = slice(part.position - whole.position, part.position - whole.position + part.length)
         value = slice_fn(collated, rows, process_index=rank, num_processes=leg.layout.ranks)
         # Clone the slices, because pickling a view would send the storage of the whole step.
-        batches.append(Batch(*part, map_tensors(lambda tensor: tensor.clone(), value)))
+        batches.append(
+            Batch(
+                *part, map_tensors(lambda tensor: tensor.clone(), value), whole.batches[0].has_gaps
+            )
+        )
     return whole._replace(batches=batches)
 
 

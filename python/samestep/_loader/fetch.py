@@ -16,6 +16,7 @@ from torch.utils.data import (
 )
 
 from samestep._checks import keeps
+from samestep._loader.step import has_gaps
 from samestep._loader.tables import class_named
 from samestep._loader.workers import raise_at
 from samestep._native import ops
@@ -71,6 +72,8 @@ class Fetcher:
         self.collates = loader.batch_sampler is not None
         self.rng = rng
         self._batched = batched
+        #: A fetch sets this if a sample is None. Whoever asks must clear it first.
+        self.saw_gaps = False
         default = self.collates and self.collate is default_collate
         self._whole = _whole_batch(self.dataset) if default else None
         self.keys = rng is not None and self._whole is None
@@ -146,6 +149,7 @@ class Fetcher:
             else:
                 samples = self._fetch_each(rest := iter(indices), keys, each)
                 rest = None
+            self.saw_gaps = self.saw_gaps or has_gaps(samples)
             if each:
                 each(keys[-1])
             return self.collate(samples) if look is None else look(samples)

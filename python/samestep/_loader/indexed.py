@@ -3,7 +3,7 @@
 from collections.abc import Generator, Iterable, Iterator, Sized
 from contextlib import closing
 from itertools import islice, tee
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader
@@ -29,6 +29,14 @@ _WINDOW = 64
 _FIRST_SAMPLE = -1
 
 
+class _Remarked(NamedTuple):
+    """A batch with a probe's warning, or with samples that were None. Any other travels bare."""
+
+    value: Any
+    warning: str
+    has_gaps: bool
+
+
 class _Server:
     """Answers a request, what the dataset has been told, and how many samples are to be probed."""
 
@@ -40,11 +48,17 @@ class _Server:
         request, told, probes = message
         if told:
             self.epoch.catch_up(told)
-        if probes == 0:
-            return self.fetcher(request)
         if probes == _FIRST_SAMPLE:
             return first_sample(self.fetcher, request)
-        return probed(self.fetcher, request, probes)
+        self.fetcher.saw_gaps = False
+        batch, warning = (
+            probed(self.fetcher, request, probes) if probes else (self.fetcher(request), "")
+        )
+        return (
+            _Remarked(batch, warning, self.fetcher.saw_gaps)
+            if warning or self.fetcher.saw_gaps
+            else batch
+        )
 
 
 def _plan(epoch: Epoch, layout: Layout, start: int) -> Iterator[tuple[int, int, Any]]:
@@ -170,16 +184,19 @@ class IndexedFeed(Feed):
             for position, end, parts in plan:
                 batches = []
                 for (slot, first, length, real), indices in parts:
-                    value = next(answers)
+                    value, gaps = next(answers), False
                     if unprobed:
                         self._unprobed = unprobed = max(0, unprobed - len(indices))
-                        value, warning = value
+                    if type(value) is _Remarked:
+                        value, warning, gaps = value
                         self._warn("probe", warning)
                     # Without automatic batching, an index may itself be a list of them.
                     listed = not collates and isinstance(indices[0], list)
                     samples = len(indices[0] if listed else indices)
                     batches.append(
-                        Batch(slot, first, samples, samples if real == length else real, value)
+                        Batch(
+                            slot, first, samples, samples if real == length else real, value, gaps
+                        )
                     )
                 if size < 0:
                     epoch.release(position)

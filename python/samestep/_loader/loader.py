@@ -14,7 +14,7 @@ from samestep._loader.dispatch import dispatched
 from samestep._loader.feed import Feed, Leg
 from samestep._loader.metrics import gather_for_metrics
 from samestep._loader.options import Options
-from samestep._loader.progress import Progress
+from samestep._loader.progress import Progress, Receipt
 from samestep._loader.state import parse_state
 from samestep._loader.step import Batch, Delivery, Step, Steps
 from samestep._loader.threads import AHEAD, SHARED, Threads
@@ -83,15 +83,19 @@ class PreparedLoader(DataLoader[Any]):
         self._layout = Layout(*rules.handle().loader_layout())
         #: The layout of the last steps() call, which batch_at() needs for lanes.
         self._steps_layout: Layout | None = None
-        #: An epoch and a position, and the place where the stream stood at that cursor.
+        self._receipt = Receipt(progress, options.device, options.seed_steps)
+        #: An epoch and a position, and the place where the stream stood at that cursor. The one before
+        #: is kept too, because a state goes back there if the step in between fails.
         self._place: tuple[int, int, Any] | None = None
+        self._place_before: tuple[int, int, Any] | None = None
         #: What gather_for_metrics() needs of the last step: its epoch, whether its leg gives all
         #: ranks equally many batches, its position and its batches.
         self._last: tuple[int, bool, int, list[Batch]] = (-1, True, -1, [])
 
     def _place_at(self, epoch: int, position: int) -> Any:
-        """Returns the stream's place at this cursor, or None if the known one is for another."""
-        return self._place[2] if self._place and self._place[:2] == (epoch, position) else None
+        """Returns the stream's place at this cursor, or None if the known ones are for others."""
+        known = filter(None, (self._place, self._place_before))
+        return next((place[2] for place in known if place[:2] == (epoch, position)), None)
 
     @property
     def epoch(self) -> int:
@@ -228,8 +232,8 @@ class PreparedLoader(DataLoader[Any]):
                         # backward() is collective. Plain iteration only moves the cursor past it.
                         items = []
                         if batches is not None and (steps or batches):
-                            if borrows and threads.generators_are_shared():
-                                self._warn("shared", SHARED)
+                            if borrows or count == 0:
+                                self._watch_generators(leg, position, borrows, first=count == 0)
                             items.append(self._hand_out(leg, position, batches))
                             self._last = epoch, even, position, batches
                             count += 1
@@ -238,7 +242,7 @@ class PreparedLoader(DataLoader[Any]):
                         # Move the cursor before yielding, so that a state taken in the loop's body
                         # counts this step as done.
                         progress.advance(leg_id, end, ended)
-                        self._place = epoch, end, place
+                        self._place_before, self._place = self._place, (epoch, end, place)
                         if ended:
                             self._follow()
                         yield from items
@@ -249,6 +253,13 @@ class PreparedLoader(DataLoader[Any]):
         finally:
             threads.iterating = None
             progress.handle.end_pass(leg_id, fields is not None and count == 1)
+
+    def _watch_generators(self, leg: Leg, position: int, borrows: bool, first: bool) -> None:
+        """Looks for draws that a rerun or a resume would not repeat, before a step is handed out."""
+        if borrows and self._threads.generators_are_shared():
+            self._warn("shared", SHARED)
+        if first and leg.steps:
+            self._receipt.note_generators(leg.epoch, position, handing_out=True)
 
     def _begin_epoch(self, leg: Leg, end: int, empty: bool) -> None:
         """Warns if an epoch that is about to be handed out has no step, or repeats a shuffle."""
@@ -290,7 +301,7 @@ class PreparedLoader(DataLoader[Any]):
             position_and_slot = (position, 1) if leg.steps else (batches[0].position, 0)
             key_caller(self.device, make_key(Purpose.STEP, leg.seed, leg.epoch, *position_and_slot))
         if leg.steps:
-            return Step(leg.seed, leg.epoch, position, leg.layout, batches)
+            return Step(leg.seed, leg.epoch, position, leg.layout, batches, self._receipt)
         return batches[0].value
 
     def _state_json(self) -> str:
@@ -301,6 +312,7 @@ class PreparedLoader(DataLoader[Any]):
 
     def _state(self, gather: bool) -> dict[str, Any]:
         self._warn("ahead", AHEAD if self._threads.runs_ahead() else None)
+        warn(self._progress.handle.half_step())
         place = self._place_at(*self._progress.handle.cursor())
         return {**json.loads(self._state_json()), **self._feed.save_place(place, gather)}
 
@@ -310,7 +322,8 @@ class PreparedLoader(DataLoader[Any]):
         Returns:
             A flat dict of ints and strings, which restores any rank on any number of ranks. It
                 survives JSON, YAML and `torch.save`. After an epoch's last batch it holds the end
-                of that epoch, whereas `epoch` and `position` tell the start of the next.
+                of that epoch, whereas `epoch` and `position` tell the start of the next. After a
+                reducer has failed in a step, it holds the start of that step until the loop goes on.
 
         Raises:
             RuntimeError: With lanes on several ranks, which need `gather_state_dict`.
@@ -350,7 +363,7 @@ class PreparedLoader(DataLoader[Any]):
 
         def move(place: Any, global_batch: int) -> None:
             self._progress.handle.load(text, global_batch)
-            self._place = fields["epoch"], fields["position"], place
+            self._place_before, self._place = None, (fields["epoch"], fields["position"], place)
             self._follow()
 
         return move

@@ -1,7 +1,6 @@
 """Finds out, at the cost of a few samples, whether a dataset is a function of index and key."""
 
 import copy
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -60,31 +59,30 @@ def _saved_private(fetcher: Fetcher, request: Request) -> SavedStates:
     return SavedStates(fetcher.private.generators())
 
 
-def _collated_twice(fetcher: Fetcher, samples: Any) -> tuple[Any, Callable[[], bool]]:
-    """Collates, and also returns a function that tells whether a second try gives another batch."""
+def _collated_twice(fetcher: Fetcher, request: Request, samples: Any) -> tuple[Any, bool]:
+    """Collates, and also tells whether a second try gives another batch."""
     spare = None
     if fetcher.collate not in (default_collate, default_convert):
         # A collate_fn may change its samples, and some samples cannot be copied.
         with suppress(Exception):
             spare = copy.deepcopy(samples)
-    states = global_states(), SavedStates(fetcher.private.generators())
+    before = global_states(), SavedStates(fetcher.private.generators())
     batch = fetcher.collate(samples)
-
-    def differs() -> bool:
-        if spare is None:
-            return False
-        first = _digest(batch)
-        # Without keys the generators are left where the first try left them, since a collate_fn
-        # that draws is then a fault in itself.
-        if fetcher.keys:
-            set_global_states(states[0])
-            states[1].restore()
-        try:
-            return _digest(fetcher.collate(spare)) != first
-        except Exception:
-            return False
-
-    return batch, differs
+    if spare is None:
+        return batch, False
+    first, after = _digest(batch), (global_states(), _saved_private(fetcher, request))
+    # Without keys the generators are left where the first try left them, since a collate_fn that
+    # draws is then a fault in itself.
+    if fetcher.keys:
+        set_global_states(before[0])
+        before[1].restore()
+    try:
+        return batch, _digest(fetcher.collate(spare)) != first
+    except Exception:
+        return batch, False
+    finally:
+        set_global_states(after[0])
+        after[1].restore()
 
 
 def probed(fetcher: Fetcher, request: Request, count: int) -> tuple[Any, str]:
@@ -98,11 +96,8 @@ def probed(fetcher: Fetcher, request: Request, count: int) -> tuple[Any, str]:
 
     def look(samples: Any) -> Any:
         first[:] = _digests(fetcher, samples, count)
-        batch, differs = _collated_twice(fetcher, samples)
-        saved = _saved_private(fetcher, request), global_states()
-        collate_differs[:] = [differs()]
-        saved[0].restore()
-        set_global_states(saved[1])
+        batch, differs = _collated_twice(fetcher, request, samples)
+        collate_differs[:] = [differs]
         return batch
 
     batch = fetcher(request, look)

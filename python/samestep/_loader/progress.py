@@ -1,6 +1,9 @@
 """A loader's seed and cursor. C++ holds them and has all the rules: see csrc/order/progress.h."""
 
+import torch
+
 from samestep._native import ProgressHandle, ops
+from samestep._rng import numpy_and_random_digest
 
 
 class Progress:
@@ -40,3 +43,21 @@ class Progress:
         """Records that the leg has handed out everything before `position`."""
         if self._owner == leg or self.owns(leg):
             self._unreported = leg, position, ended
+
+
+class Receipt:
+    """Lets a reducer tell a loader what becomes of its steps, which the loader's states depend on."""
+
+    def __init__(self, progress: Progress, device: torch.device, seed_steps: bool) -> None:
+        self._progress, self._device, self._seed_steps = progress, device, seed_steps
+
+    def note_generators(self, epoch: int, position: int, handing_out: bool = False) -> None:
+        """Tells where the program's own generators stand before the step."""
+        if not self._seed_steps:
+            others = numpy_and_random_digest()
+            self._progress.handle.note_generators(
+                epoch, position, self._device, others, handing_out
+            )
+
+    def end(self, epoch: int, position: int, succeeded: bool) -> None:
+        self._progress.handle.end_step(epoch, position, succeeded)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from samestep._loader.progress import Receipt
 from samestep._samplers.layout import Layout
 
 
@@ -15,6 +16,12 @@ class Batch(NamedTuple):
     #: How many of the samples are not padding. Those come first.
     real: int
     value: Any
+    #: Whether `collate_fn` was given samples that are None, which it may have dropped.
+    has_gaps: bool = False
+
+
+def has_gaps(samples: Any) -> bool:
+    return isinstance(samples, list) and id(None) in map(id, samples)
 
 
 class Delivery(NamedTuple):
@@ -49,8 +56,17 @@ class Step:
         (0, 0, [[0, 1], [2, 3]])
     """
 
+    #: A copy of a step has none, since it may be in another process than its loader.
+    _receipt: Receipt | None = None
+
     def __init__(
-        self, seed: int, epoch: int, position: int, layout: Layout, parts: list[Batch]
+        self,
+        seed: int,
+        epoch: int,
+        position: int,
+        layout: Layout,
+        parts: list[Batch],
+        receipt: Receipt,
     ) -> None:
         self.epoch = epoch
         self.position = position
@@ -58,6 +74,10 @@ class Step:
         self._seed = seed
         self._layout = layout
         self._parts = parts
+        self._receipt = receipt
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_receipt": None}
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.batches)

@@ -18,7 +18,7 @@ from samestep._group import Group
 from samestep._loader.feed import IN_STEP, Feed, Leg
 from samestep._loader.options import Options
 from samestep._loader.state import damaged
-from samestep._loader.step import Batch, Delivery
+from samestep._loader.step import Batch, Delivery, has_gaps
 from samestep._loader.workers import Workers, serving_here
 from samestep._nested import digest_text
 from samestep._rng import Purpose, make_key
@@ -44,6 +44,7 @@ class _Turn(NamedTuple):
     more: bool
     #: Whether a lane has turned out to give other rows when it is read again.
     remembers: bool = False
+    has_gaps: bool = False
 
 
 class _Request(NamedTuple):
@@ -88,7 +89,9 @@ class _Server(StreamServer):
                 place = reader.place()
                 more = reader.has(self._least)
                 value = self.collate(list(rows), seed, epoch, position, lane)
-                return _Turn(lane, len(rows), value, place, more, self.rereading.differed)
+                return _Turn(
+                    lane, len(rows), value, place, more, self.rereading.differed, has_gaps(rows)
+                )
             place = reader.place()
         rows = self._filler_rows(seed, epoch) if request.fills else []
         filler = self.collate(list(rows), seed, epoch, position, lane) if rows else None
@@ -204,7 +207,9 @@ class LaneFeed(Feed):
                     places[lane], more[lane] = turn.place, turn.more
                     if turn.samples or turn.value is not None:
                         rows = turn.samples
-                        batches.append(Batch(slot, position + slot, rows or 1, rows, turn.value))
+                        batches.append(
+                            Batch(slot, position + slot, rows or 1, rows, turn.value, turn.has_gaps)
+                        )
                 # No rank knows when the others' lanes end. So each says whether it has a real batch
                 # in this step and whether more follow, and all skip an empty step or end the epoch
                 # together.

@@ -47,29 +47,32 @@ class Rereading:
         self.differed = False
         self._stream, self._shards = stream, shards
         #: The stream as it was before the epoch, whether it made a generator for its first rows,
-        #: their digest, and the function that opens the epoch.
-        self._first: tuple[Memory, bool, int | None, Callable[[], Reader]] | None = None
+        #: their digest, and the function that opens the epoch. That is given the server instead of
+        #: holding it, since a cycle would keep a dropped loader's stream open.
+        self._first: tuple[Memory, bool, int | None, Callable[[Any], Reader]] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_first": None}
 
-    def open(self, open_reader: Callable[[], Reader], from_the_start: bool) -> Reader:
+    def open(
+        self, server: Any, open_reader: Callable[[Any], Reader], from_the_start: bool
+    ) -> Reader:
         """Returns a pass's reader. One that goes straight to a later place is not probed."""
         self._first = None
         if not (self.enabled and from_the_start):
-            return open_reader()
+            return open_reader(server)
         memory = Memory(self._stream)
-        reader, early = watched(open_reader, makes_a_generator)
+        reader, early = watched(partial(open_reader, server), makes_a_generator)
         digest, late = watched(partial(reader.digest_after, FIRST_ROWS), makes_a_generator)
         self._first = memory, early or late, digest, open_reader
         if self._shards:
             self.enabled = False
-            self.compare()
+            self.compare(server)
         elif (early or late or memory.drew()) and not Memory(self._stream).holds_a_source:
-            self.compare()
+            self.compare(server)
         return reader
 
-    def compare(self) -> None:
+    def compare(self, server: Any) -> None:
         """Reads the first rows again, if there is a sign."""
         if self._first is None or self.differed:
             return
@@ -77,9 +80,9 @@ class Rereading:
         if made_a_generator or memory.changed():
             with undisturbed(self._stream), as_in_a_worker():
                 # A stream that can be read only once has no row now, and says so in the next epoch.
-                self.differed = open_reader().digest_after(FIRST_ROWS) not in (0, digest)
+                self.differed = open_reader(server).digest_after(FIRST_ROWS) not in (0, digest)
 
-    def end_epoch(self) -> None:
+    def end_epoch(self, server: Any) -> None:
         """Called when a pass has read the last row. A counter may move only then."""
-        self.compare()
+        self.compare(server)
         self._first = None

@@ -1,7 +1,7 @@
 """What the feeds of whole streams and of lanes share: open readers, and collating under a key."""
 
 import os
-from functools import partial
+from operator import methodcaller
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -57,8 +57,8 @@ class StreamServer:
             self._inherited, self._readers, self._process = self._readers, {}, os.getpid()
         reader = self._readers.pop(lane, None)
         if reader is None or not reader.can_reach(seed, epoch, position):
-            opening = partial(self.open, seed, epoch, lane, (position, stride))
-            reader = self.rereading.open(opening, from_the_start=not place.state)
+            opening = methodcaller("open", seed, epoch, lane, (position, stride))
+            reader = self.rereading.open(self, opening, from_the_start=not place.state)
         reader.stops = position, stride
         if reader.position < place.rows:
             reader.go_to(place)

@@ -13,7 +13,7 @@ from samestep._group import Group
 from samestep._loader.feed import Feed, Leg
 from samestep._loader.options import Options
 from samestep._loader.state import damaged
-from samestep._loader.step import Batch, Delivery
+from samestep._loader.step import Batch, Delivery, has_gaps
 from samestep._loader.witness import Witness
 from samestep._loader.workers import Workers, serving_here
 from samestep._nested import digest_text
@@ -63,13 +63,14 @@ class _Server(StreamServer):
         batches = []
         for part in parts:
             own = rows[part.position - position :][: part.length]
-            batches.append(Batch(*part, self.collate(own, seed, epoch, part.position)))
+            gaps = has_gaps(own)
+            batches.append(Batch(*part, self.collate(own, seed, epoch, part.position), gaps))
         # With drop_last, the last step must move the cursor past the dropped rows to the epoch's
         # end.
         end += len(reader.peek(layout.step_size)) if ended else 0
         delivery = Delivery(position, end, ended, batches, place)
         if ended:
-            self.rereading.end_epoch()
+            self.rereading.end_epoch(self)
         return _Answer(first, before, delivery, self.rereading.differed)
 
 

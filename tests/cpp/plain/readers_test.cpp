@@ -53,8 +53,8 @@ void write_entry(const std::filesystem::path& path, bool commit) {
 
 std::string read_entry(const std::filesystem::path& path) {
   std::string room;
-  read_entries(path,
-               [&](const EntryHead& head) { return (room = std::string(head.bytes, ' ')).data(); });
+  const EntryFile file(
+      path, [&](const EntryHead& head) { return (room = std::string(head.bytes, ' ')).data(); });
   return room;
 }
 

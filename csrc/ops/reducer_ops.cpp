@@ -1,0 +1,89 @@
+// The reducer and clipping, for the Python package.
+#include <samestep/train/clip.h>
+
+#include "ops/binding.h"
+#include "order/key.h"
+#include "reduce/reduction.h"
+
+namespace samestep::ops {
+namespace {
+
+/// A model's id, parameters and buffers, and whether it has been trained.
+using ModelFields = std::tuple<int64_t, Tensors, Tensors, bool>;
+/// A micro-batch's slot, position and samples, and whether it has gaps.
+using PartFields = std::tuple<int64_t, int64_t, int64_t, bool>;
+
+/// Reduction::begin(), with the step and the models given as their fields.
+void begin_step(Reduction& reduction, const Group& group, uint64_t seed, int64_t epoch,
+                int64_t position, int64_t slots, int64_t ranks, int64_t rank,
+                const std::vector<PartFields>& parts, const std::vector<ModelFields>& models,
+                int64_t draw, bool joint) {
+  StepInfo step{.epoch = epoch,
+                .position = position,
+                .slots = slots,
+                .ranks = ranks,
+                .rank = rank,
+                .seed = seed};
+  for (const auto& [slot, first, samples, has_gaps] : parts) {
+    step.micro_batches.push_back({.slot = slot,
+                                  .position = first,
+                                  .samples = samples,
+                                  .key = make_key(Purpose::Step, seed, epoch, first),
+                                  .has_gaps = has_gaps});
+  }
+  std::vector<Model> all;
+  all.reserve(models.size());
+  for (const auto& [id, parameters, buffers, trained] : models) {
+    all.push_back({.id = id, .parameters = parameters, .buffers = buffers, .trained = trained});
+  }
+  reduction.begin(group, std::move(step), all, {.draw = draw, .joint = joint});
+}
+
+bool submit(Reduction& reduction, Score::Form form, const NamedTensors& tensors,
+            const c10::Dict<std::string, double>& numbers) {
+  return reduction.submit(make_score(form, map_of(tensors), map_of(numbers)));
+}
+
+void leave(Reduction& reduction, const NamedTensors& tensors, const Texts& notes) {
+  reduction.leave({.tensors = map_of(tensors), .notes = map_of(notes)});
+}
+
+auto finish(Reduction& reduction) {
+  const StepResult result = reduction.finish();
+  return std::tuple(dict_of(result.means), result.named, dict_of(result.bindings.tensors),
+                    dict_of(result.bindings.notes), result.warnings);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(samestep, lib) {
+  Class<Reduction>("_Reduction")
+      .method("require_idle", &Reduction::require_idle)
+      .method("begin", begin_step, "group", "seed", "epoch", "position", "slots", "ranks", "rank",
+              "parts", "models", "draw", "joint")
+      .method("enter", &Reduction::enter)
+      .method("key", &Reduction::key)
+      .method("submit", submit, "form", "tensors", "numbers")
+      .method("collect", &Reduction::collect)
+      .method("leave", leave, "tensors", "notes")
+      .method("changed", &Reduction::changed, "tensors")
+      .method("hold", &Reduction::hold, "encoding")
+      .method("join", &Reduction::join)
+      .method("resubmit", &Reduction::resubmit, "encoding")
+      .method("finish", finish)
+      .method("abandon", &Reduction::abandon, "reason")
+      .method("trained", &Reduction::trained)
+      .method("bytes_sent", &Reduction::bytes_sent);
+  define(lib, "_reduction(bool overlap, bool sees_optimizers)", handle_of<Reduction, bool, bool>,
+         "_Reduction");
+  define(lib, "_adopt_rank_0(str group, Tensor[] parameters, Tensor[] buffers) -> int",
+         adopt_rank_0);
+  define(lib, "_stepped_outsider(Tensor[] tensors) -> str?", stepped_outsider);
+  define(lib,
+         "_clip_grad_norm(Tensor[] parameters, float max_norm, float norm_type, "
+         "bool error_if_nonfinite) -> Tensor",
+         clip_grad_norm_);
+  define(lib, "_defer_cpu_weights(bool on) -> ()", defer_cpu_weights);
+}
+
+}  // namespace samestep::ops

@@ -1,0 +1,47 @@
+// The encodings of a step whose loss sees the whole global batch.
+//
+// The method is the gradient cache of Gao et al., "Scaling Deep Contrastive Learning Batch Size
+// under Memory Limited Setup" (2021): encode each micro-batch and drop its graph, differentiate the
+// loss by the encodings, and then encode each again to take its rows of that gradient back to the
+// parameters. Here every rank computes the whole loss, so only the encodings travel.
+#pragma once
+
+#include "distributed/agreement.h"
+
+namespace samestep {
+
+/// One step's encodings. An encoding is a list of tensors, each with a row for each sample or the
+/// like.
+class Joint {
+ public:
+  /// Keeps the first encoding of this rank's next micro-batch. Throws std::invalid_argument if a
+  /// tensor has no rows, or the encoding differs from the earlier ones in more than its rows.
+  void hold(const std::vector<at::Tensor>& encoding);
+
+  /// Collective. Returns all ranks' encodings, joined in the sequence of their slots, as leaves
+  /// that can take a gradient. The ranks first agree on `fields`. Tensors that are not on the CPU
+  /// arrive on `device`.
+  std::vector<at::Tensor> join(const Group& group, const Record& fields, std::string_view remedy,
+                               at::Device device);
+  /// Whether this rank has the step's first micro-batch. It is known after join().
+  bool leads() const { return leads_; }
+
+  /// Returns a scalar whose gradient by the second `encoding` of this rank's micro-batch `index` is
+  /// that of the loss by the first. Throws std::invalid_argument if the two differ in their shapes.
+  at::Tensor second_loss(size_t index, const std::vector<at::Tensor>& encoding);
+  /// A scalar that tells whether the last second_loss() was given other values than hold().
+  const at::Tensor& differed() const { return differed_; }
+
+ private:
+  /// The first encodings of this rank's micro-batches.
+  std::vector<std::vector<at::Tensor>> held_;
+  /// For each tensor of an encoding, whether it has required a gradient.
+  std::vector<int64_t> trainable_;
+  std::vector<at::Tensor> joined_;
+  /// For each tensor, the row of `joined_` at which this rank's next micro-batch starts.
+  std::vector<int64_t> rows_;
+  bool leads_ = false;
+  at::Tensor differed_;
+};
+
+}  // namespace samestep

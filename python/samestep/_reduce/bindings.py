@@ -1,0 +1,146 @@
+"""Undoes and shares what a forward pass binds to a module's names.
+
+C++ looks after the values of the tensors that a model has when a step begins, by the rule in
+csrc/reduce/model_state.h. It would miss an assignment such as `self.count = self.count + 1`, or a
+buffer that starts as None, since those bind a name to a new tensor.
+"""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from samestep._warning import Warner
+
+#: Stands for a name that a table does not have.
+_ABSENT: Any = object()
+_SCALARS = (bool, int, float, str, type(None))
+
+
+def _identities(table: Any) -> tuple[int, ...]:
+    return tuple(map(id, table.values()))
+
+
+def _changes(before: dict[str, Any], table: Any) -> dict[str, Any]:
+    """Returns what each name is now bound to, where that is another object than before."""
+    now = dict(table.items())
+    both = ((name, now.get(name, _ABSENT)) for name in {**before, **now})
+    return {name: value for name, value in both if value is not before.get(name, _ABSENT)}
+
+
+def _bind(table: Any, name: str, value: Any) -> None:
+    if value is _ABSENT:
+        table.pop(name, None)
+    else:
+        table[name] = value
+
+
+def _fits(value: Any, original: Any) -> bool:
+    """Whether a buffer's new tensor can be copied into the one that it had."""
+    return (
+        isinstance(value, torch.Tensor)
+        and isinstance(original, torch.Tensor)
+        and value.shape == original.shape
+        and original.layout == torch.strided
+        and not original.is_inference()
+        and 0 not in original.stride()
+    )
+
+
+class _Names:
+    """One module's buffers, parameters and attributes, as they were when the step began."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        # The copies keep the objects alive, so that their ids stay theirs.
+        self.buffers = dict(module._buffers.items())
+        self.parameters = dict(module._parameters.items())
+        self.attributes = dict(vars(module))
+        self._identities = self._now()
+
+    def _now(self) -> tuple[tuple[int, ...], ...]:
+        tables = self.module._buffers, self.module._parameters, vars(self.module)
+        return tuple(map(_identities, tables))
+
+    def undo(self, changed: Callable[[list[torch.Tensor]], bool]) -> list[tuple[str, str, Any]]:
+        """Binds the names as they were, and returns each one's table, name and later value."""
+        if self._now() == self._identities:
+            return []
+        undone = []
+        for name, value in _changes(self.buffers, self.module._buffers).items():
+            original = self.buffers.get(name, _ABSENT)
+            if _fits(value, original):
+                with torch.no_grad():
+                    original.copy_(value)
+            else:
+                kind = "cache" if name in self.module._non_persistent_buffers_set else "buffer"
+                undone.append((kind, name, value))
+            _bind(self.module._buffers, name, original)
+        # A plain attribute may describe the module's tensors, as the length of a cache does, or a
+        # flag that says "initialized". It must then go back with them. In any other module it is left
+        # alone, because it may describe something that does not go back.
+        attributes = {
+            name: value
+            for name, value in _changes(self.attributes, vars(self.module)).items()
+            if name != "training"
+            and (value is _ABSENT or type(value) in _SCALARS or isinstance(value, torch.Tensor))
+        }
+        tensors = [t for t in (*self.buffers.values(), *self.parameters.values()) if t is not None]
+        flagged = any(type(value) in _SCALARS for value in attributes.values())
+        if undone or (flagged and changed(tensors)):
+            for name, value in attributes.items():
+                undone.append(("attribute", name, value))
+                _bind(vars(self.module), name, self.attributes.get(name, _ABSENT))
+        return undone
+
+    def replaced_parameter(self) -> str | None:
+        if self._identities[1] == _identities(self.module._parameters):
+            return None
+        return next(iter(_changes(self.parameters, self.module._parameters)), None)
+
+
+class Bindings:
+    """The names of some modules during one step. `modules` has keys that are equal on all ranks."""
+
+    def __init__(self, modules: Mapping[str, nn.Module], warn: Warner) -> None:
+        self._names = {key: _Names(module) for key, module in modules.items()}
+        self._warn = warn
+
+    def undo(
+        self, changed: Callable[[list[torch.Tensor]], bool]
+    ) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+        """Ends a micro-batch, and returns its tensors and notes for redo().
+
+        `changed` tells whether any of some tensors has other values than when the step began.
+        """
+        tensors, notes = {}, {}
+        for key, names in self._names.items():
+            for kind, name, value in names.undo(changed):
+                where = json.dumps([key, kind, name])
+                notes[where] = json.dumps([value] if type(value) in _SCALARS else [])
+                if isinstance(value, torch.Tensor):
+                    tensors[where] = value
+        return tensors, notes
+
+    def redo(self, tensors: Mapping[str, torch.Tensor], notes: Mapping[str, str]) -> None:
+        """Makes the bindings that undo() has returned, on this rank or another."""
+        for where, note in notes.items():
+            key, kind, name = json.loads(where)
+            if key in self._names:
+                module = self._names[key].module
+                value = tensors[where] if where in tensors else [*json.loads(note), _ABSENT][0]
+                _bind(vars(module) if kind == "attribute" else module._buffers, name, value)
+                if kind == "cache":
+                    module._non_persistent_buffers_set.add(name)
+
+    def warn_of_new_parameters(self) -> None:
+        for names in self._names.values():
+            if name := names.replaced_parameter():
+                self._warn(
+                    "new parameter",
+                    f"samestep: a forward pass has made {type(names.module).__name__}.{name} a new "
+                    "parameter. Each rank keeps the one that it made itself, so the result may depend "
+                    "on their number. Make it before the first step, and fill it in place.",
+                )
