@@ -10,6 +10,7 @@ from pathlib import Path
 import language
 import loaders
 import orders
+import reducer
 import training
 from measure import ROOT
 
@@ -36,7 +37,9 @@ SECTIONS = {
     "loaders": loaders.python,
     "checks": loaders.checks,
     "cpp": loaders.cpp,
-    "reducer": training.reducer,
+    "reducer": reducer.loopback,
+    "slow-link": reducer.slow_link,
+    "memory": reducer.memory,
     "determinism": training.determinism,
     "packing": language.packing,
     "machine": machine,

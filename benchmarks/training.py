@@ -1,4 +1,4 @@
-"""What the reducer, the guard and traces add to a training step."""
+"""What the guard and traces add to a training step."""
 
 import os
 import random
@@ -10,98 +10,10 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
 
 import samestep
-from measure import RATIOS, costs, fresh, medians, seconds, size, table
-
-
-def _mlp() -> nn.Module:
-    """Ten million parameters, and little computing for each: the hardest case for a reducer."""
-    return nn.Sequential(
-        *(layer for _ in range(10) for layer in (nn.Linear(1000, 1000), nn.GELU()))
-    )
-
-
-def _on_rank(rank: int, ranks: int, file: str, work: Callable[[], Any], results: Any) -> None:
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{file}", world_size=ranks, rank=rank)
-    found: list[Any] = [None] * ranks
-    dist.all_gather_object(found, work())
-    if rank == 0:
-        results.put(found)
-    dist.destroy_process_group()
-
-
-def _on_ranks(ranks: int, work: Callable[[], Any]) -> Any:
-    results = torch.multiprocessing.get_context("spawn").SimpleQueue()
-    with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.start_processes(
-            _on_rank, (ranks, f"{folder}/store", work, results), ranks
-        )
-    return results.get()
-
-
-def _step(batch_size: int, slots: int) -> Any:
-    loader = DataLoader(TensorDataset(torch.randn(batch_size * slots, 1000)), batch_size)
-    return next(iter(samestep.prepare(loader, device="cpu").steps(batch_size * slots)))
-
-
-def _against_ddp() -> dict[str, float]:
-    model, ddp, step = _mlp(), nn.parallel.DistributedDataParallel(_mlp()), _step(32, 8)
-    reducer = samestep.GradientReducer(model)
-
-    def accumulate() -> None:
-        ddp.zero_grad()
-        for i, batch in enumerate(step.batches, 1):
-            with nullcontext() if i == len(step.batches) else ddp.no_sync():
-                (ddp(batch[0]).square().mean() / len(step.batches)).backward()
-
-    ours = partial(reducer.backward, step, lambda batch: model(batch[0]).square().mean())
-    return medians({"ours": ours, "ddp": accumulate}, 20)
-
-
-def _bytes_sent(all_slots: list[int]) -> list[float]:
-    """In units of the gradients' own size."""
-    model = nn.Linear(1000, 24, bias=False)
-    reducer, sent = samestep.GradientReducer(model), []
-    for slots in all_slots:
-        reducer.backward(_step(1, slots), lambda batch: model(batch[0]).sum())
-        sent.append(reducer.bytes_sent / model.weight.nbytes)
-    return sent
-
-
-def reducer() -> str:
-    times = _on_ranks(2, _against_ddp)[0]
-    rows = []
-    for ranks, all_slots in ((2, [8, 12]), (3, [12]), (4, [8, 12]), (8, [8, 64])):
-        for slots, *sent in zip(
-            all_slots, *_on_ranks(ranks, partial(_bytes_sent, all_slots)), strict=True
-        ):
-            ring = 2 * (ranks - 1) / ranks
-            rows.append(
-                (ranks, slots, size(4e7 * min(sent)), size(4e7 * max(sent)), size(4e7 * ring))
-            )
-    return "\n\n".join(
-        [
-            table(
-                RATIOS,
-                [
-                    costs(
-                        "10M parameters, W=2, S=8, batch 32",
-                        times["ours"],
-                        "DDP with `no_sync`",
-                        times["ddp"],
-                        1.1,
-                    )
-                ],
-            ),
-            table(("W", "S", "least a rank sends", "most a rank sends", "a ring all-reduce"), rows),
-        ]
-    )
+from measure import RATIOS, costs, fresh, seconds, table
 
 
 @contextmanager

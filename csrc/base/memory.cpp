@@ -1,5 +1,6 @@
 #include "base/memory.h"
 
+#include <malloc.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -56,6 +57,12 @@ void prefer_huge_pages(void* data, size_t bytes) {
   if (std::align(kHugePage, kHugePage, data, bytes) != nullptr) {
     madvise(data, bytes - (bytes % kHugePage), MADV_HUGEPAGE);
   }
+}
+
+void release_freed_pages() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
 }
 
 ZeroPages::ZeroPages(size_t bytes, bool huge)

@@ -19,6 +19,10 @@ void require_memory(std::string_view who, int64_t count, int64_t item_bytes,
 /// the first write, on memory that will be written all over. It is only a hint, and cannot fail.
 void prefer_huge_pages(void* data, size_t bytes);
 
+/// Returns the pages of freed heap memory to the kernel, where the C library can. They cost a page
+/// fault each when they are used again.
+void release_freed_pages();
+
 /// Owns a block of zeros. A page of it takes real memory only once it is written.
 class ZeroPages : NotCopyable {
  public:

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "base/memory.h"
 #include "reduce/model_state.h"
 #include "runtime/tensor_digest.h"
 #include "runtime/unobserved.h"
@@ -197,7 +198,13 @@ void Gradients::close() {
         take(i);
       }
     }
+    // The first backward pass leaves all its gradients on the heap at once. Later ones do not, so
+    // that memory would stay with the process unused, as one more copy.
+    if (!warm_ && buckets_.size() > 1 && buckets_[b].sum.options().device().is_cpu()) {
+      release_freed_pages();
+    }
   }
+  warm_ = warm_ || !taken_.empty();
   taken_.clear();
 }
 

@@ -108,6 +108,8 @@ class Gradients {
   uint64_t shapes_ = 0;
   uint64_t division_ = 0;
   int64_t slots_ = 1;
+  /// Whether any leaf has been closed.
+  bool warm_ = false;
   /// The open leaf's slot, and the parameters that it has. `taken_` is empty between leaves.
   int64_t slot_ = 0;
   std::vector<bool> taken_;

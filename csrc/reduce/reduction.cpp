@@ -247,7 +247,9 @@ void Reduction::start_exchange() {
   gradients_.prepare_exchange(group_);
   gradients_.start_exchange(with_others([&] {
     agree(group_, "backward", fields(), kInStep);
-    return total_weight(group_, scores_, step_.slots, device_);
+    // The leaves of a joint step are parts of one gradient, so their sum is not divided.
+    return options_.joint ? at::full({}, 1.0, at::dtype(at::kDouble).device(device_))
+                          : total_weight(group_, scores_, step_.slots, device_);
   }));
 }
 

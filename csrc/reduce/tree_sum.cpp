@@ -3,12 +3,14 @@
 #include "reduce/tree_sum.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/where.h>
 
 #include <algorithm>
 #include <array>
 
+#include "base/error.h"
 #include "base/memory.h"
 #include "base/simd.h"
 #include "runtime/threads.h"
@@ -76,6 +78,25 @@ void fold(const at::Tensor& out, const at::Tensor& leaf, const Weight& weight,
   addends.empty() ? out.copy_(sum) : out.add_(sum);
 }
 
+/// CPU memory that stays in use for many steps. A large block is mapped apart from the heap. In
+/// between short-lived gradients it would leave holes there, which were measured at a third of its
+/// own size.
+at::Tensor lasting_buffer(int64_t length, const at::TensorOptions& options) {
+  const size_t bytes = static_cast<size_t>(length) * options.dtype().itemsize();
+  if (bytes < (1 << 20)) {
+    return at::empty({length}, options);
+  }
+  try {
+    auto pages = std::make_shared<ZeroPages>(bytes, /*huge=*/true);
+    return at::from_blob(pages->as<void>(), {length}, [pages](void* /*data*/) {}, options);
+  } catch (const std::bad_alloc&) {
+    fail<c10::OutOfMemoryError>(
+        "backward: out of memory for {} bytes of summed gradients. Use more ranks, or fewer "
+        "micro-batches in a step.",
+        bytes);
+  }
+}
+
 }  // namespace
 
 TreeSum::TreeSum(const std::vector<int64_t>& lengths, at::TensorOptions options)
@@ -99,14 +120,18 @@ at::Tensor TreeSum::take_buffer() {
   if (free != pool_.end()) {
     return free->alias();
   }
-  at::Tensor buffer = at::empty({length()}, options_);
   // Fresh CPU memory costs a page fault for every page. On a GPU torch keeps a pool itself, and can
   // lend its memory to activations in the meantime.
-  if (buffer.is_cpu()) {
-    prefer_huge_pages(buffer.data_ptr(), buffer.nbytes());
-    pool_.push_back(buffer.alias());
-  }
-  return buffer;
+  return options_.device().is_cpu() ? pool_.emplace_back(lasting_buffer(length(), options_)).alias()
+                                    : at::empty({length()}, options_);
+}
+
+bool TreeSum::may_adopt() const {
+  // Such a gradient is summed in its own memory, so that even a model of one huge parameter needs
+  // no further copy. It is mapped anew in each backward pass anyway, so a pool would save nothing.
+  constexpr size_t kAdoptedBytes = size_t{32} << 20;
+  return offsets_.size() == 2 &&
+         static_cast<size_t>(length()) * options_.dtype().itemsize() >= kAdoptedBytes;
 }
 
 void TreeSum::take_siblings() {
@@ -134,13 +159,19 @@ void TreeSum::open(int64_t slot, Weight weight) {
   take_siblings();
   weight_ = std::move(weight);
   missing_ = offsets_.size() - 1;
+  // Whatever outlives the backward pass is allocated before it. A small block that is allocated
+  // during it splits the hole that a gradient has left on the heap, and the next gradient then
+  // needs new memory. A buffer's own pages cost nothing until they are written.
+  tree_.nodes().reserve(tree_.nodes().size() + 1);
+  nodes_.reserve(tree_.nodes().size() + 1);
+  if (!sum_.defined() && options_.device().is_cpu() && !may_adopt()) {
+    sum_ = take_buffer();
+  }
 }
 
 bool TreeSum::add(size_t index, const at::Tensor& piece) {
   if (!sum_.defined()) {
-    const bool adopted = piece.defined() && piece.numel() == length() &&
-                         std::cmp_greater_equal(piece.nbytes(), kAdoptedBytes) &&
-                         piece.storage().use_count() == 1 &&
+    const bool adopted = piece.defined() && may_adopt() && piece.storage().use_count() == 1 &&
                          piece.storage().nbytes() == piece.nbytes();
     sum_ = adopted ? piece : take_buffer();
   }
@@ -159,7 +190,7 @@ bool TreeSum::add(size_t index, const at::Tensor& piece) {
 
 std::vector<at::Tensor> TreeSum::take_nodes() {
   skip_to(left_.end);
-  std::vector<at::Tensor> nodes;
+  std::vector<at::Tensor> nodes = std::exchange(nodes_, {});
   for (auto& node : std::exchange(tree_.nodes(), {})) {
     nodes.push_back(node.value.defined() ? std::move(node.value) : take_buffer().fill_(-0.0));
   }

@@ -18,10 +18,6 @@ struct Weight {
   bool counts() const { return on_device.defined() || value > 0; }
 };
 
-/// A gradient of this many bytes or more is summed in its own memory where it can be, so that even
-/// a model of one huge parameter needs no further copy.
-inline constexpr int64_t kAdoptedBytes = int64_t{32} << 20;
-
 /// One rank's share of the sum of a few parameters' gradients. A leaf is one micro-batch's, and has
 /// a flat piece for each parameter. A node keeps its pieces end to end in one buffer.
 ///
@@ -58,6 +54,8 @@ class TreeSum {
   const at::TensorOptions& options() const { return options_; }
 
  private:
+  /// Whether a leaf is a single piece that is large enough to serve as a node's buffer.
+  bool may_adopt() const;
   /// Takes the nodes that the next leaf is joined with out of the tree.
   void take_siblings();
   /// Adds an empty leaf for each slot before `slot`, since the tree needs every slot.
@@ -77,6 +75,8 @@ class TreeSum {
   std::vector<at::Tensor> siblings_;
   SlotRange range_;
   at::Tensor sum_;
+  /// Empty, with room for the result of take_nodes().
+  std::vector<at::Tensor> nodes_;
   /// The buffers that can be used again. One is free when no other tensor shares its storage.
   std::vector<at::Tensor> pool_;
 };

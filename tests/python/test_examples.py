@@ -2,7 +2,9 @@ import gzip
 import importlib.util
 import re
 import struct
+import subprocess
 import sys
+import time
 from pydoc_data.topics import topics
 
 import pytest
@@ -102,6 +104,19 @@ def test_any_world_size(tmp_path):
         == digest(sys.executable, script, tmp_path / "whole", 2)
         != halfway
     )
+
+
+@pytest.mark.parametrize("name", ["gan.py", "contrastive.py"])
+def test_equal_weights_on_any_ranks_and_across_a_kill(name, tmp_path):
+    script, killed = EXAMPLES / name, tmp_path / "killed"
+    whole = digest(sys.executable, script, tmp_path / "whole", 3)
+    assert digest(*torchrun(2), script, tmp_path / "two", 3) == whole
+    with subprocess.Popen([sys.executable, script, killed, "3"]) as process:
+        while not killed.exists() and process.poll() is None:
+            time.sleep(0.001)
+        process.kill()
+    resumed = run(*torchrun(3), script, killed, 3).stdout
+    assert "epoch 3" in resumed and set(re.findall(r"digest (\w{16})", resumed)) == {whole}
 
 
 def test_beside_accelerate(tmp_path):

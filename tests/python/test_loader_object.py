@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, Sampler
 
 import samestep
-from support import Noisy, Rows, each_rank, flat, interleaved, loud, need, resumed, shuffled
+from support import Noisy, Rows, each_rank, flat, interleaved, loud, need, resumed, run, shuffled
 
 row = pytest.mark.row
 
@@ -318,3 +318,9 @@ def test_an_override_that_is_bypassed_is_named(name):
 def test_a_subclass_without_settings_is_refused_by_name():
     with pytest.raises(TypeError, match=r"the Bare has not called.*super\(\)"):
         samestep.prepare(type("Bare", (DataLoader,), {"__init__": lambda self: None})())
+
+
+def test_a_pass_that_is_open_at_exit_prints_nothing():
+    loader = "samestep.prepare(torch.utils.data.DataLoader(range(9)))"
+    program = f"import samestep, torch; batches = iter({loader}); next(batches)"
+    assert run(sys.executable, "-c", program).stderr == ""

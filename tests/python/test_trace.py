@@ -173,7 +173,9 @@ def test_a_killed_trace_is_readable_and_a_damaged_one_gets_no_verdict(command, t
     whole, other = traced(tmp_path / "whole", 3, "op"), traced(tmp_path / "other", 3, "op")
     text = (file := other / "rank-0.0.jsonl").read_text()
     file.write_text(text[: text.rindex('"kind":"weights"')])
-    assert command("diff", whole, other)["steps_compared"] == 2
+    verdict = command("diff", whole, other)
+    assert (verdict["status"], verdict["steps_compared"]) == (2, 2)
+    assert "rank-0.0.jsonl has no end" in verdict["summary"]
     file.write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
     assert command("diff", whole, other)["steps_compared"] == 3
     for damaged, reason in [

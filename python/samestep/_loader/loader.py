@@ -1,6 +1,7 @@
 """The prepared loader: a cursor over a feed."""
 
 import json
+import sys
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from functools import partial
@@ -252,7 +253,9 @@ class PreparedLoader(DataLoader[Any]):
                 fields = progress.handle.follow(leg_id, epoch, steps, end, ended)
         finally:
             threads.iterating = None
-            progress.handle.end_pass(leg_id, fields is not None and count == 1)
+            # A pass that is still open at exit ends when torch can no longer call an op.
+            if not sys.is_finalizing():
+                progress.handle.end_pass(leg_id, fields is not None and count == 1)
 
     def _watch_generators(self, leg: Leg, position: int, borrows: bool, first: bool) -> None:
         """Looks for draws that a rerun or a resume would not repeat, before a step is handed out."""
