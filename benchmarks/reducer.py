@@ -1,4 +1,4 @@
-"""The reducer beside DDP and a plain loop: time on loopback and on a slow link, bytes and memory."""
+"""The reducer beside DDP and a plain loop: time, bytes and memory."""
 
 import ctypes
 import json
@@ -21,8 +21,10 @@ from measure import RATIOS, costs, duration, figure, fresh, medians, size, table
 
 
 def _mlp(layers: int = 10) -> nn.Module:
-    """A million parameters a layer, and little computing for each: the hardest case for a reducer."""
-    return nn.Sequential(*(part for _ in range(layers) for part in (nn.Linear(1000, 1000), nn.GELU())))
+    """Many parameters, and little computing for each: the hardest case for a reducer."""
+    return nn.Sequential(
+        *(part for _ in range(layers) for part in (nn.Linear(1000, 1000), nn.GELU()))
+    )
 
 
 def _on_rank(rank: int, ranks: int, file: str, work: Callable[[], Any], results: Any) -> None:
@@ -39,7 +41,9 @@ def _on_rank(rank: int, ranks: int, file: str, work: Callable[[], Any], results:
 def _on_ranks(ranks: int, work: Callable[[], Any]) -> Any:
     results = torch.multiprocessing.get_context("spawn").SimpleQueue()
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.start_processes(_on_rank, (ranks, f"{folder}/store", work, results), ranks)
+        torch.multiprocessing.start_processes(
+            _on_rank, (ranks, f"{folder}/store", work, results), ranks
+        )
     return results.get()
 
 
@@ -86,7 +90,9 @@ def loopback() -> str:
     times = _on_ranks(2, partial(_against_ddp, 32, 8, 20))[0]
     rows = []
     for ranks, all_slots in ((2, [8, 12]), (3, [12]), (4, [8, 12]), (8, [8, 64])):
-        for slots, *sent in zip(all_slots, *_on_ranks(ranks, partial(_bytes_sent, all_slots)), strict=True):
+        for slots, *sent in zip(
+            all_slots, *_on_ranks(ranks, partial(_bytes_sent, all_slots)), strict=True
+        ):
             ring = 2 * (ranks - 1) / ranks
             rows.append((ranks, slots, *(size(4e7 * n) for n in (min(sent), max(sent), ring))))
     return "\n\n".join(
@@ -115,20 +121,21 @@ def _on_a_slow_link() -> dict[str, Any]:
     rate = round(2 * 8 * 40.04e6 / _on_ranks(2, _backward_and_exchange)[0]["backward"])
     limit = f"tc qdisc add dev lo root tbf rate {rate}bit burst 512kb latency 200ms"
     subprocess.run(limit.split(), check=True)
-    steps = {n: _on_ranks(2, partial(_against_ddp, _LINK_BATCH, n, 10))[0] for n in (2, 4, 8, 6, 12)}
+    steps = {
+        n: _on_ranks(2, partial(_against_ddp, _LINK_BATCH, n, 10))[0] for n in (2, 4, 8, 6, 12)
+    }
     return {"rate": rate, "alone": _on_ranks(2, _backward_and_exchange)[0], "steps": steps}
 
 
 def slow_link() -> str:
-    inside = "import ctypes
-import json, reducer; print(json.dumps(reducer._on_a_slow_link()))"
+    inside = "import json, reducer; print(json.dumps(reducer._on_a_slow_link()))"
     command = ["unshare", "--map-root-user", "--net", sys.executable, "-c", inside]
     here = os.path.dirname(os.path.abspath(__file__))
     found = json.loads(subprocess.run(command, cwd=here, check=True, stdout=subprocess.PIPE).stdout)
     rows = [_timed_row(f"W=2, S={n}", int(n), times) for n, times in found["steps"].items()]
     return (
-        f"At {figure(found['rate'] / 1e9)} Gbit/s for both directions together, an all-reduce alone "
-        f"takes {duration(found['alone']['exchange'])}, and one backward pass "
+        f"At {figure(found['rate'] / 1e9)} Gbit/s for both directions together, an all-reduce "
+        f"alone takes {duration(found['alone']['exchange'])}, and one backward pass "
         f"{duration(found['alone']['backward'])}.\n\n{table(RATIOS, rows)}"
     )
 
@@ -176,7 +183,8 @@ def memory() -> str:
         share, rest = divmod(slots, ranks)
         target = ""
         if ranks == 1 or (rest == 0 and share.bit_count() == 1):
-            # The fixed part is the exchange's buckets, one layer's gradient and the allocator's slack.
+            # The fixed part is the exchange's buckets, one layer's gradient and the allocator's
+            # slack.
             met = ours <= share.bit_length() + 64e6 / 400.4e6
             target = f"{share.bit_length()} and 64 MB" + ("" if met else ", **missed**")
         rows.append((ranks, slots, f"{ours:.2f}", f"{plain:.2f}", target))
@@ -184,6 +192,6 @@ def memory() -> str:
         ours, theirs = (fresh(_load, f"{folder}/{how}", how) for how in ("samestep", "torch"))
     return (
         table(("W", "S", "samestep", "a plain loop, without any exchange", "target"), rows)
-        + f"\n\nLoading 1,201 MB of weights and AdamW's state over those that a run already has takes "
+        + f"\n\nLoading 1,201 MB of weights and AdamW's state over a run's own takes "
         f"{size(ours)} more at the peak. `torch.load` and `load_state_dict` take {size(theirs)}."
     )

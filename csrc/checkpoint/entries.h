@@ -39,8 +39,8 @@ struct Entries {
 void write_together(const Group& group, const std::filesystem::path& path,
                     const std::function<Entries()>& collect);
 
-/// Collective. Every rank verifies the file, and reads its texts. All ranks throw if one
-/// of them cannot read it, or if they see different files.
+/// Collective. Every rank verifies the file, and reads its texts. All ranks throw if one of them
+/// cannot read it, or if they see different files.
 Entries read_together(const Group& group, const std::filesystem::path& path);
 
 }  // namespace samestep

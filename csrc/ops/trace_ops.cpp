@@ -12,8 +12,8 @@ namespace {
 using OpenTrace = std::shared_ptr<TraceFile>;
 
 /// Opens a trace in `folder`. Without a folder it opens the one that `samestep check` asks for, and
-/// the handle is empty if none is asked for. Python reports its optimizer steps itself.
-/// The rank and the number of ranks are given if a process group knows them.
+/// the handle is empty if none is asked for. Python reports its optimizer steps itself. The rank
+/// and the number of ranks are given if a process group knows them.
 auto open_trace(const std::optional<std::string>& folder, bool ops,
                 const std::optional<std::tuple<int64_t, int64_t>>& known) {
   const Launch guess = guess_launch();

@@ -24,9 +24,13 @@ std::vector<int64_t> strides_of(const at::Tensor& parameter) {
                    .vec();
 }
 
-/// The gradient as a flat, dense, real tensor of `dtype`, laid out by strides_of(parameter). A
-/// complex element becomes two real ones.
+/// The gradient as a dense, real tensor of `dtype`, laid out by strides_of(parameter). A complex
+/// element becomes two real ones.
 at::Tensor flatten(at::Tensor gradient, const at::Tensor& parameter, at::ScalarType dtype) {
+  if (gradient.layout() == at::kStrided && gradient.scalar_type() == dtype && !gradient.is_neg() &&
+      gradient.strides() == parameter.strides() && gradient.is_non_overlapping_and_dense()) {
+    return gradient;
+  }
   gradient = (gradient.layout() == at::kStrided ? gradient : gradient.to_dense())
                  .resolve_conj()
                  .resolve_neg();
@@ -34,10 +38,7 @@ at::Tensor flatten(at::Tensor gradient, const at::Tensor& parameter, at::ScalarT
     gradient = gradient.new_empty_strided(gradient.sizes(), strides).copy_(gradient);
   }
   gradient = gradient.as_strided({gradient.numel()}, {1});
-  // A view keeps its base alive, and TreeSum could not tell that from memory that the user shares.
-  return (gradient.is_complex() ? at::view_as_real(gradient).view({-1}) : gradient)
-      .to(dtype)
-      .variable_data();
+  return (gradient.is_complex() ? at::view_as_real(gradient).view({-1}) : gradient).to(dtype);
 }
 
 /// The inverse of flatten(): a dense tensor with the parameter's dtype and shape.

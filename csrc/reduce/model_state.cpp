@@ -132,7 +132,7 @@ void StepState::before_write(const at::Tensor& tensor) {
     if (!cell.initial.defined()) {
       cell.initial = cell.home.clone();
     }
-    cell.written = true;
+    cell.written = saw_write_ = true;
   }
 }
 
@@ -170,6 +170,7 @@ std::optional<std::string> StepState::reset() {
     } else if (!cell.moved() && cell.touched() && elusive_.insert(address).second) {
       warning = text(
           "samestep: a parameter ({}) was written during a micro-batch by a compiled or custom op, "
+          "in a rare branch, "
           "or in the backward pass. That could not be undone for the next micro-batch, so this "
           "step "
           "may depend on the number of ranks. Write it with torch's own ops outside compiled code, "

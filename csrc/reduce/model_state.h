@@ -54,6 +54,8 @@ class StepState {
   /// Call this before an op writes to `tensor`. If it shares a parameter's memory, the parameter is
   /// copied first. Buffers are always copied, but for all parameters there may be no room.
   void before_write(const at::Tensor& tensor);
+  /// Whether a parameter has been written in this step or an earlier one.
+  bool writes_parameters() const { return saw_write_ || !elusive_.empty(); }
   /// Whether any of these parameters and buffers differs from its initial value.
   bool changed(const std::vector<at::Tensor>& tensors) const;
 
@@ -107,6 +109,7 @@ class StepState {
   uint64_t own_shapes_ = 0;
   at::Device device_ = at::kCPU;
   Bindings kept_;
+  bool saw_write_ = false;
   /// The parameters that have ever been written unseen.
   std::set<Address> elusive_;
 };

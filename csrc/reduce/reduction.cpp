@@ -177,7 +177,11 @@ bool Reduction::covered(const at::Tensor& tensor) const {
 }
 
 void Reduction::watch_writes() {
-  writes_.emplace([this](const at::Tensor& tensor) { state_.before_write(tensor); });
+  // The watch slows down every op by about half a microsecond. A model that writes parameters all
+  // but always shows it in its first step, or in the first micro-batch of a later one.
+  if (!trained_ || entered_ <= 1 || stage_ == Stage::JointLoss || state_.writes_parameters()) {
+    writes_.emplace([this](const at::Tensor& tensor) { state_.before_write(tensor); });
+  }
 }
 
 void Reduction::enter_key(uint64_t key) {

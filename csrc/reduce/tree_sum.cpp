@@ -18,20 +18,30 @@
 namespace samestep {
 namespace {
 
-/// Computes out = weight x leaf + addends[0] + addends[1] + ..., from the left. It works in small
-/// blocks, so that each tensor is read from memory once. `out` may be the leaf or an addend.
-/// Without a leaf the sum starts from -0, the one number that changes no bit of what is added to
-/// it.
+/// Some consecutive elements of a node.
+struct Stretch {
+  int64_t offset = 0;
+  int64_t length = 0;
+
+  at::Tensor of(const at::Tensor& node) const { return node.narrow(0, offset, length); }
+};
+
+/// Computes out = weight x leaf + addends[0] + addends[1] + ..., from the left, on the elements of
+/// `out` and the addends that `part` names. It works in small blocks, so that each tensor is read
+/// from memory once. `out` may be the leaf or an addend. Without a leaf the sum starts from -0, the
+/// one number that changes no bit of what is added to it.
 template <typename Real>
-void fold_on_cpu(const at::Tensor& out, const at::Tensor& leaf, Real weight,
+void fold_on_cpu(const at::Tensor& out, Stretch part, const at::Tensor& leaf, Real weight,
                  const std::vector<at::Tensor>& addends) {
   constexpr int64_t kBlock = 512;
-  auto* const target = out.data_ptr<Real>();
+  constexpr int64_t kGrain = 1 << 17;
+  auto* const target = out.data_ptr<Real>() + part.offset;
   const Real* const source = leaf.defined() ? leaf.const_data_ptr<Real>() : nullptr;
-  std::vector<const Real*> others(addends.size());
-  std::ranges::transform(addends, others.begin(),
-                         [](auto& t) { return t.template data_ptr<Real>(); });
-  for_stretches(out, 1 << 17, [&](int64_t begin, int64_t end) {
+  c10::SmallVector<const Real*, 8> others;
+  for (const at::Tensor& addend : addends) {
+    others.push_back(addend.const_data_ptr<Real>() + part.offset);
+  }
+  const auto work = [&](int64_t begin, int64_t end) {
     with_simd(best_simd(), [&] {
       std::array<Real, kBlock> sum{};
       for (int64_t first = begin; first < end; first += kBlock) {
@@ -50,18 +60,22 @@ void fold_on_cpu(const at::Tensor& out, const at::Tensor& leaf, Real weight,
         std::copy_n(sum.begin(), count, target + first);
       }
     });
-  });
+  };
+  // Making a view would take longer than adding a small gradient.
+  part.length <= kGrain ? work(0, part.length) : for_stretches(part.of(out), kGrain, work);
 }
 
-/// fold_on_cpu() for any device and weight. If there are addends, `out` must be the last of them.
-void fold(const at::Tensor& out, const at::Tensor& leaf, const Weight& weight,
+/// fold_on_cpu() for any device and weight. If there are addends, `whole` must be the last of them.
+void fold(const at::Tensor& whole, Stretch part, const at::Tensor& piece, const Weight& weight,
           const std::vector<at::Tensor>& addends) {
-  const bool single = out.scalar_type() == at::kFloat;
-  if (out.is_cpu() && !weight.on_device.defined()) {
-    single ? fold_on_cpu(out, leaf, static_cast<float>(weight.value), addends)
-           : fold_on_cpu(out, leaf, weight.value, addends);
+  const bool single = whole.scalar_type() == at::kFloat;
+  if (whole.is_cpu() && !weight.on_device.defined()) {
+    single ? fold_on_cpu(whole, part, piece, static_cast<float>(weight.value), addends)
+           : fold_on_cpu(whole, part, piece, weight.value, addends);
     return;
   }
+  const at::Tensor out = part.of(whole);
+  const at::Tensor leaf = piece.defined() ? piece.as_strided({part.length}, {1}) : piece;
   at::Tensor sum;
   if (!leaf.defined()) {
     sum = at::full(out.sizes(), -0.0, out.options());
@@ -73,7 +87,7 @@ void fold(const at::Tensor& out, const at::Tensor& leaf, const Weight& weight,
     sum = leaf.mul(single ? static_cast<float>(weight.value) : weight.value);
   }
   for (size_t i = 0; i + 1 < addends.size(); ++i) {
-    sum.add_(addends[i]);
+    sum.add_(part.of(addends[i]));
   }
   addends.empty() ? out.copy_(sum) : out.add_(sum);
 }
@@ -147,7 +161,7 @@ void TreeSum::skip_to(int64_t slot) {
   while (left_.begin < slot) {
     take_siblings();
     if (siblings_.size() > 1) {
-      fold(sum_, {}, {}, siblings_);
+      fold(sum_, {.length = length()}, {}, {}, siblings_);
     }
     tree_.push(range_, std::exchange(sum_, {}));
     siblings_.clear();
@@ -171,15 +185,13 @@ void TreeSum::open(int64_t slot, Weight weight) {
 
 bool TreeSum::add(size_t index, const at::Tensor& piece) {
   if (!sum_.defined()) {
-    const bool adopted = piece.defined() && may_adopt() && piece.storage().use_count() == 1 &&
+    const bool adopted = piece.defined() && may_adopt() && piece.use_count() == 1 &&
+                         piece.storage().use_count() == 1 &&
                          piece.storage().nbytes() == piece.nbytes();
-    sum_ = adopted ? piece : take_buffer();
+    sum_ = adopted ? piece.as_strided({length()}, {1}).variable_data() : take_buffer();
   }
   if (piece.defined() || siblings_.size() != 1) {
-    std::vector<at::Tensor> addends(siblings_.size());
-    std::ranges::transform(siblings_, addends.begin(),
-                           [&](const at::Tensor& node) { return piece_of(node, index); });
-    fold(piece_of(sum_, index), piece, weight_, addends);
+    fold(sum_, {.offset = offsets_[index], .length = length_of(index)}, piece, weight_, siblings_);
   }
   if (--missing_ == 0) {
     tree_.push(range_, std::exchange(sum_, {}));

@@ -19,7 +19,8 @@ struct Weight {
 };
 
 /// One rank's share of the sum of a few parameters' gradients. A leaf is one micro-batch's, and has
-/// a flat piece for each parameter. A node keeps its pieces end to end in one buffer.
+/// a piece for each parameter: a tensor without gaps, which is read as it lies in memory. A node
+/// keeps its pieces end to end in one buffer.
 ///
 /// A leaf never exists as a whole: each piece is added into the node that will hold it. So after n
 /// slots that start at a multiple of a power of two, there is one buffer for each set bit of n.

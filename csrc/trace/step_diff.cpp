@@ -26,8 +26,8 @@ std::vector<std::string> split(const std::string& words) {
   return {std::istream_iterator<std::string>(in), {}};
 }
 
-/// Tells how two lines of digests differ, such as "3 of 8 tensors, first parameter 2". `names`
-/// are those of the tensors, as far as they are known.
+/// Tells how two lines of digests differ, such as "3 of 8 tensors, first parameter 2". `names` are
+/// those of the tensors, as far as they are known.
 std::string which_tensors(const Record& a, const Record& b, std::string_view noun = "parameter",
                           const std::vector<std::string>& names = {}) {
   const auto left = split(a.get("digests"));

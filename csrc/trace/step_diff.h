@@ -10,8 +10,8 @@
 namespace samestep {
 
 /// What can differ between two runs. Up to Final, they go from the likeliest origin to the mere
-/// effect, and of a step's differences the one listed first is reported. explain() in
-/// run_diff.cpp has a row for each, in this sequence.
+/// effect, and of a step's differences the one listed first is reported. explain() in run_diff.cpp
+/// has a row for each, in this sequence.
 enum class Cause : uint8_t {
   InitialWeights,
   Batch,

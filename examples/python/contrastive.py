@@ -43,8 +43,7 @@ with samestep.deterministic(threads=1):
     objects = {
         "image_tower": image_tower,
         "text_tower": text_tower,
-        # A checkpoint restores objects in place, so a lone parameter goes into a module.
-        "log_scale": nn.ParameterList([log_scale]),
+        "log_scale": log_scale,
         "optimizer": optimizer,
         "loader": loader,
     }

@@ -229,7 +229,7 @@ class CheckpointHandle(Protocol):
         """The entries that hold JSON, and a meta tensor for each that holds a tensor."""
 
     def read_into(self, name: str, target: Tensor) -> tuple[int, str]:
-        """Reads a tensor's contents. Returns an errno, which is 0 after success, and its message."""
+        """Reads a tensor. Returns an errno, which is 0 after success, and its message."""
 
     def takes_buffer_shapes(self) -> bool:
         """Whether a model must take its buffers' shapes from this checkpoint."""

@@ -46,7 +46,10 @@ def test_each_stage_of_a_command_is_compared(checked):
     verdict, outcome = checked(program, "$0 $1 quiet 3 && $0 $1 quiet 2")
     assert outcome == (0, None)
     assert (verdict["processes"], verdict["steps_compared"], verdict["tensors"]) == (2, 5, 7)
-    assert "2 processes, with 4 parameters and 3 buffers after each step and at the end" in verdict["summary"]
+    assert (
+        "2 processes, with 4 parameters and 3 buffers after each step and at the end"
+        in verdict["summary"]
+    )
     verdict, outcome = checked(program, "$0 $1 noisy 3 && $0 $1 quiet 3")
     assert outcome[0] == 1 and "rank-0.0.jsonl" in verdict["summary"]
 
@@ -62,7 +65,8 @@ CHILDREN = """
         torch.manual_seed(1)
         train(noise)
     if __name__ == "__main__":
-        children = [multiprocessing.get_context({how!r}).Process(target=child, args=[n]) for n in {noises}]
+        context = multiprocessing.get_context({how!r})
+        children = [context.Process(target=child, args=[n]) for n in {noises}]
         [one.start() for one in sorted(children, key=lambda _: chance())]
         [one.join() for one in children]
         train()
@@ -71,7 +75,9 @@ CHILDREN = """
 
 @pytest.mark.parametrize("how", ["fork", "spawn"])
 def test_trainers_that_a_program_starts_are_compared_in_any_sequence(checked, how):
-    verdict, outcome = checked(CHILDREN.format(how=how, noises="(1, 2, 3)" if how == "fork" else "(1,)"))
+    verdict, outcome = checked(
+        CHILDREN.format(how=how, noises="(1, 2, 3)" if how == "fork" else "(1,)")
+    )
     assert (outcome, verdict["processes"]) == ((0, None), 4 if how == "fork" else 2), verdict
     if how == "fork":
         assert checked(CHILDREN.format(how=how, noises="(1, chance())"))[1][0] == 1
@@ -86,7 +92,7 @@ def test_a_trainer_that_outlives_the_command_is_waited_for(checked):
             time.sleep(3)
             train(built=built)
         else:
-            while not any("step" in open(f.path).read() for f in os.scandir(os.environ["SAMESTEP_TRACE"]) if ".1." in f.name):
+            while not os.path.exists(os.environ["SAMESTEP_TRACE"] + "/rank-0.1.jsonl"):
                 time.sleep(0.05)
     """
     verdict, outcome = checked(program)
@@ -109,9 +115,17 @@ def test_steps_after_one_that_raised_are_seen(checked):
 @pytest.mark.parametrize(
     ("program", "cause", "words"),
     [
-        ("built = build(); built[0][1].running_var += chance(); train(built=built)", "buffers", "1.running_var"),
+        (
+            "built = build(); built[0][1].running_var += chance(); train(built=built)",
+            "buffers",
+            "1.running_var",
+        ),
         ("model = train(); model[0].bias.data += chance()", "final", "1 of 7 tensors"),
-        ("def main(): train()[1].running_mean = torch.tensor(chance())\nmain()", "final", "when the run ends"),
+        (
+            "def main(): train()[1].running_mean = torch.tensor(chance())\nmain()",
+            "final",
+            "when the run ends",
+        ),
     ],
 )
 def test_buffers_and_the_end_are_compared(checked, program, cause, words):
@@ -147,7 +161,7 @@ def test_lightnings_own_launcher(checked, monkeypatch):
             def configure_optimizers(self):
                 return torch.optim.SGD(self.parameters(), 0.1)
         lightning.Trainer(
-            accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, logger=False, enable_checkpointing=False
+            accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, barebones=True
         ).fit(Model(), torch.utils.data.DataLoader(torch.randn(24, 4), 4))
     """
     verdict, outcome = checked(program)
@@ -181,7 +195,7 @@ def test_a_released_trace_that_steps_stopped_has_ended(command, tmp_path):  # no
 
 
 def test_a_cpp_program_is_covered_too(command):  # noqa: F811
-    verdict = command("check", "--", BUILD / "tests/cpp/soak_trainer", "{run}", 0, 3)
+    verdict = command("check", "--", BUILD / "tests/cpp/soak_trainer", "{run}", 0, 1)
     assert (verdict["status"], verdict["steps_compared"]) == (0, 3), verdict
     assert "buffers after each step and at the end" in verdict["summary"]
     assert " 0 buffers" not in verdict["summary"]
@@ -212,7 +226,7 @@ COMPILED = """
         return x.tanh() * 2
     update = torch.compile(optimizer.step, backend=backend)
     for _ in range(2):
-        shaky(steady(torch.randn(8, 4))).sum().backward()
+        shaky(steady(torch.randn(8, 4))).square().sum().backward()
         update()
         with open(os.environ["RUNS"], "a") as file:
             print(json.dumps(graphs), file=file)
@@ -250,4 +264,7 @@ def test_an_op_inside_a_region_of_the_default_compiler_is_named_with_it(checked)
     """
     verdict, outcome = checked(program)
     assert (outcome, verdict["op"]) == ((1, "op"), "planted::racy"), verdict
-    assert verdict["region"] == "compiled region 0/0 (forward)" and verdict["region"] in verdict["summary"]
+    assert (
+        verdict["region"] == "compiled region 0/0 (forward)"
+        and verdict["region"] in verdict["summary"]
+    )

@@ -19,7 +19,10 @@ def test_a_save_goes_through_links_and_keeps_the_mode(tmp_path):
     for steps, mode in enumerate((0o600, 0o444, 0o664), 1):
         target.chmod(mode)
         samestep.save_checkpoint(link, steps=steps)
-        assert (target.stat().st_mode & 0o777, samestep.load_checkpoint(target)) == (mode, {"steps": steps})
+        assert (target.stat().st_mode & 0o777, samestep.load_checkpoint(target)) == (
+            mode,
+            {"steps": steps},
+        )
     assert link.is_symlink() and latest.is_symlink() and os.listdir(target.parent) == ["run"]
     (tmp_path / "loop").symlink_to("loop")
     with pytest.raises(OSError, match="loop"):
@@ -41,7 +44,9 @@ def test_a_load_holds_nothing_twice(tmp_path, monkeypatch):
     samestep.save_checkpoint(tmp_path / "run", **saved)
     weight = loaded["model"][2].weight
     old = weakref.ref(loaded["optimizer"].state[weight]["exp_avg"])
-    loaded["model"].register_load_state_dict_pre_hook(lambda _, state, *rest: states.append(dict(state)))
+    loaded["model"].register_load_state_dict_pre_hook(
+        lambda _, state, *rest: states.append(dict(state))
+    )
     make_room, old_was_alive = torch.empty_like, []
 
     def watched(form, **options):
@@ -53,14 +58,18 @@ def test_a_load_holds_nothing_twice(tmp_path, monkeypatch):
     assert old_was_alive == [False] * 8
     assert states[-1].keys() == saved["model"].state_dict().keys()
     assert states[-1]["2.weight"].data_ptr() == weight.data_ptr()
-    both = [[s["model"].state_dict(), s["optimizer"].state_dict()["state"]] for s in (loaded, saved)]
+    both = [
+        [s["model"].state_dict(), s["optimizer"].state_dict()["state"]] for s in (loaded, saved)
+    ]
     torch.testing.assert_close(*both, rtol=0, atol=0, check_stride=True)
 
 
 def test_an_optimizer_with_a_hook_sees_its_real_state(tmp_path):
     saved, loaded, seen = trained(0), trained(1), []
     samestep.save_checkpoint(tmp_path / "run", **saved)
-    loaded["optimizer"].register_load_state_dict_pre_hook(lambda _, state: seen.append(state["state"]))
+    loaded["optimizer"].register_load_state_dict_pre_hook(
+        lambda _, state: seen.append(state["state"])
+    )
     samestep.load_checkpoint(tmp_path / "run", **loaded)
     torch.testing.assert_close(seen, [saved["optimizer"].state_dict()["state"]])
 
@@ -77,3 +86,16 @@ def test_a_file_that_is_overwritten_during_a_load_is_noticed(tmp_path):
     model.register_load_state_dict_pre_hook(overwrite)
     with pytest.raises(OSError, match="overwritten"):
         samestep.load_checkpoint(path, model=model)
+
+
+def test_a_lone_parameter_is_loaded_in_place(tmp_path):
+    samestep.save_checkpoint(tmp_path / "run", scale=nn.Parameter(torch.tensor(2.5)))
+    scale = nn.Parameter(torch.zeros(()))
+    for others, words in [({"bias": scale}, "no tensor"), ({"model": nn.ReLU()}, "no object")]:
+        with pytest.raises(ValueError, match=words):
+            samestep.load_checkpoint(tmp_path / "run", scale=scale, **others)
+    with pytest.raises(ValueError, match=r"shape \(2,\) here"):
+        samestep.load_checkpoint(tmp_path / "run", scale=nn.Parameter(torch.zeros(2)))
+    assert scale == 0
+    samestep.load_checkpoint(tmp_path / "run", scale=scale)
+    assert scale == 2.5

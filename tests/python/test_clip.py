@@ -45,7 +45,11 @@ def test_the_norm_is_the_one_in_the_formats_page(dtype, size):
 def test_no_cut_or_sequence_or_thread_count_changes_a_bit():
     values, wide = torch.randn(5_000_000), torch.zeros(1, dtype=torch.float64)
     norms = set()
-    for threads, pieces in [(1, [values]), (2, values.flip(0).split(99_991)), (2, [values.view(50, -1).T])]:
+    for threads, pieces in [
+        (1, [values]),
+        (2, values.flip(0).split(99_991)),
+        (2, [values.view(50, -1).T]),
+    ]:
         with samestep.deterministic(threads=threads):
             norms.add(samestep.clip_grad_norm_(holding(*pieces, wide), 1).item())
     assert len(norms) == 1

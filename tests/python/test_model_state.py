@@ -1,4 +1,4 @@
-"""What a forward pass writes, and the other ways in which training can depend on ranks or a resume."""
+"""What a forward pass writes, and other ways for training to depend on ranks or a resume."""
 
 import os
 import random
@@ -14,7 +14,19 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import samestep
-from support import Noisy, Rows, digest_of, flat, gathered, loss_of, loud, make_model, on_ranks, rank, shuffled
+from support import (
+    Noisy,
+    Rows,
+    digest_of,
+    flat,
+    gathered,
+    loss_of,
+    loud,
+    make_model,
+    on_ranks,
+    rank,
+    shuffled,
+)
 from test_distributed import NoisyRows, own_group
 from test_reducer import assert_equal, gradients
 from test_training import one_step
@@ -91,12 +103,18 @@ WRITERS = [Renormed, ActNorm, partial(ActNorm, True), Centred, Growing, Cached]
 def train(make, group=None, steps=4, path=None, loader=None):
     torch.manual_seed(0)
     model, loader = make(), loader or shuffled(Noisy(34), 2, group=group)
-    objects = {"model": model, "loader": loader, "optimizer": torch.optim.SGD(model.parameters(), 0.01, 0.9)}
+    objects = {
+        "model": model,
+        "loader": loader,
+        "optimizer": torch.optim.SGD(model.parameters(), 0.01, 0.9),
+    }
     reducer = samestep.GradientReducer(model, group)
     if path and path.exists():
         samestep.load_checkpoint(path, **objects)
     for _ in range(steps):
-        reducer.backward(next(iter(loader.steps(8))), lambda batch: model(batch[1].float()).sin().mean())
+        reducer.backward(
+            next(iter(loader.steps(8))), lambda batch: model(batch[1].float()).sin().mean()
+        )
         objects["optimizer"].step()
     if path:
         samestep.save_checkpoint(path, **objects)
@@ -119,7 +137,9 @@ def test_each_micro_batch_starts_afresh_and_the_first_is_kept(make):
     torch.testing.assert_close(gradients(model), expected)
     assert_equal(model.state_dict(), alone[0].state_dict())
     assert_equal(dict(model.named_buffers()), dict(alone[0].named_buffers()))
-    assert [getattr(model, n, 0) for n in ("ready", "length")] == [getattr(alone[0], n, 0) for n in ("ready", "length")]
+    assert [getattr(model, n, 0) for n in ("ready", "length")] == [
+        getattr(alone[0], n, 0) for n in ("ready", "length")
+    ]
 
 
 @row("buffers that start as `None`, appear or grow")
@@ -137,8 +157,20 @@ def test_a_step_that_fails_leaves_no_trace(make):
     model = make()
     before = digest_of(model), dict(vars(model)), len(list(model.buffers()))
     with pytest.raises(ZeroDivisionError):
-        samestep.GradientReducer(model).backward(one_step(torch.rand(4, 4), 2), lambda x: [model(x), 1 / 0])
+        samestep.GradientReducer(model).backward(
+            one_step(torch.rand(4, 4), 2), lambda x: [model(x), 1 / 0]
+        )
     assert (digest_of(model), vars(model), len(list(model.buffers()))) == before
+
+
+def test_an_initialization_in_a_later_step_is_undone_too():
+    model, step = ActNorm(), one_step(torch.rand(6, 4), 2)
+    reducer, starts = samestep.GradientReducer(model), []
+    for model.ready in (True, True, False):
+        reducer.backward(
+            step, lambda x: (starts.append(model.scale.sum().item()), model(x).sum())[1]
+        )
+    assert starts == [4] * 9 and torch.equal(model.scale, 1 / step.batches[0].std(0))
 
 
 def test_a_counter_beside_unchanged_tensors_is_left_alone():
@@ -180,8 +212,13 @@ def test_writes_that_cannot_be_undone():
 
 def gan(group, updates_last=False):
     torch.manual_seed(0)
-    maker, judge = (nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, n)) for n in (4, 1))
-    sides = [(samestep.GradientReducer(m, group), torch.optim.SGD(m.parameters(), 0.1)) for m in (judge, maker)]
+    maker, judge = (
+        nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, n)) for n in (4, 1)
+    )
+    sides = [
+        (samestep.GradientReducer(m, group), torch.optim.SGD(m.parameters(), 0.1))
+        for m in (judge, maker)
+    ]
     losses = [
         lambda b: (judge(maker(torch.randn(2, 4))) - judge(b[1].float())).sigmoid().mean(),
         lambda b: -judge(maker(torch.randn(2, 4))).sigmoid().mean(),
@@ -199,7 +236,9 @@ def gan(group, updates_last=False):
 def check_the_same_state():
     for make in WRITERS:
         many, one = train(make), train(make, own_group())
-        assert_equal((many.state_dict(), list(many.buffers())), (one.state_dict(), list(one.buffers())))
+        assert_equal(
+            (many.state_dict(), list(many.buffers())), (one.state_dict(), list(one.buffers()))
+        )
     for updates_last in (False, True):
         assert gan(None, updates_last) == gan(own_group(), updates_last)
 
@@ -218,7 +257,9 @@ def outsider(step_it=True, call=lambda f, x: f(x), also=lambda scale: []):
     optimizer = torch.optim.SGD([*model.parameters(), *[scale] * step_it], 0.1)
     for step in shuffled(Noisy(24), 2).steps(8):
         optimizer.zero_grad()
-        reducer.backward(step, lambda b: call(lambda y: y * scale, model(b[1].float().requires_grad_())).mean())
+        reducer.backward(
+            step, lambda b: call(lambda y: y * scale, model(b[1].float().requires_grad_())).mean()
+        )
         optimizer.step()
 
 
@@ -240,7 +281,9 @@ def check_outsiders():
 
 def check_lanes_that_end():
     def counted(group):
-        loader = samestep.prepare(DataLoader(NoisyRows(2, 2, 10, 12), 2), lanes=4, seed=1, group=group, device="cpu")
+        loader = samestep.prepare(
+            DataLoader(NoisyRows(2, 2, 10, 12), 2), lanes=4, seed=1, group=group, device="cpu"
+        )
         return train(make_model, group, steps=6, loader=loader)
 
     model = counted(None)
@@ -251,7 +294,9 @@ def check_all_ranks_hear_of_gaps():
     model = nn.Linear(1, 1)
     loader = samestep.prepare(DataLoader([None, *[1.0] * 11], 2, collate_fn=kept), device="cpu")
     with loud("None"):
-        samestep.GradientReducer(model).backward(next(iter(loader.steps(12))), lambda x: model(x).mean())
+        samestep.GradientReducer(model).backward(
+            next(iter(loader.steps(12))), lambda x: model(x).mean()
+        )
 
 
 def check_a_save_after_a_failure_on_one_rank():
@@ -259,7 +304,9 @@ def check_a_save_after_a_failure_on_one_rank():
     reducer = samestep.GradientReducer(model)
     with pytest.raises((ZeroDivisionError, RuntimeError)):
         for step in loader.steps(12):
-            reducer.backward(step, lambda b, at=step.position: loss_of(model, b) * (1 / (at + rank() - 13)))
+            reducer.backward(
+                step, lambda b, at=step.position: loss_of(model, b) * (1 / (at + rank() - 13))
+            )
     samestep.save_checkpoint(path, loader=loader)
     samestep.load_checkpoint(path, loader=loader)
     assert set(gathered(loader.position)) == {12}
@@ -306,7 +353,9 @@ class Holes(Rows):
 )
 def test_dropped_samples(dataset, workers, options):
     model = nn.Linear(1, 1)
-    loader = samestep.prepare(DataLoader(dataset, 2, num_workers=workers, collate_fn=kept), device="cpu", **options)
+    loader = samestep.prepare(
+        DataLoader(dataset, 2, num_workers=workers, collate_fn=kept), device="cpu", **options
+    )
     reducer = samestep.GradientReducer(model)
     for step in loader.steps(4):
         reducer.backward(step, lambda x: (model(x).mean(), len(x)))
@@ -324,7 +373,9 @@ def test_accuracies_as_weights():
     reducer.backward(step, lambda i: {"loss": model.bias.sum(), "weight": 0.25 * (i + 1)})
     with loud("accuracies"):
         for _ in range(2):
-            reducer.backward(step, lambda i: ((model.bias * i).sum(), torch.tensor([0.25, 1, 0.75])[i]))
+            reducer.backward(
+                step, lambda i: ((model.bias * i).sum(), torch.tensor([0.25, 1, 0.75])[i])
+            )
     assert model.bias.grad == (1 + 2 * 0.75) / 2
 
 
@@ -368,7 +419,10 @@ LOADERS = {
 @pytest.mark.parametrize("failing", [0, 1, 2])
 def test_a_state_repeats_the_step_that_failed(kind, failing):
     model, loader = nn.Linear(1, 1), LOADERS[kind]()
-    reducer, whole = samestep.GradientReducer(model), [flat(step) for step in LOADERS[kind]().steps(4)]
+    reducer, whole = (
+        samestep.GradientReducer(model),
+        [flat(step) for step in LOADERS[kind]().steps(4)],
+    )
 
     def rest(state):
         (resumed := LOADERS[kind]()).load_state_dict(state)

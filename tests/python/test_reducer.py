@@ -1,4 +1,4 @@
-"""The reducer's forms, and the ways in which gradients arrive. check_ functions run on real ranks."""
+"""The reducer's forms, and how gradients arrive. check_ functions run on real ranks."""
 
 import copy
 import ctypes
@@ -14,7 +14,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F  # noqa: N812
+import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
@@ -87,7 +87,9 @@ def test_a_dict_gives_weighted_means():
         "odd": 2 / 10,
         "rare": (5 * 14 + 2 * 21) / 7,
     }
-    assert set(reducer.backward(one_step(range(4)), lambda i: {"loss": model.bias.sum()})) == {"loss"}
+    assert set(reducer.backward(one_step(range(4)), lambda i: {"loss": model.bias.sum()})) == {
+        "loss"
+    }
     for result, kind, words in [
         ({"accuracy": 1}, ValueError, '"loss"'),
         ({"loss": model.bias, "logits": torch.ones(2)}, ValueError, r'"logits".*\[2\]'),
@@ -114,7 +116,10 @@ def test_each_draw_has_noise_of_its_own():
 
     assert noise() == noise(draw=0) and noise(draw=1) == noise(draw=1)
     assert len({*noise(), *noise(draw=1), *noise(draw=2)}) == 27
-    assert noise(draw=2)[2] == random.Random(reference.key(10, reference.key(3, 0, 0, 0), 0, 0, 2)).random()
+    assert (
+        noise(draw=2)[2]
+        == random.Random(reference.key(10, reference.key(3, 0, 0, 0), 0, 0, 2)).random()
+    )
     with pytest.raises(ValueError, match="draw"):
         noise(draw=-1)
 
@@ -132,7 +137,11 @@ def test_the_form_without_a_callback_gives_the_same_bits():
 
 def test_a_loop_that_goes_wrong_undoes_its_step():
     model, step = make_model(), one_step(Noisy(8), 4)
-    reducer, before, state = samestep.GradientReducer(model), digest_of(model), torch.get_rng_state()
+    reducer, before, state = (
+        samestep.GradientReducer(model),
+        digest_of(model),
+        torch.get_rng_state(),
+    )
 
     def leaves_early(total):
         total.backward(loss_of(model, next(iter(total))))
@@ -204,7 +213,10 @@ def test_a_joint_loss_agrees_with_autograd_on_the_whole_batch():
     expected["loss"].backward()
     out = samestep.GradientReducer(ours).backward_joint(step, ours.encode, ours.loss)
     torch.testing.assert_close(
-        (out, gradients(ours), ours.seen), (expected, gradients(plain), plain.seen), rtol=1e-12, atol=1e-12
+        (out, gradients(ours), ours.seen),
+        (expected, gradients(plain), plain.seen),
+        rtol=1e-12,
+        atol=1e-12,
     )
 
 
@@ -215,7 +227,9 @@ def test_a_joint_loss_differentiates_the_dropout_that_it_saw():
         masks.append(torch.rand(2, 3) < 0.5)
         return model(batch[1]) * masks[-1]
 
-    samestep.GradientReducer(model).backward_joint(step, encode, lambda z: z.prod(0).sum() + z.std())
+    samestep.GradientReducer(model).backward_joint(
+        step, encode, lambda z: z.prod(0).sum() + z.std()
+    )
     z = model(torch.cat([batch[1] for batch in step])) * torch.cat(masks[:3])
     expected = torch.autograd.grad(z.prod(0).sum() + z.std(), list(model.parameters()))
     torch.testing.assert_close(gradients(model), list(expected))
@@ -349,7 +363,9 @@ def test_a_huge_gradient_is_summed_in_its_own_memory_unless_it_is_shared():
 
 def test_a_reducer_keeps_no_model_alive_and_a_step_pickles():
     model, step = make_model(), one_step(Noisy(8), 4)
-    samestep.GradientReducer(model).backward(pickle.loads(pickle.dumps(step)), partial(loss_of, model))
+    samestep.GradientReducer(model).backward(
+        pickle.loads(pickle.dumps(step)), partial(loss_of, model)
+    )
     weight, model = weakref.ref(model[0].weight), None
     assert weight() is None and copy.deepcopy(step).position == 0
 
@@ -365,7 +381,9 @@ def weighted_step(group, device="cpu"):
         return {"loss": loss_of(model, batch) + extra, "weight": weight}
 
     loader = samestep.prepare(DataLoader(Noisy(13), 2), seed=0, group=group, device=device)
-    out = samestep.GradientReducer([model, rare], group).backward(next(iter(loader.steps(14))), loss)
+    out = samestep.GradientReducer([model, rare], group).backward(
+        next(iter(loader.steps(14))), loss
+    )
     return out, gradients(model, rare)
 
 
@@ -421,9 +439,7 @@ def check_the_exchange_runs_during_the_backward_pass():
     for _ in range(2):
         reducer.backward(next(steps), loss)
     # The reducer will use this memory again, so the next result shows here while it arrives.
-    shown = np.ctypeslib.as_array(
-        (ctypes.c_float * 2**20).from_address(weights[3].grad.data_ptr())
-    )
+    shown = np.ctypeslib.as_array((ctypes.c_float * 2**20).from_address(weights[3].grad.data_ptr()))
     mean, arrived = (world() + 1) / 2, []
     shown[:] = 0
 
@@ -472,7 +488,9 @@ def check_a_failure_in_the_last_backward_pass():
     step, hook = next(steps), model.layers[4].weight.register_hook(fails)
     with pytest.raises(RuntimeError, match="memory") as error:
         reducer.backward(step, model)
-    assert "lost its peers" not in str(error.value) and ("rank 1" in str(error.value)) == (rank() != 1)
+    assert "lost its peers" not in str(error.value) and ("rank 1" in str(error.value)) == (
+        rank() != 1
+    )
     assert gradients(model) == [None] * 13
     hook.remove()
     reducer.backward(next(iter(shuffled(99, 1).steps(4))), model)

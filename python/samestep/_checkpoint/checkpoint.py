@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 
 from samestep._checkpoint.encoding import Encoder, Stored, decode
-from samestep._checkpoint.fit import depth_to_leave, plan_load
+from samestep._checkpoint.fit import depth_to_leave, plan_load, plan_parameter
 from samestep._checks import path_of
 from samestep._group import Group, join
 from samestep._loader.loader import PreparedLoader
@@ -68,9 +69,10 @@ def save_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> None:
     """Saves rank 0's objects and plain values in one file. Collective over all ranks.
 
     Rank 0 writes PATH.partial, syncs it and renames it, so a kill or a full disk leaves the
-    previous checkpoint whole. A symbolic link at `path` stays, and a file that is replaced passes on
-    its mode. Save after `optimizer.step()`, because the loader's cursor has already moved past the
-    step, unless the reducer has failed in it. Sharded models belong in torch.distributed.checkpoint.
+    previous checkpoint whole. A symbolic link at `path` stays, and a file that is replaced passes
+    on its mode. Save after `optimizer.step()`, because the loader's cursor has already moved past
+    the step, unless the reducer has failed in it. Sharded models belong in
+    torch.distributed.checkpoint.
 
     Args:
         path: The file, on storage that all ranks can read.
@@ -149,8 +151,8 @@ def load_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> dict[str
 
     Args:
         path: A file from `save_checkpoint`. Every rank reads it.
-        **objects: Objects with `load_state_dict()`, under the names that they were saved with.
-            Saved objects may be left out.
+        **objects: Objects with `load_state_dict()`, and lone parameters, under the names that they
+            were saved with. Saved objects may be left out.
 
     Returns:
         The plain values that were saved, by name, with tensors on the CPU. A subclass of tuple,
@@ -181,11 +183,15 @@ def load_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> dict[str
         with group.failing_together(who):
             texts, forms = checkpoint.contents()
             tensors = {k: Stored(v, partial(_read_into, checkpoint, k)) for k, v in forms.items()}
-            changes, values, loads = checkpoint.changed_settings(), {}, []
+            changes, values = checkpoint.changed_settings(), {}
+            loads: list[Callable[[], Any] | None] = []
             for entry in {**texts, **tensors}:
                 if entry.startswith("values/") and entry.count("/") == 1:
                     values[entry.removeprefix("values/")] = _decoded(entry, texts, tensors)
             for name, item in objects.items():
+                if isinstance(item, nn.Parameter):
+                    loads.append(plan_parameter(name, item, values.get(name)))
+                    continue
                 if not hasattr(item, "load_state_dict"):
                     raise TypeError(
                         f"{who}: an object needs load_state_dict(); {name} is a "

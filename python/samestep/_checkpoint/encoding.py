@@ -163,8 +163,8 @@ def decode(node: Any, tensors: Mapping[str, Stored], leave: int | None = None) -
         raise ValueError(f"there is no type {tag!r}")
     stored = tensors[body]
     if "layout" in node:
-        shape, dtype = stored.form.shape, stored.form.dtype
+        shape, kind = stored.form.shape, stored.form.dtype
         stored = stored._replace(
-            form=torch.empty_permuted(shape, node["layout"], dtype=dtype, device="meta")
+            form=torch.empty_permuted(shape, node["layout"], dtype=kind, device="meta")
         )
     return stored if leave == 0 else stored.read()

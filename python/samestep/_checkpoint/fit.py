@@ -90,6 +90,16 @@ def _plan_module(name: str, module: nn.Module, state: Any, undo: ExitStack) -> C
     return load
 
 
+def plan_parameter(name: str, parameter: nn.Parameter, saved: Any) -> Callable[[], Any]:
+    """Checks a parameter that is in no module, and returns what loads it in place."""
+    if _form(saved) != _form(parameter) or not _form(saved):
+        raise ValueError(
+            f"load_checkpoint: {name} is {_form(saved) or 'no tensor'} in the checkpoint, and "
+            f"{_form(parameter)} here. Pass it under the name that it was saved with."
+        )
+    return partial(parameter.detach().copy_, saved)
+
+
 def _check_optimizer(optimizer: Optimizer, state: Any) -> None:
     """Refuses the state of another kind of optimizer, or of one for another model.
 

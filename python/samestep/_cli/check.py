@@ -53,8 +53,8 @@ def _wait_for_traces(folder: Path) -> None:
             since = time.monotonic()
         if time.monotonic() - since > _PATIENCE:
             raise _NoVerdictError(
-                f"a process that uses torch was still running {_PATIENCE} seconds after the command and "
-                "its own last step. Have the command wait for the processes that it starts"
+                f"a process that uses torch was still running {_PATIENCE} seconds after the "
+                "command and its own last step. Have the command wait for the processes it starts"
             )
         time.sleep(0.05)
 

@@ -85,8 +85,8 @@ class PreparedLoader(DataLoader[Any]):
         #: The layout of the last steps() call, which batch_at() needs for lanes.
         self._steps_layout: Layout | None = None
         self._receipt = Receipt(progress, options.device, options.seed_steps)
-        #: An epoch and a position, and the place where the stream stood at that cursor. The one before
-        #: is kept too, because a state goes back there if the step in between fails.
+        #: An epoch and a position, and the place where the stream stood at that cursor. The one
+        #: before is kept too, because a state goes back there if the step in between fails.
         self._place: tuple[int, int, Any] | None = None
         self._place_before: tuple[int, int, Any] | None = None
         #: What gather_for_metrics() needs of the last step: its epoch, whether its leg gives all
@@ -258,7 +258,7 @@ class PreparedLoader(DataLoader[Any]):
                 progress.handle.end_pass(leg_id, fields is not None and count == 1)
 
     def _watch_generators(self, leg: Leg, position: int, borrows: bool, first: bool) -> None:
-        """Looks for draws that a rerun or a resume would not repeat, before a step is handed out."""
+        """Looks for draws that a rerun or a resume would not repeat, as a step is handed out."""
         if borrows and self._threads.generators_are_shared():
             self._warn("shared", SHARED)
         if first and leg.steps:
@@ -326,7 +326,8 @@ class PreparedLoader(DataLoader[Any]):
             A flat dict of ints and strings, which restores any rank on any number of ranks. It
                 survives JSON, YAML and `torch.save`. After an epoch's last batch it holds the end
                 of that epoch, whereas `epoch` and `position` tell the start of the next. After a
-                reducer has failed in a step, it holds the start of that step until the loop goes on.
+                reducer has failed in a step, it holds the start of that step until the loop goes
+                on.
 
         Raises:
             RuntimeError: With lanes on several ranks, which need `gather_state_dict`.

@@ -46,7 +46,7 @@ class Progress:
 
 
 class Receipt:
-    """Lets a reducer tell a loader what becomes of its steps, which the loader's states depend on."""
+    """Lets a reducer tell a loader what becomes of its steps, which its states depend on."""
 
     def __init__(self, progress: Progress, device: torch.device, seed_steps: bool) -> None:
         self._progress, self._device, self._seed_steps = progress, device, seed_steps

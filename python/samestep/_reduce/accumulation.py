@@ -11,13 +11,14 @@ class Accumulation:
     """A context manager for one step of a `GradientReducer`, without a callback.
 
     Get one from `GradientReducer.accumulate`; the constructor is private. In the `with` block, loop
-    over it, and call `backward` once for each micro-batch. The body of that loop runs as the function
-    of `GradientReducer.backward` does, and gives the same bits. The end of the block is collective,
-    and sets the gradients. An exception that leaves the block undoes the step, on all ranks.
+    over it, and call `backward` once for each micro-batch. The body of that loop runs as the
+    function of `GradientReducer.backward` does, and gives the same bits. The end of the block is
+    collective, and sets the gradients. An exception that leaves the block undoes the step, on all
+    ranks.
 
     Attributes:
-        result: After the block, what `GradientReducer.backward` would have returned. Before that it is
-            None.
+        result: After the block, what `GradientReducer.backward` would have returned. Before that it
+            is None.
 
     Raises:
         ValueError: If the loop was left early, or a micro-batch had no `backward`.
@@ -41,7 +42,7 @@ class Accumulation:
     def _open(self) -> Run:
         if self._run is None:
             raise RuntimeError(
-                "accumulate: the step is not open. Use it as `with reducer.accumulate(step) as total:`."
+                "accumulate: the step is not open. Write `with reducer.accumulate(step) as total:`."
             )
         return self._run
 
@@ -68,11 +69,12 @@ class Accumulation:
     def backward(self, result: Any) -> None:
         """Does the present micro-batch's backward pass, in place of `loss.backward()`.
 
-        It is collective for this rank's last micro-batch. The gradients move into the sum at once, so
-        `.grad` is None until the block ends.
+        It is collective for this rank's last micro-batch. The gradients move into the sum at once,
+        so `.grad` is None until the block ends.
 
         Args:
-            result: The mean loss, `(mean loss, weight)` or a dict, as for `GradientReducer.backward`.
+            result: The mean loss, `(mean loss, weight)` or a dict, as for
+                `GradientReducer.backward`.
 
         Raises:
             TypeError: If `result` holds no loss tensor.
@@ -82,7 +84,8 @@ class Accumulation:
         Example:
             >>> loader = samestep.prepare(DataLoader(torch.ones(4, 1), batch_size=2))
             >>> model = torch.nn.Linear(1, 1).to(loader.device)
-            >>> with samestep.GradientReducer(model).accumulate(next(iter(loader.steps(4)))) as step:
+            >>> reducer = samestep.GradientReducer(model)
+            >>> with reducer.accumulate(next(iter(loader.steps(4)))) as step:
             ...     for batch in step:
             ...         step.backward({"loss": model(batch).mean(), "rows": len(batch)})
             >>> step.result["rows"].item()

@@ -6,7 +6,9 @@ buffer that starts as None, since those bind a name to a new tensor.
 """
 
 import json
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Callable, Collection, Iterable, Mapping
+from itertools import chain
 from typing import Any
 
 import torch
@@ -19,8 +21,10 @@ _ABSENT: Any = object()
 _SCALARS = (bool, int, float, str, type(None))
 
 
-def _identities(table: Any) -> tuple[int, ...]:
-    return tuple(map(id, table.values()))
+def _same(now: Iterable[Any], before: Collection[Any]) -> bool:
+    """Whether both hold the very same objects. `==` would compare tensors by their elements."""
+    found = list(now)
+    return len(found) == len(before) and all(map(operator.is_, found, before))
 
 
 def _changes(before: dict[str, Any], table: Any) -> dict[str, Any]:
@@ -54,23 +58,15 @@ class _Names:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        # The copies keep the objects alive, so that their ids stay theirs.
         self.buffers = dict(module._buffers.items())
         self.parameters = dict(module._parameters.items())
         self.attributes = dict(vars(module))
-        self._identities = self._now()
-
-    def _now(self) -> tuple[tuple[int, ...], ...]:
-        tables = self.module._buffers, self.module._parameters, vars(self.module)
-        return tuple(map(_identities, tables))
 
     def undo(self, changed: Callable[[list[torch.Tensor]], bool]) -> list[tuple[str, str, Any]]:
         """Binds the names as they were, and returns each one's table, name and later value."""
-        if self._now() == self._identities:
-            return []
         undone = []
         for name, value in _changes(self.buffers, self.module._buffers).items():
-            original = self.buffers.get(name, _ABSENT)
+            original: Any = self.buffers.get(name, _ABSENT)
             if _fits(value, original):
                 with torch.no_grad():
                     original.copy_(value)
@@ -79,8 +75,8 @@ class _Names:
                 undone.append((kind, name, value))
             _bind(self.module._buffers, name, original)
         # A plain attribute may describe the module's tensors, as the length of a cache does, or a
-        # flag that says "initialized". It must then go back with them. In any other module it is left
-        # alone, because it may describe something that does not go back.
+        # flag that says "initialized". It must then go back with them. In any other module it is
+        # left alone, because it may describe something that does not go back.
         attributes = {
             name: value
             for name, value in _changes(self.attributes, vars(self.module)).items()
@@ -96,7 +92,7 @@ class _Names:
         return undone
 
     def replaced_parameter(self) -> str | None:
-        if self._identities[1] == _identities(self.module._parameters):
+        if _same(self.module._parameters.values(), self.parameters.values()):
             return None
         return next(iter(_changes(self.parameters, self.module._parameters)), None)
 
@@ -107,6 +103,12 @@ class Bindings:
     def __init__(self, modules: Mapping[str, nn.Module], warn: Warner) -> None:
         self._names = {key: _Names(module) for key, module in modules.items()}
         self._warn = warn
+        self._tables = [t for m in modules.values() for t in (m._buffers, m._parameters, vars(m))]
+        self._objects = list(self._bound())
+
+    def _bound(self) -> Iterable[Any]:
+        """All that the names are bound to. One look at it rules out a change in the usual case."""
+        return chain.from_iterable([table.values() for table in self._tables])
 
     def undo(
         self, changed: Callable[[list[torch.Tensor]], bool]
@@ -115,7 +117,10 @@ class Bindings:
 
         `changed` tells whether any of some tensors has other values than when the step began.
         """
-        tensors, notes = {}, {}
+        tensors: dict[str, torch.Tensor] = {}
+        notes: dict[str, str] = {}
+        if _same(self._bound(), self._objects):
+            return tensors, notes
         for key, names in self._names.items():
             for kind, name, value in names.undo(changed):
                 where = json.dumps([key, kind, name])
@@ -136,11 +141,13 @@ class Bindings:
                     module._non_persistent_buffers_set.add(name)
 
     def warn_of_new_parameters(self) -> None:
+        if _same(self._bound(), self._objects):
+            return
         for names in self._names.values():
             if name := names.replaced_parameter():
                 self._warn(
                     "new parameter",
                     f"samestep: a forward pass has made {type(names.module).__name__}.{name} a new "
-                    "parameter. Each rank keeps the one that it made itself, so the result may depend "
-                    "on their number. Make it before the first step, and fill it in place.",
+                    "parameter. Each rank keeps the one that it made itself, so the result may "
+                    "depend on their number. Make it before the first step, and fill it in place.",
                 )

@@ -16,17 +16,17 @@ def clip_grad_norm_(
 ) -> torch.Tensor:
     """Scales gradients in place so that their joint norm is at most `max_norm`, as torch's does.
 
-    The norm is summed in integers, so it does not depend on the sequence of the parameters, on their
-    strides, on the thread count or on how they are cut into pieces. It agrees with torch's to rounding.
-    It does not communicate, since a reducer leaves equal gradients on all ranks.
+    The norm is summed in integers, so it does not depend on the sequence of the parameters, on
+    their strides, on the thread count or on how they are cut into pieces. It agrees with torch's to
+    rounding. It does not communicate, since a reducer leaves equal gradients on all ranks.
 
     Args:
         parameters: A tensor or several. Those without a gradient are skipped, and a tied one counts
             once.
         max_norm: The largest norm to leave, from 0. With infinity, the norm is only measured.
         norm_type: 1, 2 or "inf".
-        error_if_nonfinite: Whether a norm that is NaN or infinite raises. Otherwise it spreads to the
-            gradients, as in torch.
+        error_if_nonfinite: Whether a norm that is NaN or infinite raises. Otherwise it spreads to
+            the gradients, as in torch.
 
     Returns:
         The norm that the gradients had, in float32, or in float64 if any of them is.

@@ -81,7 +81,8 @@ class Model:
         self.group = join("GradientReducer", group, parameters[0].device if parameters else None)
         self._id = ops._adopt_rank_0(self.group.name, parameters, _buffers(self._modules()))
         self.handle, self.warn = ops._reduction(overlap, True), Warner()
-        #: The thread that used it last. Another thread's reducer may be at work, so it is left alone.
+        #: The thread that used it last. Another thread's reducer may be at work, so it is left
+        #: alone.
         self._thread = threading.get_ident()
         if self.group.size > 1:
             _watch_optimizers()
@@ -105,7 +106,8 @@ class Model:
         self._thread = threading.get_ident()
         with _live_lock:
             others = [m for m in _live if m is not self and m._thread == self._thread]
-        fields, keys = [], {}
+        fields = []
+        keys: dict[int, tuple[str, nn.Module]] = {}
         for model in (self, *sorted(others, key=lambda other: other._id)):
             modules = model._modules()
             fields.append(

@@ -19,20 +19,21 @@ _Loss = torch.Tensor | tuple[torch.Tensor, Any] | list[Any]
 class GradientReducer:
     """Replaces DDP, with gradients whose bits do not depend on the number of ranks.
 
-    Each micro-batch is computed under generators seeded from its own key, and from the state that the
-    models of all live reducers had when the step began. The gradients are added along one fixed tree,
-    and the step keeps what its first micro-batch wrote to buffers and parameters. The result still
-    depends on the torch build, the hardware, the thread count, `batch_size` and the global batch size.
+    Each micro-batch is computed under generators seeded from its own key, and from the state that
+    the models of all live reducers had when the step began. The gradients are added along one fixed
+    tree, and the step keeps what its first micro-batch wrote to buffers and parameters. The result
+    still depends on the torch build, the hardware, the thread count, `batch_size` and the global
+    batch size.
 
     Making one is collective, and gives all ranks rank 0's parameters and buffers.
 
     Args:
-        model: The plain model on its device, or a list of the modules and parameters that are trained
-            together. Do not pass them to `prepare`, which would wrap them in DDP.
+        model: The plain model on its device, or a list of the modules and parameters that are
+            trained together. Do not pass them to `prepare`, which would wrap them in DDP.
         group: The process group that the loader was prepared with; all ranks by default.
         overlap: Whether each gradient is added, and sent, as soon as the backward pass has computed
-            it. Turn it off if a hook reads other parameters' gradients. That changes no bit, but costs
-            time and one more copy of the gradients.
+            it. Turn it off if a hook reads other parameters' gradients. That changes no bit, but
+            costs time and one more copy of the gradients.
 
     Raises:
         ValueError: If the model holds DDP, FSDP, SyncBatchNorm or lazy parameters, if the list is
@@ -92,8 +93,8 @@ class GradientReducer:
 
         Returns:
             The step's weighted mean loss, which is equal on all ranks; 0 if all weights are 0. If
-                `function` returns dicts, a dict with their keys: each value is the weighted mean over
-                the micro-batches that gave it, except that "weight" is the sum.
+                `function` returns dicts, a dict with their keys: each value is the weighted mean
+                over the micro-batches that gave it, except that "weight" is the sum.
 
         Raises:
             TypeError: If `step` is not a `Step`, or `function` returns no loss tensor.
@@ -163,18 +164,18 @@ class GradientReducer:
     ) -> Any:
         """Computes the gradients of one loss over the whole global batch. Collective.
 
-        It is for losses that compare samples, such as contrastive ones, and needs the activations of
-        only one micro-batch at a time. Each micro-batch is encoded twice under one key: first for the
-        loss, and then to take the gradient back. Parameters that `loss` uses count once, and the step
-        also keeps what `loss` writes to buffers.
+        It is for losses that compare samples, such as contrastive ones, and needs the activations
+        of only one micro-batch at a time. Each micro-batch is encoded twice under one key: first
+        for the loss, and then to take the gradient back. Parameters that `loss` uses count once,
+        and the step also keeps what `loss` writes to buffers.
 
         Args:
             step: A step from `PreparedLoader.steps`.
             encode: Takes one micro-batch, and returns a tensor or a tuple of them, labels included.
                 Between micro-batches they may differ in their first size only.
-            loss: Is called once on every rank, with one argument for each of those tensors: that of all
-                micro-batches, joined along the first dimension in the sequence of the step. It returns
-                the loss, or a dict with "loss" and metrics.
+            loss: Is called once on every rank, with one argument for each of those tensors: that of
+                all micro-batches, joined along the first dimension in the sequence of the step. It
+                returns the loss, or a dict with "loss" and metrics.
             draw: As for `backward`.
 
         Returns:
@@ -182,7 +183,8 @@ class GradientReducer:
 
         Raises:
             TypeError: If `step` is not a `Step`, or a function returns something else.
-            ValueError: If the encodings cannot be joined, `loss` gives a weight, or as in `backward`.
+            ValueError: If the encodings cannot be joined, `loss` gives a weight, or as in
+                `backward`.
             RuntimeError: If a function failed on another rank. That rank raises its own error.
 
         Example:

@@ -19,7 +19,7 @@ from samestep._warning import warn
 def _backward_from(loss: torch.Tensor) -> None:
     # The caller's autocast is meant for the forward computation only.
     with torch.autocast(loss.device.type, enabled=False):
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
 
 
 def _forget_optimized_graph(module: nn.Module) -> None:
@@ -77,7 +77,7 @@ class Run:
         """Gives the step up if the block raises."""
         if self._ended:
             raise RuntimeError(
-                "backward: the step has ended, perhaps by an error that was caught inside the loop. "
+                "backward: the step has ended, perhaps by an error that was caught in the loop. "
                 "Catch errors outside the with block, and call accumulate() again."
             )
         try:
@@ -137,7 +137,8 @@ class Run:
 
     def jointly(self, encode: Callable[[Any], Any], loss: Callable[..., Any]) -> None:
         """Does all of a joint step but finish()."""
-        # Gradients stay on for the first encoding too, since torch picks other kernels without them.
+        # Gradients stay on for the first encoding too, since torch picks other kernels without
+        # them.
         for batch in self.batches():
             self._handle.hold(encoding_of(encode(batch)))
         joined = self._handle.join()

@@ -1,7 +1,8 @@
 """Lets an op-level trace see the regions that torch.compile makes, whose fused kernels are no ops.
 
-A region is wrapped only after its compiler has returned it, so what is compiled stays the same. This
-relies on `OutputGraph.call_user_compiler`, which is private to torch; a test fails if it moves.
+A region is wrapped only after its compiler has returned it, so what is compiled stays the same.
+This relies on `OutputGraph.call_user_compiler`, which is private to torch; a test fails if it
+moves.
 """
 
 import functools
@@ -84,8 +85,8 @@ def compiled_regions_observed() -> Iterator[None]:
                 _wrap_compiler(undo)
             return stock(*args, **kwargs)
 
-        # The compiler reads its settings as it is imported, so that must not happen any earlier than
-        # it would without a trace.
+        # The compiler reads its settings as it is imported, so that must not happen any earlier
+        # than it would without a trace.
         if "torch._dynamo" in sys.modules:
             _wrap_compiler(undo)
         else:

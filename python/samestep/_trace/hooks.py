@@ -49,8 +49,8 @@ def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
 def _is_nested() -> bool:
     """Whether this step() was called by another, as in a wrapper or a subclass.
 
-    Only the outermost is a step of the trace. The stack is asked because a counter would go wrong after
-    a step() that raises, which never reaches its second hook.
+    Only the outermost is a step of the trace. The stack is asked because a counter would go wrong
+    after a step() that raises, which never reaches its second hook.
     """
     frame, steps = sys._getframe().f_back, 0
     while frame is not None:

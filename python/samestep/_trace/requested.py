@@ -1,4 +1,4 @@
-"""The trace that `samestep check` asks of a program, and of every process that the program starts."""
+"""The trace that `samestep check` asks of every process that its command starts."""
 
 import atexit
 import functools
@@ -31,8 +31,9 @@ class _Requested:
         if self._pid != os.getpid():
             self.open()
         hooks.on_first_use = None
-        # multiprocessing ends a forked process without calling what atexit has registered. It forgets
-        # finalizers that are registered before the process's target runs, so this must come late.
+        # multiprocessing ends a forked process without calling what atexit has registered. It
+        # forgets finalizers that are registered before the process's target runs, so this must come
+        # late.
         multiprocessing.util.Finalize(None, self.close, exitpriority=-100)
 
     def close(self) -> None:
@@ -54,8 +55,8 @@ def trace_this_process() -> None:
     os.register_at_fork(after_in_child=requested.after_fork)
     start_group: Callable[..., None] = dist.init_process_group
 
-    # A process of torch.multiprocessing.spawn, or of Lightning, learns its rank only when it starts its
-    # process group. Open the trace again at that point, or all would be traced as rank 0.
+    # A process of torch.multiprocessing.spawn, or of Lightning, learns its rank only when it starts
+    # its process group. Open the trace again at that point, or all would be traced as rank 0.
     @functools.wraps(start_group)
     def start_group_and_follow(*args: Any, **kwargs: Any) -> None:
         start_group(*args, **kwargs)
