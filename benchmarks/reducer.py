@@ -38,7 +38,7 @@ def _on_rank(rank: int, ranks: int, file: str, work: Callable[[], Any], results:
     dist.destroy_process_group()
 
 
-def _on_ranks(ranks: int, work: Callable[[], Any]) -> Any:
+def on_ranks(ranks: int, work: Callable[[], Any]) -> Any:
     results = torch.multiprocessing.get_context("spawn").SimpleQueue()
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.start_processes(
@@ -87,11 +87,11 @@ def _bytes_sent(all_slots: list[int]) -> list[float]:
 
 
 def loopback() -> str:
-    times = _on_ranks(2, partial(_against_ddp, 32, 8, 20))[0]
+    times = on_ranks(2, partial(_against_ddp, 32, 8, 20))[0]
     rows = []
     for ranks, all_slots in ((2, [8, 12]), (3, [12]), (4, [8, 12]), (8, [8, 64])):
         for slots, *sent in zip(
-            all_slots, *_on_ranks(ranks, partial(_bytes_sent, all_slots)), strict=True
+            all_slots, *on_ranks(ranks, partial(_bytes_sent, all_slots)), strict=True
         ):
             ring = 2 * (ranks - 1) / ranks
             rows.append((ranks, slots, *(size(4e7 * n) for n in (min(sent), max(sent), ring))))
@@ -118,13 +118,11 @@ def _on_a_slow_link() -> dict[str, Any]:
     """Limits the rate of this network namespace's loopback, so it must have one of its own."""
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     # Both ranks' 40 MB pass through the one queue, in the time of one backward pass.
-    rate = round(2 * 8 * 40.04e6 / _on_ranks(2, _backward_and_exchange)[0]["backward"])
+    rate = round(2 * 8 * 40.04e6 / on_ranks(2, _backward_and_exchange)[0]["backward"])
     limit = f"tc qdisc add dev lo root tbf rate {rate}bit burst 512kb latency 200ms"
     subprocess.run(limit.split(), check=True)
-    steps = {
-        n: _on_ranks(2, partial(_against_ddp, _LINK_BATCH, n, 10))[0] for n in (2, 4, 8, 6, 12)
-    }
-    return {"rate": rate, "alone": _on_ranks(2, _backward_and_exchange)[0], "steps": steps}
+    steps = {n: on_ranks(2, partial(_against_ddp, _LINK_BATCH, n, 10))[0] for n in (2, 4, 8, 6, 12)}
+    return {"rate": rate, "alone": on_ranks(2, _backward_and_exchange)[0], "steps": steps}
 
 
 def slow_link() -> str:
@@ -178,8 +176,8 @@ def _load(path: str, how: str) -> float:
 def memory() -> str:
     rows = []
     for ranks, slots in ((1, 1), (1, 8), (1, 12), (1, 64), (2, 2), (2, 8), (2, 12), (3, 8), (4, 8)):
-        ours = max(_on_ranks(ranks, partial(_copies, slots, False)))
-        plain = max(_on_ranks(ranks, partial(_copies, slots, True)))
+        ours = max(on_ranks(ranks, partial(_copies, slots, False)))
+        plain = max(on_ranks(ranks, partial(_copies, slots, True)))
         share, rest = divmod(slots, ranks)
         target = ""
         if ranks == 1 or (rest == 0 and share.bit_count() == 1):

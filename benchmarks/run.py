@@ -7,6 +7,7 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
+import frameworks
 import language
 import loaders
 import orders
@@ -40,6 +41,7 @@ SECTIONS = {
     "reducer": reducer.loopback,
     "slow-link": reducer.slow_link,
     "memory": reducer.memory,
+    "frameworks": frameworks.steps,
     "determinism": training.determinism,
     "packing": language.packing,
     "machine": machine,

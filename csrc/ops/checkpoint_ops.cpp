@@ -1,6 +1,8 @@
 // Checkpoints, for the Python package.
 #include "checkpoint/fit.h"
 #include "ops/binding.h"
+#include "order/identity.h"
+#include "reduce/model_state.h"
 
 namespace samestep::ops {
 namespace {
@@ -58,6 +60,8 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
   define(lib, "_checkpoint()", handle_of<Entries>, "_Checkpoint");
   define(lib, "_check_name(str who, str name) -> ()", check_name);
   define(lib, "_check_module(str name, (str, str)[] saved, (str, str)[] own) -> ()", check_module);
+  define(lib, "_changed_setting(str name, str saved, str now) -> str", changed_setting);
+  define(lib, "_buffers_have_varied() -> bool", [] { return buffers_have_varied().load(); });
   define(lib, "_loader_text(str state, int global_batch) -> str", loader_text);
 }
 

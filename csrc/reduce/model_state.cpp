@@ -1,6 +1,7 @@
 #include "reduce/model_state.h"
 
 #include <ATen/MemoryOverlap.h>
+#include <ATen/autocast_mode.h>
 
 #include <random>
 #include <unordered_set>
@@ -137,11 +138,26 @@ void StepState::before_write(const at::Tensor& tensor) {
 }
 
 bool StepState::changed(const std::vector<at::Tensor>& tensors) const {
+  std::unordered_set<const c10::TensorImpl*> asked;
+  for (const at::Tensor& tensor : tensors) {
+    asked.insert(tensor.unsafeGetTensorImpl());
+  }
   return std::ranges::any_of(cells_, [&](const auto& entry) {
-    const Cell& cell = entry.second;
-    return std::ranges::any_of(tensors, [&](auto& t) { return t.is_same(cell.tensor); }) &&
-           cell.differs();
+    return asked.contains(entry.second.tensor.unsafeGetTensorImpl()) && entry.second.differs();
   });
+}
+
+std::optional<std::string> StepState::written_once() {
+  std::optional<std::string> warning;
+  for (const auto& [address, cell] : cells_) {
+    if (cell.writes > 0 && ever_written_.insert(address).second && resets_ > 1 && cell.writes == 1 &&
+        cell.written_first) {
+      warning = text(
+          "samestep: a parameter ({}) was written by this rank's first micro-batch, and by none of the others. The write is undone for those, so if it was an initialization, they ran without it, and the result depends on the number of ranks. Initialize before the first step, or keep the flag for it in a buffer.",
+          describe(cell.tensor));
+    }
+  }
+  return warning;
 }
 
 void StepState::keep(const Bindings& bindings, bool only_changes) {
@@ -165,6 +181,12 @@ void StepState::keep(const Bindings& bindings, bool only_changes) {
 std::optional<std::string> StepState::reset() {
   std::optional<std::string> warning;
   for (auto& [address, cell] : cells_) {
+    if (cell.parameter && (cell.written || cell.moved())) {
+      ++cell.writes;
+      cell.written_first = cell.written_first || resets_ == 0;
+      // An autocast around the whole step would go on using its copy of the written value.
+      at::autocast::clear_cache();
+    }
     if (cell.written) {
       cell.home.copy_(cell.initial);
     } else if (!cell.moved() && cell.touched() && elusive_.insert(address).second) {
@@ -183,6 +205,7 @@ std::optional<std::string> StepState::reset() {
     cell.written = cell.always_written;
     cell.version = cell.tensor._version();
   }
+  ++resets_;
   return warning;
 }
 
@@ -282,6 +305,7 @@ void StepState::release() {
   cells_.clear();
   models_.clear();
   kept_ = {};
+  resets_ = 0;
 }
 
 }  // namespace samestep

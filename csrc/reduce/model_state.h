@@ -66,6 +66,10 @@ class StepState {
   /// no initial value to go back to. From the next step on, it has.
   std::optional<std::string> reset();
 
+  /// Call this after the last reset(). Returns a warning if a parameter's first write ever looks
+  /// like an initialization whose flag lies out of reach, and so was not undone with it.
+  std::optional<std::string> written_once();
+
   /// A digest of the dtypes and shapes of the own model's buffers.
   uint64_t own_shapes() const { return own_shapes_; }
   /// What the other ranks must know in order to take part in share(), as bytes.
@@ -93,6 +97,9 @@ class StepState {
     /// Whether the elements of `home` may have changed since the last reset().
     bool written = false;
     bool always_written = false;
+    /// How many micro-batches have written the parameter, and whether the first was among them.
+    int64_t writes = 0;
+    bool written_first = false;
 
     /// Whether the tensor has left `home`.
     bool moved() const;
@@ -109,7 +116,9 @@ class StepState {
   uint64_t own_shapes_ = 0;
   at::Device device_ = at::kCPU;
   Bindings kept_;
+  int64_t resets_ = 0;
   bool saw_write_ = false;
+  std::set<Address> ever_written_;
   /// The parameters that have ever been written unseen.
   std::set<Address> elusive_;
 };

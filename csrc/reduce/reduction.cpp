@@ -328,6 +328,7 @@ StepResult Reduction::finish() {
   gradients_.send_complete();
   with_others([&] { gradients_.wait(); });
   gradients_.shape_means();
+  warn("once", state_.written_once());
   const std::vector<int64_t> counted = scores_.fetch();
   StepReport all{.scores = scores_.report(),
                  .state = state_.report(),

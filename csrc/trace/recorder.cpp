@@ -128,6 +128,8 @@ void close(const std::shared_ptr<TraceFile>& file, bool whole, const std::vector
     if (whole) {
       file->add(Record().add("kind", "final").add("digests", finals).json());
       file->end();
+    } else {
+      file->add(Record().add("kind", "broken").json());
     }
   }
 }

@@ -1,6 +1,10 @@
 // compare_traces(): pairs up the runs in two folders, and sums up their verdicts. The functions
 // here throw std::invalid_argument with the reason if no verdict is possible.
 #include <algorithm>
+#include <array>
+#include <functional>
+#include <numeric>
+#include <set>
 
 #include "base/error.h"
 #include "base/hash.h"
@@ -64,7 +68,38 @@ std::string agreement(const Verdict& verdict, const Coverage& all) {
          (all.beyond == 0 ? "" : text(" One goes on for {} more.", counted(all.beyond, "step")));
 }
 
+/// Returns the verdict "equal" if all steps' results are the same, and were only made by other
+/// processes, as when a pool hands out tasks to whichever worker is free.
+std::optional<Verdict> same_tasks(const TracedFolder& a, const TracedFolder& b) {
+  std::array<std::multiset<uint64_t>, 2> sums;
+  std::array<int64_t, 2> counts{};
+  for (size_t side = 0; side < 2; ++side) {
+    for (const TracedRun& run : (side == 0 ? a : b).runs) {
+      const std::vector<TracedStep>& steps = run.at(0);
+      if (run.size() > 1 || !steps.back().has_final) {
+        return std::nullopt;
+      }
+      sums[side].insert(std::transform_reduce(steps.begin(), steps.end(), uint64_t{0}, std::plus<>(),
+                                              std::mem_fn(&TracedStep::results)));
+      counts[side] += std::ssize(steps) - 1;
+    }
+  }
+  const auto total = [&](size_t side) { return std::reduce(sums[side].begin(), sums[side].end()); };
+  if (sums[0] == sums[1] || total(0) != total(1) || counts[0] != counts[1]) {
+    return std::nullopt;
+  }
+  return Verdict{.outcome = Outcome::Equal,
+                 .summary = text("The runs agree in {}, though their processes shared those out differently. Compared: gradients, weights and buffers after each step and at the end, in any sequence.",
+                                 counted(counts[0], "step")),
+                 .steps_compared = counts[0],
+                 .processes = std::ssize(a.runs)};
+}
+
 Verdict compare_folders(TracedFolder a, const TracedFolder& b, bool rerun) {
+  const bool all_seen = a.broken.empty() && b.broken.empty() && a.others.size() == b.others.size();
+  if (const auto verdict = rerun && all_seen && a.others.empty() ? same_tasks(a, b) : std::nullopt) {
+    return *verdict;
+  }
   const size_t runs = a.runs.size();
   const size_t other_runs = b.runs.size();
   require(rerun || runs == other_runs,
@@ -110,6 +145,12 @@ Verdict compare_folders(TracedFolder a, const TracedFolder& b, bool rerun) {
                          counted(static_cast<int64_t>(runs), "trainer"), other_runs);
     total.advice = {"Look for a process that fails at times, or whose start depends on time."};
   } else if (total.outcome == Outcome::Equal) {
+    // Between saved traces, such a process is one that was killed and then started again.
+    require(!rerun || all_seen, "{}",
+            a.broken.empty() && b.broken.empty()
+                ? "the runs have unequally many processes that took batches but made no step"
+                : (a.broken.empty() ? b : a).broken.string() +
+                      " has no end: its process failed or was killed within its first step");
     total.summary = agreement(total, all);
   }
   return total;

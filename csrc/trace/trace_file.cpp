@@ -47,7 +47,9 @@ TraceFile::~TraceFile() {
 void TraceFile::add(const std::string& line) {
   checksum_.update(line.data(), line.size());
   buffer_.append(line).push_back('\n');
-  if (buffer_.size() > (1 << 20)) {
+  // The first line after the header is written at once, to show that a process which dies in its
+  // first step had begun to train.
+  if (++lines_ == 2 || buffer_.size() > (1 << 20)) {
     flush();
   }
 }

@@ -57,6 +57,7 @@ class TraceFile : NotCopyable {
   TraceFileOptions options_;
   int descriptor_ = -1;
   int64_t step_ = 0;
+  int64_t lines_ = 0;
   std::string buffer_;
   Hasher checksum_;
 };

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <fstream>
+#include <ranges>
+#include <sstream>
 #include <utility>
 
 #include "base/error.h"
@@ -57,14 +59,24 @@ void summarize(const Record& line, TracedStep& step) {
     step.last_batch =
         text("epoch {}, position {}", line.integer("epoch"), line.integer("position"));
   }
+  // These are sums, so that they do not depend on which process has made which step.
+  if (kind == "gradients" || kind == "weights" || kind == "buffers") {
+    step.results += hash_text(line.json());
+  } else if (kind == "final") {
+    std::istringstream digests(line.get("digests"));
+    for (std::string digest; digests >> digest;) {
+      step.results += hash_text(digest);
+    }
+  }
   step.has_final = step.has_final || kind == "final";
   step.events += kind == "batch" || kind == "value" ? 1 : 0;
   step.contents = kind == "op" ? step.contents : absorb(step.contents, hash_text(line.json()));
 }
 
 /// Appends the file's steps to `steps`. If it throws, `number` is that of the line at fault.
+/// `began` is set if the process had begun to train, but has neither a step nor an end.
 void read_steps(const std::filesystem::path& path, int64_t& number,
-                std::vector<TracedStep>& steps) {
+                std::vector<TracedStep>& steps, bool& began) {
   std::ifstream in(path, std::ios::binary);
   require(in.is_open(), "it cannot be opened");
   TracedStep step;
@@ -82,6 +94,7 @@ void read_steps(const std::filesystem::path& path, int64_t& number,
       step.settings = std::make_shared<const Record>();
     } else if (!is_seal(*line)) {
       summarize(*line, step);
+      began = began || (kind != "op" && kind != "collective");
     }
     if (!is_seal(*line)) {
       // The line is written anew for the checksum, so that a change of white space does no harm.
@@ -98,9 +111,10 @@ void read_steps(const std::filesystem::path& path, int64_t& number,
     step.offset = in.tellg();
     step.last_batch.clear();
     step.initial.reset();
-    step.contents = 0;
+    step.contents = step.results = 0;
     step.events = 0;
   }
+  began = began && steps.empty();
   require(steps.empty() || !steps.back().epilogue || checksum.value() == Hasher().value(),
           "lines follow its end");
 }
@@ -130,9 +144,16 @@ Files list_files(const std::filesystem::path& folder) {
 /// Whether the process whose steps are `more` goes on with a run whose rank 0 has these `steps`.
 bool resumes(const std::vector<TracedStep>& steps, const std::vector<TracedStep>& more) {
   const auto start = find_start(steps, more.front());
-  // Starting over resumes only a run that broke off. Steps that are found nowhere in the run, but
-  // have positions, come after a stretch that was not traced.
-  return start ? *start > 0 || !steps.back().epilogue : !more.front().last_batch.empty();
+  // After a run that broke off, steps with positions that are found nowhere in it follow an
+  // untraced stretch.
+  if (!steps.back().epilogue) {
+    return start || !more.front().last_batch.empty();
+  }
+  // After a run that has ended, the same positions may be those of another model, so the weights
+  // must match.
+  const uint64_t weights = more.front().initial ? hash_text(more.front().initial->get("digests")) : 0;
+  return std::ranges::any_of(steps | std::views::take(start.value_or(steps.size())),
+                             [&](const TracedStep& step) { return step.weights == weights; });
 }
 
 /// Puts a process's steps at index `start` of its rank's, in place of any from there on.
@@ -182,13 +203,17 @@ std::vector<Record> TracedStep::lines() const {
   return out;
 }
 
-std::vector<TracedStep> read_trace_file(const std::filesystem::path& path) {
+std::vector<TracedStep> read_trace_file(const std::filesystem::path& path, bool* broke_off) {
+  bool began = false;
   std::vector<TracedStep> steps;
   int64_t number = 0;
   try {
-    read_steps(path, number, steps);
+    read_steps(path, number, steps, began);
   } catch (const std::invalid_argument& reason) {
     fail("{} is damaged at line {}: {}", printable(path.string()), number, reason.what());
+  }
+  if (broke_off != nullptr) {
+    *broke_off = began;
   }
   return steps;
 }
@@ -219,7 +244,9 @@ TracedFolder read_traces(const std::filesystem::path& folder, bool join_resumes)
   for (const auto& [rank, files] : list_files(folder)) {
     auto leader = leaders.begin();
     for (const auto& [number, path] : files) {
-      std::vector<TracedStep> more = read_trace_file(path);
+      bool broke_off = false;
+      std::vector<TracedStep> more = read_trace_file(path, &broke_off);
+      all.broken = broke_off ? path : all.broken;
       if (more.empty() || more.front().epilogue) {
         if (!more.empty() && more.front().events > 0) {
           more.front().ranks = 1;

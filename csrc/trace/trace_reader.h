@@ -32,6 +32,8 @@ struct TracedStep {
   uint64_t weights = 0;
   /// A hash of the step's lines, without those of ops, which name files.
   uint64_t contents = 0;
+  /// A sum of hashes of its gradients, weights and buffers, or of the final tensors.
+  uint64_t results = 0;
   /// How many batches and values it has, and how many parameters and buffers.
   int64_t events = 0;
   int64_t parameters = 0;
@@ -48,8 +50,9 @@ struct TracedStep {
 };
 
 /// The steps of one process. Lines after the last checksum were left by a kill, and are dropped.
-/// Any other damage throws std::invalid_argument.
-std::vector<TracedStep> read_trace_file(const std::filesystem::path& path);
+/// Any other damage throws std::invalid_argument. If given, `broke_off` tells whether the process
+/// ended within its first step.
+std::vector<TracedStep> read_trace_file(const std::filesystem::path& path, bool* broke_off = nullptr);
 
 /// The index in `steps` at which a run whose first step is `first` starts, or nothing if it is not
 /// found. The batch's position is tried first, and then the initial weights. The result is
@@ -65,6 +68,8 @@ struct TracedFolder {
   std::vector<TracedRun> runs;
   /// The processes that made no step, but took batches or recorded values and then ended.
   std::vector<TracedRun> others;
+  /// The file of a process that broke off within its first step, if there is one.
+  std::filesystem::path broken;
 };
 
 /// Reads all files in `folder`. With `join_resumes`, a process that resumes a run continues it, and

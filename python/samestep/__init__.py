@@ -26,13 +26,13 @@ The examples are for one process, and assume these imports:
 import torch as _torch  # noqa: F401
 
 from samestep._checkpoint.checkpoint import load_checkpoint, save_checkpoint
+from samestep._front import LightningStrategy, prepare
 from samestep._guard import Finding, deterministic
 from samestep._loader.loader import PreparedLoader
 from samestep._loader.step import Step, Steps
 from samestep._model import unwrap
 from samestep._native import cmake_prefix_path
 from samestep._packing import Packed, Segment
-from samestep._prepare.prepare import prepare
 from samestep._reduce.accumulation import Accumulation
 from samestep._reduce.clip import clip_grad_norm_
 from samestep._reduce.reducer import GradientReducer
@@ -54,6 +54,7 @@ __all__ = [
     "BatchSamplerShard",
     "Finding",
     "GradientReducer",
+    "LightningStrategy",
     "MixtureSampler",
     "Packed",
     "PreparedLoader",

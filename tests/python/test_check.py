@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import samestep
-from support import BUILD, FROZEN, need, run
+from support import BUILD, FROZEN, Noisy, need, run, shuffled
 from test_trace import command, traced  # noqa: F401
 
 TRAINER = """
@@ -122,6 +122,11 @@ def test_steps_after_one_that_raised_are_seen(checked):
         ),
         ("model = train(); model[0].bias.data += chance()", "final", "1 of 7 tensors"),
         (
+            "model = train(); model[1] = torch.nn.Linear(1, 1); model[1].bias.data += chance()",
+            "final",
+            "run ends",
+        ),
+        (
             "def main(): train()[1].running_mean = torch.tensor(chance())\nmain()",
             "final",
             "when the run ends",
@@ -140,6 +145,44 @@ def test_a_run_without_an_end_gets_no_verdict(checked, program, line):
     verdict, outcome = checked(program, line)
     assert (outcome, verdict["steps_compared"]) == ((2, None), 3)
     assert "has no end" in verdict["summary"]
+
+
+def test_a_trainer_that_fails_in_its_first_step_gets_no_verdict(checked):
+    program = """
+        fail = lambda: [1 / 0 for _ in torch.utils.data.DataLoader([1])]
+        child = multiprocessing.get_context("fork").Process(target=fail)
+        train(), child.start(), child.join()
+    """
+    verdict, outcome = checked(program)
+    assert outcome == (2, None) and "within its first step" in verdict["summary"]
+
+
+def test_tasks_may_be_dealt_differently(checked):
+    program = """
+        second = os.path.exists(os.environ["RUNS"])
+        open(os.environ["RUNS"], "w")
+        def work(tasks):
+            for task in tasks:
+                torch.manual_seed(task)
+                train()
+        for tasks in ([1], [2, 3]) if second else ([3, 1], [2]):
+            worker = multiprocessing.get_context("fork").Process(target=work, args=[tasks])
+            worker.start()
+            worker.join()
+    """
+    verdict, outcome = checked(program)
+    assert (outcome, verdict["steps_compared"]) == ((0, None), 9) and "differently" in verdict[
+        "summary"
+    ]
+
+
+def test_another_model_at_a_known_position_is_no_resume(command, tmp_path):  # noqa: F811
+    traced(tmp_path, 3)
+    next(iter((loader := shuffled(Noisy(40))).steps(8)))
+    with samestep.trace(tmp_path):
+        next(iter(loader.steps(8))), torch.optim.SGD([torch.ones(1)]).step()
+    same = command("diff", tmp_path, tmp_path)
+    assert (same["processes"], same["steps_compared"]) == (2, 4)
 
 
 def test_a_stage_that_only_evaluates_is_compared(checked):

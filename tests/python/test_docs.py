@@ -18,8 +18,8 @@ BLOCKS = {
 @pytest.mark.parametrize("name", [name for name in PAGES if BLOCKS[name]])
 def test_the_code_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for package in ("datasets", "webdataset"):
-        if f"import {package}" in "".join(BLOCKS[name]):
+    for package in ("accelerate", "datasets", "transformers", "webdataset"):
+        if re.search(rf"import .*\b{package}\b", "".join(BLOCKS[name])):
             need(package)
     names = {
         "dataset": torch.utils.data.TensorDataset(torch.randn(1000, 6), torch.arange(1000) % 3),

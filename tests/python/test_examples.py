@@ -119,17 +119,28 @@ def test_equal_weights_on_any_ranks_and_across_a_kill(name, tmp_path):
     assert "epoch 3" in resumed and set(re.findall(r"digest (\w{16})", resumed)) == {whole}
 
 
-def test_beside_accelerate(tmp_path):
-    need("accelerate")
+@pytest.mark.parametrize(
+    ("name", "package", "halfway", "end"),
+    [
+        ("accelerate", "accelerate", 1, 2),
+        ("lightning", "lightning", 9, 17),
+        ("trainer", "transformers", 10, 12),
+    ],
+)
+def test_each_frameworks_example_resumes_on_other_ranks(name, package, halfway, end, tmp_path):
+    need(package)
+    script = EXAMPLES / f"with_{name}.py"
+    output = run(*torchrun(2), script, tmp_path / "resumed", halfway).stdout
+    assert name != "accelerate" or "101 samples, 101 distinct" in output
+    whole = digest(sys.executable, script, tmp_path / "whole", end)
     assert (
-        "101 samples, 101 distinct"
-        in run(*torchrun(2), EXAMPLES / "with_accelerate.py", tmp_path).stdout
+        digest(sys.executable, script, tmp_path / "resumed", end) == whole and whole not in output
     )
 
 
-def test_lightning_resumes_in_mid_epoch(tmp_path):
+def test_a_prepared_loader_resumes_under_lightnings_own_strategy(tmp_path):
     need("lightning")
-    script = [*torchrun(2), EXAMPLES / "with_lightning.py"]
+    script = [*torchrun(2), ROOT / "tests/python/programs/lightning_recipe.py"]
     run(*script, tmp_path / "resumed", 13)
     assert digest(*script, tmp_path / "resumed", 27) == digest(*script, tmp_path / "whole", 27)
 

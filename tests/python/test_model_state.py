@@ -3,6 +3,7 @@
 import os
 import random
 import warnings
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -97,7 +98,32 @@ class Cached(nn.Linear):
         return super().forward(x) * self.table[wanted - 1]
 
 
-WRITERS = [Renormed, ActNorm, partial(ActNorm, True), Centred, Growing, Cached]
+class Parent(nn.Module):
+    """Initializes its child, and remembers that in a plain tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.child, self.done = nn.Linear(4, 2), torch.tensor(False)
+
+    def forward(self, x):
+        if not self.done:
+            self.child.weight.data.copy_(x[:2])
+            self.done = torch.tensor(True)
+        return self.child(x)
+
+
+class Shifting(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 1)
+        self.register_buffer("now", torch.ones(4))
+        self.register_buffer("before", torch.zeros(4))
+
+    def forward(self, x):
+        self.before, self.now = self.now, self.now + x[0]
+        return super().forward(x * self.now - self.before)
+
+
+WRITERS = [Parent, Shifting, Renormed, ActNorm, partial(ActNorm, True), Centred, Growing, Cached]
 
 
 def train(make, group=None, steps=4, path=None, loader=None):
@@ -171,6 +197,40 @@ def test_an_initialization_in_a_later_step_is_undone_too():
             step, lambda x: (starts.append(model.scale.sum().item()), model(x).sum())[1]
         )
     assert starts == [4] * 9 and torch.equal(model.scale, 1 / step.batches[0].std(0))
+
+
+@row("an initialization whose flag lies outside the model")
+def test_a_flag_out_of_reach():
+    model, done = nn.Linear(4, 4), []
+
+    def loss(x):
+        if not done:
+            done.append(nn.init.eye_(model.weight))
+        return model(x).sum()
+
+    with loud("by none of the others"):
+        samestep.GradientReducer(model).backward(one_step(torch.rand(6, 4), 2), loss)
+
+
+def test_an_autocast_around_the_step_forgets_a_written_parameter():
+    def gradient(outside):
+        torch.manual_seed(0)
+        table = nn.Embedding(6, 4, max_norm=1.0)
+        loss = torch.autocast("cpu")(
+            lambda i: nn.functional.linear(table(i), table.weight).float().sum()
+        )
+        with torch.autocast("cpu") if outside else nullcontext():
+            samestep.GradientReducer(table).backward(one_step(range(6), 2), loss)
+        return table.weight.grad
+
+    assert_equal(gradient(True), gradient(False))
+
+
+def test_a_saved_parameter_is_never_taken_for_a_new_buffer(tmp_path):
+    (model := train(Centred)).gate = nn.Parameter(torch.ones(1))
+    samestep.save_checkpoint(tmp_path / "run", model=model)
+    with pytest.raises(ValueError, match="gate"):
+        samestep.load_checkpoint(tmp_path / "run", model=Centred())
 
 
 def test_a_counter_beside_unchanged_tensors_is_left_alone():
@@ -310,6 +370,9 @@ def check_a_save_after_a_failure_on_one_rank():
     samestep.save_checkpoint(path, loader=loader)
     samestep.load_checkpoint(path, loader=loader)
     assert set(gathered(loader.position)) == {12}
+    (step := next(iter(loader.steps(12)))).batches[: rank() == 1] = []
+    with pytest.raises((ValueError, RuntimeError), match="give it the weight 0"):
+        reducer.backward(step, partial(loss_of, model))
 
 
 @row("several models, each with a reducer")

@@ -11,7 +11,7 @@ import torch
 
 import samestep
 from samestep import _native
-from samestep._prepare.prepare import _Keywords
+from samestep._front import _Keywords
 from support import ROOT, need, run
 
 #: Ops that only tests call, and the one behind the public `indices`.

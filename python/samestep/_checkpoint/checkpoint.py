@@ -109,6 +109,12 @@ def save_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> None:
             if entry not in texts:
                 value = _bare(item).state_dict() if _is_stateful(item) else item
                 texts[entry] = json.dumps(encoder.encode(value, entry), separators=(",", ":"))
+            # A load adds the buffers that a forward pass has made, but must not take parameters for
+            # such.
+            if isinstance(item, nn.Module) and ops._buffers_have_varied():
+                texts[f"buffers/{name}"] = json.dumps(
+                    [key for key, _ in _bare(item).named_buffers()]
+                )
     _raise_if(*checkpoint.write(group.name, file, texts, encoder.tensors))
 
 
@@ -138,6 +144,13 @@ def _decoded(
             f"load_checkpoint: Python cannot read the checkpoint's {name!r}: {error!r}. An "
             "optimizer saved in C++ loads in C++ only; otherwise load another copy."
         ) from None
+
+
+def _varying(checkpoint: CheckpointHandle, texts: dict[str, str], name: str) -> set[str] | None:
+    """Returns None if a module's buffers must fit, and else the names of those that it may lack."""
+    if not checkpoint.takes_buffer_shapes():
+        return None
+    return set(map(str, json.loads(texts.get(f"buffers/{name}", "[]"))))
 
 
 def load_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> dict[str, Any]:
@@ -201,7 +214,7 @@ def load_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> dict[str
                 state = _decoded(
                     checkpoint.object_entry(name), texts, tensors, depth_to_leave(bare)
                 )
-                loads.append(plan_load(name, bare, state, undo, checkpoint.takes_buffer_shapes()))
+                loads.append(plan_load(name, bare, state, undo, _varying(checkpoint, texts, name)))
         group.agree(who, {}, "")
         undo.pop_all()
     for load in filter(None, loads):

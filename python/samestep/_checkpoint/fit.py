@@ -36,7 +36,9 @@ def _takes_bytes(own: Any) -> bool:
     return type(own) is nn.Parameter and not own.is_meta and own.layout == torch.strided
 
 
-def _reshape_buffers(module: nn.Module, saved: dict[str, Any], undo: ExitStack) -> None:
+def _reshape_buffers(
+    module: nn.Module, saved: dict[str, Any], new: set[str], undo: ExitStack
+) -> None:
     """Gives the module the saved buffers that it lacks, or has in another shape, still unfilled."""
     tensors = (*module.parameters(), *module.buffers())
     known = module.state_dict(keep_vars=True)
@@ -46,7 +48,7 @@ def _reshape_buffers(module: nn.Module, saved: dict[str, Any], undo: ExitStack) 
         if (owner := owners.get(prefix)) is None or not isinstance(value, Stored):
             continue
         own = known.get(key)
-        is_buffer = name in owner._buffers or not hasattr(owner, name)
+        is_buffer = name in owner._buffers or (key in new and not hasattr(owner, name))
         if is_buffer and (own is None or own.shape != value.form.shape):
             undo.callback(
                 _restore_buffer, owner, name, owner._buffers.get(name), name in owner._buffers
@@ -179,21 +181,22 @@ def depth_to_leave(item: Any) -> int | None:
 
 
 def plan_load(
-    name: str, item: Any, state: Any, undo: ExitStack, reshape: bool
+    name: str, item: Any, state: Any, undo: ExitStack, varying: set[str] | None
 ) -> Callable[[], Any] | None:
     """Does the part of a load that can fail, and returns a function for the rest, or None.
 
     Whatever it changes, it registers the reverse with `undo`. The caller calls the function only
     once all objects are known to fit. Raises ValueError if `state` does not fit `item`.
-    With `reshape`, a module's buffers take the saved shapes.
+    Unless `varying` is None, a module's buffers take the saved shapes, and it gets those that are
+    named there.
     """
     if isinstance(item, PreparedLoader):
         global_batch = state.get("global_batch", 0) if isinstance(state, dict) else 0
         return item._plan_load(state, global_batch)
     try:
         if isinstance(item, nn.Module):
-            if reshape and isinstance(state, dict):
-                _reshape_buffers(item, state, undo)
+            if varying is not None and isinstance(state, dict):
+                _reshape_buffers(item, state, varying, undo)
             return _plan_module(name, item, state, undo)
         if isinstance(item, Optimizer):
             _check_optimizer(item, state)

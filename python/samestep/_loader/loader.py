@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from samestep._checks import integer, optional
 from samestep._group import Group
 from samestep._loader.dispatch import dispatched
 from samestep._loader.feed import Feed, Leg
+from samestep._loader.for_accelerate import active_in_accelerate, remainder
 from samestep._loader.metrics import gather_for_metrics
 from samestep._loader.options import Options
 from samestep._loader.progress import Progress, Receipt
@@ -43,6 +44,9 @@ class PreparedLoader(DataLoader[Any]):
 
     Attributes:
         device: The device that batches are moved to.
+        end_of_dataloader: Whether the batch or step that was handed out last ends its epoch.
+        use_stateful_dataloader: True, so that an Accelerator that was given this loader saves its
+            state.
 
     Example:
         >>> loader = samestep.prepare(DataLoader(range(10), batch_size=4, shuffle=True), seed=0)
@@ -57,6 +61,7 @@ class PreparedLoader(DataLoader[Any]):
 
     #: Tells accelerate not to shard it again.
     _is_accelerate_prepared = True
+    use_stateful_dataloader = True
 
     def __init__(
         self,
@@ -75,7 +80,9 @@ class PreparedLoader(DataLoader[Any]):
         own = vars(PreparedLoader)
         vars(self).update({key: item for key, item in vars(loader).items() if key not in own})
         self._iterator = None
-        self.device = options.device
+        self.device, self.end_of_dataloader = options.device, False
+        #: The positions of the epoch's last step, once that has been handed out.
+        self._tail = 0
         self._feed, self._rules, self._options, self._group = feed, rules, options, group
         self._progress, self._habits = progress, habits
         #: A function and its arguments, which make another loader like this one, at its start.
@@ -111,6 +118,29 @@ class PreparedLoader(DataLoader[Any]):
         BatchSampler.
         """
         return self._progress.handle.next()[1]
+
+    @property
+    def total_batch_size(self) -> int | None:
+        """The samples of all ranks' batches together; None if a batch sampler decides on their size."""
+        if self._rules.batched:
+            return None
+        return self._layout.step_size * (self._rules.batch_size if self._rules.lanes else 1)
+
+    @property
+    def remainder(self) -> int:
+        """How many of all ranks' samples in the epoch's last batches are no padding, as in accelerate.
+
+        It is 0 if those batches are full, and -1 under `drop_last` or while it is not known.
+        """
+        if self.end_of_dataloader:
+            samples = sum(batch.samples for batch in self._last[3])
+            return remainder(self._rules, self._layout, self._tail, samples) if self._tail else -1
+        if self._feed.order == "stream" or self._rules.batched or self._rules.lanes:
+            return -1
+        try:
+            return remainder(self._rules, self._layout, self._size() - self.position, 0)
+        except TypeError:
+            return -1
 
     def set_epoch(self, epoch: int) -> None:
         """Moves the cursor to the start of an epoch. Call it alike on every rank.
@@ -218,7 +248,9 @@ class PreparedLoader(DataLoader[Any]):
         leg_id, count = fields[0], 0
         borrows = self._feed.borrows_generators or self._options.seed_steps
         threads.begin_pass()
+        self.end_of_dataloader, outside = False, ExitStack()
         try:
+            outside.enter_context(active_in_accelerate(self))
             warn(self._habits.begin_pass(*fields[2:], layout.step_size))
             while fields is not None:
                 leg_id, seed, epoch, end = fields
@@ -244,7 +276,9 @@ class PreparedLoader(DataLoader[Any]):
                         # counts this step as done.
                         progress.advance(leg_id, end, ended)
                         self._place_before, self._place = self._place, (epoch, end, place)
+                        self.end_of_dataloader = ended
                         if ended:
+                            self._tail = 0 if steps else end - position
                             self._follow()
                         yield from items
                         # The loop's body may have moved the cursor, which ends this leg.
@@ -253,6 +287,7 @@ class PreparedLoader(DataLoader[Any]):
                 fields = progress.handle.follow(leg_id, epoch, steps, end, ended)
         finally:
             threads.iterating = None
+            outside.close()
             # A pass that is still open at exit ends when torch can no longer call an op.
             if not sys.is_finalizing():
                 progress.handle.end_pass(leg_id, fields is not None and count == 1)

@@ -19,6 +19,10 @@ from samestep._warning import Warner
 #: Stands for a name that a table does not have.
 _ABSENT: Any = object()
 _SCALARS = (bool, int, float, str, type(None))
+#: A name's kind, the name, and what a micro-batch had bound to it.
+_Undone = tuple[str, str, Any]
+#: Tells whether any of some tensors has other values than when the step began.
+_Changed = Callable[[list[torch.Tensor]], bool]
 
 
 def _same(now: Iterable[Any], before: Collection[Any]) -> bool:
@@ -62,34 +66,50 @@ class _Names:
         self.parameters = dict(module._parameters.items())
         self.attributes = dict(vars(module))
 
-    def undo(self, changed: Callable[[list[torch.Tensor]], bool]) -> list[tuple[str, str, Any]]:
-        """Binds the names as they were, and returns each one's table, name and later value."""
-        undone = []
+    def undo_buffers(self) -> list[_Undone]:
+        """Binds the buffers' names as they were, and returns those that got another form."""
+        undone, copies = [], []
         for name, value in _changes(self.buffers, self.module._buffers).items():
             original: Any = self.buffers.get(name, _ABSENT)
             if _fits(value, original):
-                with torch.no_grad():
-                    original.copy_(value)
+                # The new tensor may be another buffer, which is about to be overwritten too.
+                copies.append((original, value.detach().clone()))
             else:
                 kind = "cache" if name in self.module._non_persistent_buffers_set else "buffer"
                 undone.append((kind, name, value))
             _bind(self.module._buffers, name, original)
-        # A plain attribute may describe the module's tensors, as the length of a cache does, or a
-        # flag that says "initialized". It must then go back with them. In any other module it is
-        # left alone, because it may describe something that does not go back.
+        with torch.no_grad():
+            for original, value in copies:
+                original.copy_(value)
+        return undone
+
+    def undo_attributes(self, changed: _Changed, rebound: set[int]) -> list[_Undone]:
+        """Does the same for plain attributes. `rebound` has the ids of modules with such buffers.
+
+        An attribute may describe tensors, as the length of a cache does, or a flag that says
+        "initialized". It must then go back with them. Any other is left alone, because it may
+        describe something that does not go back. Which it is can only be told by what else has
+        changed.
+        """
+        module = self.module
         attributes = {
             name: value
-            for name, value in _changes(self.attributes, vars(self.module)).items()
+            for name, value in _changes(self.attributes, vars(module)).items()
             if name != "training"
             and (value is _ABSENT or type(value) in _SCALARS or isinstance(value, torch.Tensor))
         }
-        tensors = [t for t in (*self.buffers.values(), *self.parameters.values()) if t is not None]
-        flagged = any(type(value) in _SCALARS for value in attributes.values())
-        if undone or (flagged and changed(tensors)):
-            for name, value in attributes.items():
-                undone.append(("attribute", name, value))
-                _bind(vars(self.module), name, self.attributes.get(name, _ABSENT))
-        return undone
+        if not attributes:
+            return []
+        # A tensor with a graph, such as weight norm's, is made anew by each forward pass.
+        lasting = [v for v in attributes.values() if getattr(v, "grad_fn", None) is None]
+        # Batch norm changes in every pass, so a buffer further down counts only beside a flag.
+        flag = any(type(value) is bool for value in lasting)
+        described = (rebound and any(id(inner) in rebound for inner in module.modules())) or (
+            lasting and changed([*module.parameters(), *module.buffers(recurse=flag)])
+        )
+        for name in attributes if described else ():
+            _bind(vars(module), name, self.attributes.get(name, _ABSENT))
+        return [("attribute", name, value) for name, value in attributes.items() if described]
 
     def replaced_parameter(self) -> str | None:
         if _same(self.module._parameters.values(), self.parameters.values()):
@@ -110,19 +130,16 @@ class Bindings:
         """All that the names are bound to. One look at it rules out a change in the usual case."""
         return chain.from_iterable([table.values() for table in self._tables])
 
-    def undo(
-        self, changed: Callable[[list[torch.Tensor]], bool]
-    ) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
-        """Ends a micro-batch, and returns its tensors and notes for redo().
-
-        `changed` tells whether any of some tensors has other values than when the step began.
-        """
+    def undo(self, changed: _Changed) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+        """Ends a micro-batch, and returns its tensors and notes for redo()."""
         tensors: dict[str, torch.Tensor] = {}
         notes: dict[str, str] = {}
         if _same(self._bound(), self._objects):
             return tensors, notes
+        buffers = {key: names.undo_buffers() for key, names in self._names.items()}
+        rebound = {id(self._names[key].module) for key, undone in buffers.items() if undone}
         for key, names in self._names.items():
-            for kind, name, value in names.undo(changed):
+            for kind, name, value in buffers[key] + names.undo_attributes(changed, rebound):
                 where = json.dumps([key, kind, name])
                 notes[where] = json.dumps([value] if type(value) in _SCALARS else [])
                 if isinstance(value, torch.Tensor):

@@ -45,11 +45,6 @@ class Run:
         self._ended, self._cleanup = False, ExitStack()
         self._bindings = Bindings({}, model.warn)
         with self.guarded():
-            if len(step.batches) != len(step._parts):
-                raise ValueError(
-                    f"backward: the step has {len(step._parts)} micro-batches on this rank, and "
-                    f"step.batches {len(step.batches)}. To leave one out, give it the weight 0."
-                )
             if step._receipt is not None:
                 step._receipt.note_generators(step.epoch, step.position)
             models, modules = model.with_the_others()
@@ -69,6 +64,11 @@ class Run:
                 (part.slot, part.position, part.samples, part.has_gaps) for part in step._parts
             ]
             self._handle.begin(model.group.name, *numbers, parts, models, draw, joint)
+            if len(step.batches) != len(step._parts):
+                raise ValueError(
+                    f"backward: the step has {len(step._parts)} micro-batches on this rank, and "
+                    f"step.batches {len(step.batches)}. To leave one out, give it the weight 0."
+                )
             self._bindings = Bindings(modules, model.warn)
             self._cleanup.enter_context(numpy_and_random_kept())
 

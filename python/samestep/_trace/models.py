@@ -50,16 +50,22 @@ class _Holder:
     def __init__(self, owner: object, path: str, parameters: Any, buffers: Any) -> None:
         self.path, self.parameters, self.buffers = path, parameters, buffers
         self._last: list[int] | None = None
+        #: The submodules, and the ids of those that have holders of their own.
+        self._inner = getattr(owner, "_modules", {})
+        self._followed = set(map(id, self._inner.values()))
         self.owner = weakref.ref(owner, self._retire)
 
     def _retire(self, owner: object) -> None:
         self._last = self.digests()
-        self.parameters, self.buffers = {}, {}
+        self.parameters, self.buffers, self._inner = {}, {}, {}
 
     def digests(self) -> list[int]:
         if self._last is not None:
             return self._last
-        return ops._digest_each([t for _, t in _filled(self.parameters) + _filled(self.buffers)])
+        added = [m for m in self._inner.values() if m is not None and id(m) not in self._followed]
+        tables = [self.parameters, self.buffers]
+        tables += [t for new in added for m in new.modules() for t in (m._parameters, m._buffers)]
+        return ops._digest_each([tensor for table in tables for _, tensor in _filled(table)])
 
 
 class Models:

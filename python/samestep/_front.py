@@ -1,4 +1,4 @@
-"""prepare(): checks its options, and hands each object to what prepares its kind."""
+"""prepare() and LightningStrategy(), which hand each object to what prepares its kind."""
 
 from collections.abc import Callable, Mapping
 from datetime import timedelta
@@ -10,13 +10,16 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 from typing_extensions import Unpack
 
-from samestep._checks import choice, flag, integer, optional, seed_of
-from samestep._group import Group, choose_device, join, timeout_of
+from samestep._checks import integer
+from samestep._frameworks.trainer import adapt_trainer
+from samestep._group import Group, join, timeout_of
 from samestep._loader.loader import PreparedLoader
 from samestep._loader.options import Options
 from samestep._model import prepare_model
 from samestep._prepare.build import build_loader
+from samestep._prepare.loaders import LoaderMaker, checked_options
 from samestep._prepare.refusals import check_passed_through
+from samestep._warning import warn
 
 _WHO = "prepare"
 _Loader = DataLoader[Any]
@@ -45,6 +48,7 @@ class _Keywords(TypedDict, total=False):
     process_index: int | None
     lanes: int | None
     check: bool
+    global_batch_size: int | None
 
 
 def _simulated_group(size: Any, rank: Any, conflicts: dict[str, Any]) -> Group:
@@ -65,6 +69,31 @@ def _simulated_group(size: Any, rank: Any, conflicts: dict[str, Any]) -> Group:
             )
     size = integer(_WHO, "num_processes", size, 1, 2**20)
     return Group(integer(_WHO, "process_index", 0 if rank is None else rank, 0, size - 1), size)
+
+
+def _is_trainer(item: Any) -> bool:
+    """Tells a transformers Trainer without importing transformers."""
+    return any(
+        (k.__module__, k.__name__) == ("transformers.trainer", "Trainer")
+        for k in type(item).__mro__
+    )
+
+
+def _prepare_trainer(
+    objects: tuple[Any, ...], size: int, options: Options, theirs: dict[str, Any]
+) -> Any:
+    """`theirs` has the options that a Trainer decides on itself, which must be None."""
+    if len(objects) != 1 or not _is_trainer(objects[0]):
+        raise TypeError(
+            f"prepare: global_batch_size is for one transformers Trainer; got "
+            f"{[type(item).__name__ for item in objects]}. For a loader, call its steps(); for Lightning, "
+            "use LightningStrategy."
+        )
+    for name in (name for name, value in theirs.items() if value is not None):
+        raise ValueError(f"prepare: a Trainer decides on {name} itself. Set it in its arguments.")
+    return adapt_trainer(
+        objects[0], integer(_WHO, "global_batch_size", size, 1), LoaderMaker(options)
+    )
 
 
 # Python's types cannot map each argument to its result, so the usual calls are listed. Any other
@@ -118,6 +147,7 @@ def prepare(
     process_index: int | None = None,
     lanes: int | None = None,
     check: bool = True,
+    global_batch_size: int | None = None,
 ) -> Any:
     """Makes loaders and models ready for this rank. Collective.
 
@@ -170,6 +200,11 @@ def prepare(
         check: Whether to look for data that is not reproducible, and to give a
             `ReproducibilityWarning` for it. The first four samples are fetched twice, ranks compare
             one sample, and a stream keeps a running digest of its rows.
+        global_batch_size: For a transformers Trainer, which must then be the only object: the
+        samples in
+            an optimizer step, over all ranks. It replaces gradient accumulation, and the Trainer is
+            changed in place to give the same weights on any number of ranks. The options about
+            loading apply to its training data.
 
     Returns:
         The prepared objects as a tuple, in the sequence given. A single object comes back alone.
@@ -189,34 +224,43 @@ def prepare(
         >>> sorted(torch.cat(list(loader)).tolist())
         [0, 1, 2, 3, 4, 5, 6, 7]
     """
-    choice(_WHO, "order", order, ("torch", "stateless"))
-    choice(_WHO, "rng", rng, ("sample", "batch", None))
-    options = Options(
-        seed=None if seed is None else seed_of(_WHO, "seed", seed),
+    options = checked_options(
+        _WHO,
+        seed=seed,
         order=order,
-        use_seedable_sampler=flag(_WHO, "use_seedable_sampler", use_seedable_sampler),
-        split_batches=flag(_WHO, "split_batches", split_batches),
-        even_batches=flag(_WHO, "even_batches", even_batches),
-        dispatch_batches=flag(_WHO, "dispatch_batches", dispatch_batches),
-        slice_fn=slice_fn_for_dispatch,
+        use_seedable_sampler=use_seedable_sampler,
+        split_batches=split_batches,
+        even_batches=even_batches,
+        dispatch_batches=dispatch_batches,
+        slice_fn_for_dispatch=slice_fn_for_dispatch,
         rng=rng,
-        seed_steps=flag(_WHO, "seed_steps", seed_steps),
-        device=choose_device(device),
-        lanes=optional(_WHO, "lanes", lanes, 2**20),
-        check=flag(_WHO, "check", check),
+        seed_steps=seed_steps,
+        device=device,
+        lanes=lanes,
+        check=check,
     )
-    if options.slice_fn is not None and not (dispatch_batches and callable(options.slice_fn)):
-        raise ValueError(
-            "prepare: slice_fn_for_dispatch must be a function, with dispatch_batches=True; got "
-            f"{slice_fn_for_dispatch!r} and {dispatch_batches}. Pass both or neither."
-        )
+    if global_batch_size is not None:
+        theirs = {
+            "device": device,
+            "ddp_kwargs": ddp_kwargs,
+            "group": group,
+            "timeout": timeout,
+            "num_processes": num_processes,
+            "process_index": process_index,
+        }
+        return _prepare_trainer(objects, global_batch_size, options, theirs)
     if ddp_kwargs is not None and not isinstance(ddp_kwargs, Mapping):
         raise TypeError(f"prepare: ddp_kwargs must be a dict; got {ddp_kwargs!r}. Pass one.")
     models = [item for item in objects if isinstance(item, Module)]
     if any(isinstance(model, DistributedDataParallel) for model in models):
         raise ValueError("prepare: the model is in DDP already. Prepare the plain model, once.")
     for item in objects:
-        if not isinstance(item, (DataLoader, Module)):
+        if _is_trainer(item):
+            warn(
+                "samestep: a Trainer without global_batch_size passes through prepare() as it is, so its "
+                "weights depend on the number of ranks. Pass global_batch_size."
+            )
+        elif not isinstance(item, (DataLoader, Module)):
             check_passed_through(item)
     waits = timeout_of(timeout)
     if num_processes is None and process_index is None:
@@ -229,3 +273,62 @@ def prepare(
     device, for_ddp = options.device, ddp_kwargs or {}
     out = [prepare_model(x, joined, device, for_ddp) if isinstance(x, Module) else x for x in out]
     return out[0] if len(out) == 1 else tuple(out)
+
+
+def LightningStrategy(
+    global_batch_size: int,
+    *,
+    seed: int | None = None,
+    order: Literal["torch", "stateless"] = "torch",
+    rng: Literal["sample", "batch"] | None = "sample",
+    lanes: int | None = None,
+    dispatch_batches: bool = False,
+    check: bool = True,
+    **options: Any,
+) -> Any:
+    """Makes a strategy with which Lightning gives the same weights on any number of ranks.
+
+    It shards the plain DataLoaders that the Trainer gets, trains with a `GradientReducer` in place
+    of DDP, and keeps the loader's state in Lightning's checkpoints. Lightning's counts of training
+    batches, such as `val_check_interval`, then count optimizer steps. This call imports Lightning.
+
+    Args:
+        global_batch_size: The samples in an optimizer step, over all ranks; a multiple of the
+            loader's `batch_size`. It replaces `accumulate_grad_batches`.
+        seed: Seeds the order and every key. The default is a checkpoint's, else rank 0's
+            `torch.initial_seed()` as the run starts.
+        order: As for `prepare`.
+        rng: As for `prepare`.
+        lanes: As for `prepare`.
+        dispatch_batches: As for `prepare`.
+        check: As for `prepare`.
+        **options: For Lightning's DDPStrategy, such as `timeout` or `process_group_backend`.
+
+    Returns:
+        The strategy, for `lightning.Trainer(strategy=...)`.
+
+    Raises:
+        ValueError: If an option is out of range. `fit` raises it too, before the first step, for
+            what cannot keep the promise, such as manual optimization.
+        TypeError: If an option has the wrong type.
+        ImportError: If Lightning is not installed.
+
+    Example:
+        >>> import lightning  # doctest: +SKIP
+        >>> trainer = lightning.Trainer(strategy=samestep.LightningStrategy(256))  # doctest: +SKIP
+    """
+    who = "LightningStrategy"
+    size = integer(who, "global_batch_size", global_batch_size, 1)
+    loading = checked_options(
+        who,
+        seed=seed,
+        order=order,
+        rng=rng,
+        lanes=lanes,
+        dispatch_batches=dispatch_batches,
+        check=check,
+        device="cpu",
+    )
+    from samestep._frameworks.lightning_strategy import Strategy
+
+    return Strategy(size, LoaderMaker(loading), **options)

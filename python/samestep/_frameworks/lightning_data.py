@@ -1,0 +1,109 @@
+"""What Lightning's loops take for loaders. Each of a training loader's "batches" is one whole step."""
+
+import json
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import Any
+
+from samestep._frameworks.evaluation import Rounds
+from samestep._loader.loader import PreparedLoader
+from samestep._native import ops
+from samestep._warning import warn
+
+
+class Ticket:
+    """Stands for a batch until the strategy asks for it. Lightning's hooks would not look inside."""
+
+    def __init__(self, redeem: Callable[[], Any]) -> None:
+        self.redeem = cache(redeem)
+
+
+class StepLoader:
+    """Gives a Ticket for each step. `loader` is the prepared loader, for callbacks.
+
+    Lightning takes a batch ahead from a loader without a length, and does so before it sets the
+    epoch. With tickets the cursor still counts only the steps that have begun.
+    """
+
+    def __init__(
+        self, loader: PreparedLoader, global_batch_size: int, limit: Callable[[], float]
+    ) -> None:
+        self.loader, self.dataset = loader, loader.dataset
+        self._steps, self._global_batch, self._limit = (
+            loader.steps(global_batch_size),
+            global_batch_size,
+            limit,
+        )
+        self._step_size = loader._steps_layout.step_size if loader._steps_layout else 1
+        #: Lightning's number for an epoch, less the loader's.
+        self._ahead = 0
+        self._just_loaded = False
+
+    @property
+    def sampler(self) -> "StepLoader":
+        """Lightning calls set_epoch() on this."""
+        return self
+
+    def set_epoch(self, epoch: int) -> None:
+        loader = self.loader
+        # A run that max_steps has stopped counts its last epoch as done. Lightning resumes it under
+        # the next number, but with the steps that it had left.
+        unfinished = 0 < loader.position // self._step_size < self._limit()
+        if self._just_loaded and unfinished:
+            self._ahead = epoch - loader.epoch
+        self._just_loaded = False
+        loader.set_epoch(epoch - self._ahead)
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def __iter__(self) -> Iterator[Ticket]:
+        steps = iter(self._steps)
+        while True:
+            yield (ticket := Ticket(lambda: next(steps)))
+            try:
+                if ticket.redeem().epoch != self.loader.epoch:
+                    return
+            except StopIteration:
+                return
+
+    def _settings(self) -> dict[str, Any]:
+        platform = json.loads(ops._settings())
+        own = {"batch_size": self.loader.batch_size, "global batch": self._global_batch}
+        return {**{name: platform.get(name) for name in ("torch", "cpu", "gpu", "threads")}, **own}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Collective with lanes."""
+        return {
+            "samestep": self.loader.gather_state_dict(),
+            "ahead": self._ahead,
+            "settings": self._settings(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        # A prepared loader that was given to Lightning directly has saved its bare state.
+        self.loader.load_state_dict(state.get("samestep", state))
+        self._ahead, self._just_loaded = state.get("ahead", 0), True
+        saved = state.get("settings", {"global batch": "unknown"})
+        if self.loader.position > 0 and saved["global batch"] != self._global_batch:
+            raise ValueError(
+                f"LightningStrategy: the checkpoint was saved in mid-epoch with the global batch "
+                f"{saved['global batch']}; got {self._global_batch}. Lightning counts steps, so it would "
+                "skip samples. Keep the global batch, or resume from the end of an epoch."
+            )
+        for name, value in self._settings().items():
+            if saved.get(name, value) != value:
+                warn(ops._changed_setting(name, str(saved[name]), str(value)))
+
+
+class RoundLoader:
+    """Gives a Ticket for each round of an evaluation, which holds the batch and its samples."""
+
+    def __init__(self, loader: PreparedLoader) -> None:
+        self.loader, self.dataset, self._rounds = loader, loader.dataset, Rounds(loader)
+
+    def __len__(self) -> int:
+        return len(self._rounds)
+
+    def __iter__(self) -> Iterator[Ticket]:
+        return (Ticket(partial(tuple, own)) for own in self._rounds.rounds())

@@ -1,0 +1,337 @@
+"""Adapts a transformers Trainer, or a subclass such as TRL's SFTTrainer, in place.
+
+The Trainer's own loop stays. It runs without gradient accumulation, and each of its "batches" is
+one whole step, whose micro-batches go through the Trainer's training_step() under a reducer.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from samestep._checkpoint.checkpoint import save_checkpoint
+from samestep._frameworks.common import (
+    Quiet,
+    check_framework,
+    refuse_any,
+    repeatable_kernels,
+    replaced,
+    threads_are_chosen,
+)
+from samestep._frameworks.evaluation import Rounds
+from samestep._frameworks.trainer_resume import LOADER_FILE, Start, last_whole_checkpoint, resume
+from samestep._group import join
+from samestep._loader.loader import PreparedLoader
+from samestep._loader.step import Step
+from samestep._prepare.loaders import LoaderMaker
+from samestep._reduce.reducer import GradientReducer
+from samestep._warning import warn
+
+_WHO = "prepare"
+TESTED = "5.27"
+#: The methods that are overridden. docs/frameworks.md tells why each private one is needed.
+HOOKS = (
+    "train",
+    "get_train_dataloader",
+    "get_resumed_dataloader",
+    "get_eval_dataloader",
+    "get_test_dataloader",
+    "set_initial_training_values",
+    "get_total_train_batch_size",
+    "get_batch_samples",
+    "training_step",
+    "evaluation_loop",
+    "_init_training_state",
+    "_save_rng_state",
+    "_load_rng_state",
+)
+
+
+class _StepLoader:
+    """What the Trainer takes for its DataLoader. `loader` is the prepared one, for callbacks."""
+
+    def __init__(self, loader: PreparedLoader, global_batch_size: int) -> None:
+        self.loader, self.dataset, self.set_epoch = loader, loader.dataset, loader.set_epoch
+        self._steps = loader.steps(global_batch_size)
+
+    def __iter__(self) -> Iterator[Step]:
+        return iter(self._steps)
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+
+class _StepInputs(dict[str, torch.Tensor]):
+    """A step, which looks like one flat batch to the Trainer's counts of tokens and operations."""
+
+    def __init__(self, step: Step, names: tuple[str, ...], device: torch.device) -> None:
+        self.step = step
+        for name in names:
+            parts = [batch.get(name) if isinstance(batch, Mapping) else None for batch in step]
+            flat = [part.flatten() for part in parts if isinstance(part, torch.Tensor)]
+            if len(flat) == len(parts):
+                self[name] = (
+                    torch.cat(flat) if flat else torch.zeros(0, dtype=torch.long, device=device)
+                )
+
+
+def _alone(value: Any, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for an Accelerator's collectives, as they would be on one rank."""
+    return value
+
+
+def _batch_sizes(args: Any) -> tuple[int, int]:
+    return args.per_device_train_batch_size, args.gradient_accumulation_steps
+
+
+def _refuse_settings(trainer: Any) -> None:
+    args, optimizer = trainer.args, str(trainer.args.optim).lower()
+    parallel = trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() > 1
+    refuse_any(
+        _WHO,
+        {
+            "DeepSpeed": (trainer.is_deepspeed_enabled, "Leave `deepspeed` out."),
+            "FSDP": (trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled, "Leave `fsdp` out."),
+            "tensor, context or sequence parallelism": (parallel, "Use data parallelism alone."),
+            "DataParallel over several GPUs": (args.n_gpu > 1, "Start the script with torchrun."),
+            "auto_find_batch_size": (args.auto_find_batch_size, "Choose the batch size yourself."),
+            "batch_rebalance": (
+                args.train_sampling_strategy == "batch_rebalance",
+                "Use group_by_length.",
+            ),
+            "an optimizer that steps during the backward pass": (
+                "lomo" in optimizer or "layerwise" in optimizer,
+                "Choose another `optim`.",
+            ),
+        },
+    )
+    if (ranks := join(_WHO, None, args.device).size) != args.world_size:
+        raise ValueError(
+            f"{_WHO}: the launcher has started {ranks} ranks, but the Trainer works with "
+            f"{args.world_size}. On a machine without GPUs, pass use_cpu=True in its arguments."
+        )
+
+
+class _Adapter:
+    """Comes before the Trainer's own class, so that its methods run around any subclass's.
+
+    Its attributes start with `_samestep`, to keep clear of theirs.
+    """
+
+    _samestep_batch: int
+    _samestep_maker: LoaderMaker
+    _samestep_resume: str | None = None
+    _samestep_start = Start()
+    _samestep_reducer: GradientReducer | None = None
+
+    def _samestep_stock(self) -> Any:
+        return super()
+
+    def _samestep_plain(self: Any, name: str, *args: Any, **kwargs: Any) -> DataLoader[Any]:
+        """Calls one of the Trainer's loader methods, without letting accelerate shard the result."""
+        with replaced(self.accelerator, prepare_data_loader=_alone):
+            loader = getattr(self._samestep_stock(), name)(*args, **kwargs)
+        if not isinstance(loader, DataLoader):
+            raise TypeError(
+                f"{_WHO}: {name}() must return a DataLoader; got a {type(loader).__name__}. Return a "
+                "plain one, and samestep shards it."
+            )
+        return loader
+
+    def _samestep_seed(self: Any) -> int:
+        return int(self.args.seed if self.args.data_seed is None else self.args.data_seed)
+
+    def train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        _refuse_settings(self)
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = last_whole_checkpoint(self.args.output_dir) or True
+        self._samestep_resume, self._samestep_start = resume_from_checkpoint or None, Start()
+        self._samestep_reducer, self._samestep_quiet = None, Quiet()
+        self.args.gradient_accumulation_steps = 1
+        self._samestep_sizes = _batch_sizes(self.args)
+        try:
+            with repeatable_kernels(self.args.device, threads_are_chosen()):
+                return self._samestep_stock().train(resume_from_checkpoint, *args, **kwargs)
+        finally:
+            # The reducer holds memory for several copies of the gradients.
+            self._samestep_reducer = None
+
+    def get_train_dataloader(self: Any) -> Any:
+        # group_by_length sorts within this many batches, which must not depend on the ranks.
+        slots = max(1, self._samestep_batch // self.args.per_device_train_batch_size)
+        with replaced(self.args, gradient_accumulation_steps=slots):
+            loader = self._samestep_plain("get_train_dataloader")
+        loader = self._samestep_maker(loader, self._samestep_seed(), self.args.device)
+        return _StepLoader(loader, self._samestep_batch)
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return self._samestep_batch
+
+    def set_initial_training_values(self: Any, args: Any, dataloader: _StepLoader) -> Any:
+        self._samestep_loader = dataloader.loader
+        epochs, per_epoch, *rest, steps = self._samestep_stock().set_initial_training_values(
+            args, dataloader
+        )
+        if self._samestep_resume is not None:
+            try:
+                known = len(dataloader)
+            except TypeError:
+                known = None
+            start = self._samestep_start = resume(
+                Path(self._samestep_resume), dataloader.loader, known
+            )
+            epochs, steps = start.limits(args, per_epoch) if known else (epochs, steps)
+        return epochs, per_epoch, *rest, steps
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        self._samestep_stock()._init_training_state(*args, **kwargs)
+        return self._samestep_start.epoch, self._samestep_start.skipped
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        return dataloader
+
+    def _save_rng_state(self: Any, output_dir: str) -> None:
+        self._samestep_stock()._save_rng_state(output_dir)
+        save_checkpoint(Path(output_dir, LOADER_FILE), loader=self._samestep_loader)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        """Does nothing: each step seeds the generators, and this would come after that."""
+
+    def get_batch_samples(
+        self: Any, epoch_iterator: Iterator[Step], num_batches: int, device: torch.device
+    ) -> Any:
+        if _batch_sizes(self.args) != self._samestep_sizes:
+            raise ValueError(
+                f"{_WHO}: the batch size and gradient_accumulation_steps must stay {self._samestep_sizes}; "
+                f"something, perhaps a callback, made them {_batch_sizes(self.args)}. Remove it, and "
+                "resume from a checkpoint with another global_batch_size."
+            )
+        step = next(epoch_iterator, None)
+        names = getattr(self.model, "main_input_name", "input_ids"), "attention_mask"
+        return [] if step is None else [_StepInputs(step, names, device)], None
+
+    def training_step(
+        self: Any, model: Any, inputs: _StepInputs, num_items_in_batch: Any = None
+    ) -> torch.Tensor:
+        if self._samestep_reducer is None:
+            self._samestep_reducer = GradientReducer(model)
+        if (scaler := self.accelerator.scaler) is not None:
+            # A scaler starts at its first use, which a rank without a micro-batch would not have.
+            scaler.scale(torch.ones((), device=self.args.device))
+        local = dict.fromkeys(
+            ("gather", "gather_for_metrics", "reduce", "pad_across_processes"), _alone
+        )
+        with (
+            _trl_metrics_shared(self),
+            replaced(self.accelerator, **local),
+            self._samestep_reducer.accumulate(inputs.step) as total,
+        ):
+            for batch in total:
+                self._samestep_micro_batch(model, batch, total)
+        return total.result["unscaled"].to(self.args.device, torch.float32)  # type: ignore[no-any-return]
+
+    def _samestep_micro_batch(self: Any, model: Any, batch: Any, total: Any) -> None:
+        # With its own count of tokens, a micro-batch's loss is their mean. Weighting it by that
+        # count gives the mean over the global batch's tokens.
+        _, tokens = self._samestep_stock().get_batch_samples(iter([batch]), 1, self.args.device)
+        weight = {} if tokens is None else {"weight": tokens}
+        scaler = self.accelerator.scaler
+
+        def backward(loss: torch.Tensor, **options: Any) -> None:
+            self._samestep_quiet.end()
+            scaled = loss if scaler is None else scaler.scale(loss)
+            total.backward({"loss": scaled, "unscaled": loss, **weight})
+
+        self._samestep_quiet.begin()
+        if self._samestep_one_backward:
+            with replaced(self.accelerator, backward=backward):
+                self._samestep_stock().training_step(model, batch, tokens)
+        else:
+            # A subclass may do any number of backward passes. Their gradients are taken afterwards.
+            backward(self._samestep_stock().training_step(model, batch, tokens).detach())
+
+    def get_eval_dataloader(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return Rounds(self._samestep_evaluated("get_eval_dataloader", args, kwargs))
+
+    def get_test_dataloader(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return Rounds(self._samestep_evaluated("get_test_dataloader", args, kwargs))
+
+    def _samestep_evaluated(self: Any, name: str, args: Any, kwargs: Any) -> PreparedLoader:
+        loader = self._samestep_plain(name, *args, **kwargs)
+        return self._samestep_maker.for_evaluation(loader, self._samestep_seed(), self.args.device)  # type: ignore[no-any-return]
+
+    def evaluation_loop(self: Any, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(dataloader, Rounds):
+            return self._samestep_stock().evaluation_loop(dataloader, *args, **kwargs)
+        gather = partial(dataloader.gather, use_gather_object=self.args.eval_use_gather_object)
+        with (
+            repeatable_kernels(self.args.device, threads_are_chosen()),
+            replaced(self, gather_function=gather),
+            replaced(self.accelerator, gather_for_metrics=dataloader.gather),
+        ):
+            output = self._samestep_stock().evaluation_loop(dataloader, *args, **kwargs)
+        return output._replace(num_samples=sum(dataloader.loader._group.gather(dataloader.total)))
+
+
+@contextmanager
+def _trl_metrics_shared(trainer: Any) -> Iterator[None]:
+    """Gives every rank the metrics that TRL notes in all ranks' micro-batches of the block. Collective."""
+    if not (hasattr(trainer, "_total_train_tokens") and hasattr(trainer, "_metrics")):
+        yield
+        return
+    metrics, before = trainer._metrics["train"], trainer._total_train_tokens
+    earlier = dict(metrics)
+    metrics.clear()
+    yield
+    ranks = trainer._samestep_loader._group.gather(
+        (dict(metrics), trainer._total_train_tokens - before)
+    )
+    metrics.clear()
+    metrics.update(earlier)
+    for own, _ in ranks:
+        for name, values in own.items():
+            metrics.setdefault(name, []).extend(values)
+    trainer._total_train_tokens = before + sum(tokens for _, tokens in ranks)
+    metrics["num_tokens"] = [trainer._total_train_tokens]
+
+
+def _defined_in(kind: type, name: str) -> set[str]:
+    """The packages whose classes define this method for `kind`."""
+    return {base.__module__.split(".")[0] for base in kind.__mro__ if name in vars(base)}
+
+
+def adapt_trainer(trainer: Any, global_batch_size: int, maker: LoaderMaker) -> Any:
+    """Makes the Trainer train with samestep, and returns it."""
+    kind, accelerator = type(trainer), trainer.accelerator
+    if isinstance(trainer, _Adapter):
+        raise ValueError(f"{_WHO}: the Trainer is prepared already. Prepare it once.")
+    check_framework(_WHO, "transformers", TESTED, {kind: HOOKS})
+    _refuse_settings(trainer)
+    if global_batch_size % (size := trainer.args.per_device_train_batch_size):
+        raise ValueError(
+            f"{_WHO}: global_batch_size must be a multiple of per_device_train_batch_size; got "
+            f"{global_batch_size} and {size}. Use {(global_batch_size // size + 1) * size}."
+        )
+    from_trl = [base.__name__ for base in kind.__mro__ if base.__module__.startswith("trl.")]
+    if from_trl and "SFTTrainer" not in from_trl:
+        warn(
+            f"samestep: of TRL's trainers only SFTTrainer is tested; got a {kind.__name__}. If it "
+            "generates or keeps data between micro-batches, its weights may depend on the ranks. "
+            "Compare a short run on one and on two ranks."
+        )
+    trainer.__class__ = type(kind.__name__, (_Adapter, kind), {"__module__": kind.__module__})
+    trainer._samestep_batch, trainer._samestep_maker = global_batch_size, maker
+    trainer._samestep_one_backward = _defined_in(kind, "training_step") <= {"transformers", "trl"}
+    # Otherwise a loss would be multiplied by the number of ranks, to undo DDP's mean.
+    trainer.args.average_tokens_across_devices = False
+    stock = accelerator.prepare_model
+
+    def without_ddp(model: Any, device_placement: Any = None, evaluation_mode: bool = False) -> Any:
+        return stock(model, device_placement, evaluation_mode=True)
+
+    accelerator.prepare_model = without_ddp
+    return trainer
