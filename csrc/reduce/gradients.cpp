@@ -27,7 +27,9 @@ std::vector<int64_t> strides_of(const at::Tensor& parameter) {
 /// The gradient as a dense, real tensor of `dtype`, laid out by strides_of(parameter). A complex
 /// element becomes two real ones.
 at::Tensor flatten(at::Tensor gradient, const at::Tensor& parameter, at::ScalarType dtype) {
-  if (gradient.layout() == at::kStrided && gradient.scalar_type() == dtype && !gradient.is_neg() &&
+  // A small gradient is spared the ops below, which would take longer than adding it.
+  if (gradient.numel() < (1 << 20) && gradient.layout() == at::kStrided &&
+      gradient.scalar_type() == dtype && !gradient.is_neg() &&
       gradient.strides() == parameter.strides() && gradient.is_non_overlapping_and_dense()) {
     return gradient;
   }
@@ -38,7 +40,10 @@ at::Tensor flatten(at::Tensor gradient, const at::Tensor& parameter, at::ScalarT
     gradient = gradient.new_empty_strided(gradient.sizes(), strides).copy_(gradient);
   }
   gradient = gradient.as_strided({gradient.numel()}, {1});
-  return (gradient.is_complex() ? at::view_as_real(gradient).view({-1}) : gradient).to(dtype);
+  // A view keeps its base alive, and TreeSum could not tell that from memory that the user shares.
+  return (gradient.is_complex() ? at::view_as_real(gradient).view({-1}) : gradient)
+      .to(dtype)
+      .variable_data();
 }
 
 /// The inverse of flatten(): a dense tensor with the parameter's dtype and shape.

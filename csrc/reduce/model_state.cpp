@@ -150,10 +150,13 @@ bool StepState::changed(const std::vector<at::Tensor>& tensors) const {
 std::optional<std::string> StepState::written_once() {
   std::optional<std::string> warning;
   for (const auto& [address, cell] : cells_) {
-    if (cell.writes > 0 && ever_written_.insert(address).second && resets_ > 1 && cell.writes == 1 &&
-        cell.written_first) {
+    if (cell.writes > 0 && ever_written_.insert(address).second && resets_ > 1 &&
+        cell.writes == 1 && cell.written_first) {
       warning = text(
-          "samestep: a parameter ({}) was written by this rank's first micro-batch, and by none of the others. The write is undone for those, so if it was an initialization, they ran without it, and the result depends on the number of ranks. Initialize before the first step, or keep the flag for it in a buffer.",
+          "samestep: a parameter ({}) was written by this rank's first micro-batch, and by none of "
+          "the others. The write is undone for those, so if it was an initialization, they ran "
+          "without it, and the result depends on the number of ranks. Initialize before the first "
+          "step, or keep the flag for it in a buffer.",
           describe(cell.tensor));
     }
   }

@@ -188,7 +188,7 @@ bool TreeSum::add(size_t index, const at::Tensor& piece) {
     const bool adopted = piece.defined() && may_adopt() && piece.use_count() == 1 &&
                          piece.storage().use_count() == 1 &&
                          piece.storage().nbytes() == piece.nbytes();
-    sum_ = adopted ? piece.as_strided({length()}, {1}).variable_data() : take_buffer();
+    sum_ = adopted ? piece : take_buffer();
   }
   if (piece.defined() || siblings_.size() != 1) {
     fold(sum_, {.offset = offsets_[index], .length = length_of(index)}, piece, weight_, siblings_);

@@ -79,8 +79,8 @@ std::optional<Verdict> same_tasks(const TracedFolder& a, const TracedFolder& b) 
       if (run.size() > 1 || !steps.back().has_final) {
         return std::nullopt;
       }
-      sums[side].insert(std::transform_reduce(steps.begin(), steps.end(), uint64_t{0}, std::plus<>(),
-                                              std::mem_fn(&TracedStep::results)));
+      sums[side].insert(std::transform_reduce(steps.begin(), steps.end(), uint64_t{0},
+                                              std::plus<>(), std::mem_fn(&TracedStep::results)));
       counts[side] += std::ssize(steps) - 1;
     }
   }
@@ -88,16 +88,20 @@ std::optional<Verdict> same_tasks(const TracedFolder& a, const TracedFolder& b) 
   if (sums[0] == sums[1] || total(0) != total(1) || counts[0] != counts[1]) {
     return std::nullopt;
   }
-  return Verdict{.outcome = Outcome::Equal,
-                 .summary = text("The runs agree in {}, though their processes shared those out differently. Compared: gradients, weights and buffers after each step and at the end, in any sequence.",
-                                 counted(counts[0], "step")),
-                 .steps_compared = counts[0],
-                 .processes = std::ssize(a.runs)};
+  return Verdict{
+      .outcome = Outcome::Equal,
+      .summary = text(
+          "The runs agree in {}, though their processes shared those out differently. Compared: "
+          "gradients, weights and buffers after each step and at the end, in any sequence.",
+          counted(counts[0], "step")),
+      .steps_compared = counts[0],
+      .processes = std::ssize(a.runs)};
 }
 
 Verdict compare_folders(TracedFolder a, const TracedFolder& b, bool rerun) {
   const bool all_seen = a.broken.empty() && b.broken.empty() && a.others.size() == b.others.size();
-  if (const auto verdict = rerun && all_seen && a.others.empty() ? same_tasks(a, b) : std::nullopt) {
+  if (const auto verdict =
+          rerun && all_seen && a.others.empty() ? same_tasks(a, b) : std::nullopt) {
     return *verdict;
   }
   const size_t runs = a.runs.size();

@@ -75,8 +75,8 @@ void summarize(const Record& line, TracedStep& step) {
 
 /// Appends the file's steps to `steps`. If it throws, `number` is that of the line at fault.
 /// `began` is set if the process had begun to train, but has neither a step nor an end.
-void read_steps(const std::filesystem::path& path, int64_t& number,
-                std::vector<TracedStep>& steps, bool& began) {
+void read_steps(const std::filesystem::path& path, int64_t& number, std::vector<TracedStep>& steps,
+                bool& began) {
   std::ifstream in(path, std::ios::binary);
   require(in.is_open(), "it cannot be opened");
   TracedStep step;
@@ -151,7 +151,8 @@ bool resumes(const std::vector<TracedStep>& steps, const std::vector<TracedStep>
   }
   // After a run that has ended, the same positions may be those of another model, so the weights
   // must match.
-  const uint64_t weights = more.front().initial ? hash_text(more.front().initial->get("digests")) : 0;
+  const uint64_t weights =
+      more.front().initial ? hash_text(more.front().initial->get("digests")) : 0;
   return std::ranges::any_of(steps | std::views::take(start.value_or(steps.size())),
                              [&](const TracedStep& step) { return step.weights == weights; });
 }

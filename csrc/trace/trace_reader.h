@@ -52,7 +52,8 @@ struct TracedStep {
 /// The steps of one process. Lines after the last checksum were left by a kill, and are dropped.
 /// Any other damage throws std::invalid_argument. If given, `broke_off` tells whether the process
 /// ended within its first step.
-std::vector<TracedStep> read_trace_file(const std::filesystem::path& path, bool* broke_off = nullptr);
+std::vector<TracedStep> read_trace_file(const std::filesystem::path& path,
+                                        bool* broke_off = nullptr);
 
 /// The index in `steps` at which a run whose first step is `first` starts, or nothing if it is not
 /// found. The batch's position is tried first, and then the initial weights. The result is

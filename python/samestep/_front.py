@@ -86,8 +86,8 @@ def _prepare_trainer(
     if len(objects) != 1 or not _is_trainer(objects[0]):
         raise TypeError(
             f"prepare: global_batch_size is for one transformers Trainer; got "
-            f"{[type(item).__name__ for item in objects]}. For a loader, call its steps(); for Lightning, "
-            "use LightningStrategy."
+            f"{[type(item).__name__ for item in objects]}. For a loader, call its steps(); for "
+            "Lightning, use LightningStrategy."
         )
     for name in (name for name, value in theirs.items() if value is not None):
         raise ValueError(f"prepare: a Trainer decides on {name} itself. Set it in its arguments.")
@@ -257,8 +257,8 @@ def prepare(
     for item in objects:
         if _is_trainer(item):
             warn(
-                "samestep: a Trainer without global_batch_size passes through prepare() as it is, so its "
-                "weights depend on the number of ranks. Pass global_batch_size."
+                "samestep: a Trainer without global_batch_size passes through prepare() as it is, "
+                "so its weights depend on the number of ranks. Pass global_batch_size."
             )
         elif not isinstance(item, (DataLoader, Module)):
             check_passed_through(item)

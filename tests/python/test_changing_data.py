@@ -243,7 +243,8 @@ def check_streams_that_drift():
         loader = prepare(DataLoader(Drifting(), 2), seed=0)
         loader.set_epoch(1)
         texts = warnings_of_all_ranks(partial(list, itertools.islice(loader, batches)))
-        assert len(texts) == world() - 1
+        # At each point all but the first rank to arrive warn, and that need not always be the same.
+        assert len(texts) in (world() - 1, world())
         assert all("ranks have read different rows" in text for text in texts)
     # A rank that leaves its loop early keeps nobody waiting.
     loader = prepare(DataLoader(Rows(200), 2), seed=0)

@@ -15,7 +15,7 @@ import surface
 from samestep import _native
 
 #: Users only get these from samestep, so their constructors' parameters are private.
-NOT_CONSTRUCTED = {"PreparedLoader", "ReproducibilityWarning", "Step", "Steps"}
+NOT_CONSTRUCTED = {"Accumulation", "PreparedLoader", "ReproducibilityWarning", "Step", "Steps"}
 EXPORTS = {name: getattr(samestep, name) for name in samestep.__all__}
 CALLABLES = {name: item for name, item in EXPORTS.items() if callable(item)}
 CLASSES = {name: item for name, item in EXPORTS.items() if inspect.isclass(item)}

@@ -163,8 +163,9 @@ def test_a_trainer_is_refused_before_its_first_step(transformers, tmp_path, monk
         prepare(make())
     with pytest.raises(TypeError, match="steps"):
         prepare(DataLoader(range(4)))
+    stock = make(stock=True)
     with loud("without global_batch_size"):
-        assert type(samestep.prepare(stock := make(stock=True))) is transformers.Trainer
+        assert type(samestep.prepare(stock)) is transformers.Trainer
     with pytest.raises(ValueError, match="decides on device"):
         prepare(stock, device="cpu")
     stock.is_deepspeed_enabled = True

@@ -45,13 +45,13 @@ def check_framework(
             )
     if version.split(".")[0] != tested.split(".")[0]:
         warn(
-            f"samestep: it was tested with {package} {tested}, and this is {version}, whose loop may "
-            "work differently. Compare a short run on one and on two ranks, or install that version."
+            f"samestep: it was tested with {package} {tested}, and this is {version}, whose loop "
+            "may differ. Compare a short run on one and on two ranks, or install that version."
         )
 
 
 def refuse_any(who: str, refusals: Mapping[str, tuple[Any, str]]) -> None:
-    """Raises ValueError for the first thing that is present. Each comes with that and its remedy."""
+    """Raises ValueError for the first thing that is present, with its remedy."""
     for name, (present, remedy) in refusals.items():
         if present:
             raise ValueError(
@@ -106,9 +106,10 @@ class Quiet:
         if _collectives() != self._before:
             self._warn(
                 "collective",
-                "samestep: a micro-batch has communicated with other ranks. Which micro-batches meet "
-                "there depends on the number of ranks, and ranks with unequally many would wait for "
-                "ever. Gather metrics outside the step, and use backward_joint for a contrastive loss.",
+                "samestep: a micro-batch has communicated with other ranks. Which micro-batches "
+                "meet there depends on the number of ranks, and ranks with unequally many would "
+                "wait for ever. Gather metrics outside the step, and use backward_joint for a "
+                "contrastive loss.",
             )
 
 

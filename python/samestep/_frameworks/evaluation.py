@@ -1,4 +1,4 @@
-"""Evaluation in which each sample counts once, in batches that do not depend on the number of ranks."""
+"""Evaluation in which each sample counts once, in the same batches on any number of ranks."""
 
 from collections.abc import Iterator
 from typing import Any

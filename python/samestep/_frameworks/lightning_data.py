@@ -1,4 +1,4 @@
-"""What Lightning's loops take for loaders. Each of a training loader's "batches" is one whole step."""
+"""What Lightning's loops take for loaders. A training loader's "batch" is one whole step."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ from samestep._warning import warn
 
 
 class Ticket:
-    """Stands for a batch until the strategy asks for it. Lightning's hooks would not look inside."""
+    """Stands for a batch until the strategy asks for it. Lightning does not look inside."""
 
     def __init__(self, redeem: Callable[[], Any]) -> None:
         self.redeem = cache(redeem)
@@ -88,8 +88,8 @@ class StepLoader:
         if self.loader.position > 0 and saved["global batch"] != self._global_batch:
             raise ValueError(
                 f"LightningStrategy: the checkpoint was saved in mid-epoch with the global batch "
-                f"{saved['global batch']}; got {self._global_batch}. Lightning counts steps, so it would "
-                "skip samples. Keep the global batch, or resume from the end of an epoch."
+                f"{saved['global batch']}; got {self._global_batch}. Lightning counts steps, so "
+                "it would skip samples. Keep the global batch, or resume from an epoch's end."
             )
         for name, value in self._settings().items():
             if saved.get(name, value) != value:

@@ -1,4 +1,4 @@
-"""Makes what a LightningModule logs in its steps equal on all ranks, and independent of their number.
+"""Makes what a LightningModule logs in its steps the same on any number of ranks.
 
 Calls of `self.log` are noted instead of made, shared, and then made on every rank. So `sync_dist`
 is not needed, and cannot make ranks with unequally many micro-batches wait for each other.
@@ -66,8 +66,8 @@ class Logs:
                 valid = value.numel() == 1 if torch.is_tensor(value) else isinstance(value, Number)
             if not valid:
                 raise ValueError(
-                    f"LightningStrategy: self.log needs one number, or a Metric that is an attribute of "
-                    f"the module; got {value!r:.80} as {name!r}. Log its mean."
+                    f"LightningStrategy: self.log needs one number, or a Metric that is an "
+                    f"attribute of the module; got {value!r:.80} as {name!r}. Log its mean."
                 )
             for key in ("sync_dist", "sync_dist_group", "rank_zero_only", "enable_graph"):
                 options.pop(key, None)
@@ -80,7 +80,7 @@ class Logs:
             yield
 
     def share(self, group: Group, strategy: Any, merge: bool) -> None:
-        """Makes all ranks' calls, in the sequence of their batches or merged by name. Collective."""
+        """Makes all ranks' calls, one by one or merged by name. Collective."""
         own = [
             c if isinstance(c.value, str) else c._replace(value=float(c.value)) for c in self._calls
         ]

@@ -137,7 +137,7 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
             return dataloader
         if not isinstance(dataloader, DataLoader):
             raise TypeError(
-                f"{_WHO}: it needs DataLoaders, which it shards; got a {type(dataloader).__name__}. "
+                f"{_WHO}: it shards DataLoaders; got a {type(dataloader).__name__}. "
                 "Wrap the data in a plain DataLoader."
             )
         # Batches stay on the CPU, since the module's hooks decide how they move.
@@ -204,7 +204,7 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
         return means
 
     def _scores(self, output: Any, others: dict[str, Any]) -> dict[str, Any]:
-        """Returns what the reducer takes of a training_step()'s output, and puts the rest in `others`."""
+        """Returns what the reducer takes of a step's output, and puts the rest in `others`."""
         if output is None:
             return {"loss": torch.zeros((), device=self.root_device), "weight": 0}
         scores = {}

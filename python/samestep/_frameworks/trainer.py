@@ -5,7 +5,6 @@ one whole step, whose micro-batches go through the Trainer's training_step() und
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,6 +23,7 @@ from samestep._frameworks.common import (
 )
 from samestep._frameworks.evaluation import Rounds
 from samestep._frameworks.trainer_resume import LOADER_FILE, Start, last_whole_checkpoint, resume
+from samestep._frameworks.trl_metrics import metrics_shared, notes_metrics
 from samestep._group import join
 from samestep._loader.loader import PreparedLoader
 from samestep._loader.step import Step
@@ -45,6 +45,7 @@ HOOKS = (
     "get_batch_samples",
     "training_step",
     "evaluation_loop",
+    "prediction_step",
     "_init_training_state",
     "_save_rng_state",
     "_load_rng_state",
@@ -82,6 +83,11 @@ class _StepInputs(dict[str, torch.Tensor]):
 def _alone(value: Any, *args: Any, **kwargs: Any) -> Any:
     """Stands in for an Accelerator's collectives, as they would be on one rank."""
     return value
+
+
+_ONE_RANK = dict.fromkeys(
+    ("gather", "gather_for_metrics", "reduce", "pad_across_processes"), _alone
+)
 
 
 def _batch_sizes(args: Any) -> tuple[int, int]:
@@ -126,19 +132,21 @@ class _Adapter:
     _samestep_maker: LoaderMaker
     _samestep_resume: str | None = None
     _samestep_start = Start()
+    #: The loader of the evaluation that is under way.
+    _samestep_rounds: Rounds | None = None
     _samestep_reducer: GradientReducer | None = None
 
     def _samestep_stock(self) -> Any:
         return super()
 
     def _samestep_plain(self: Any, name: str, *args: Any, **kwargs: Any) -> DataLoader[Any]:
-        """Calls one of the Trainer's loader methods, without letting accelerate shard the result."""
+        """Calls one of the Trainer's loader methods, and keeps accelerate from sharding."""
         with replaced(self.accelerator, prepare_data_loader=_alone):
             loader = getattr(self._samestep_stock(), name)(*args, **kwargs)
         if not isinstance(loader, DataLoader):
             raise TypeError(
-                f"{_WHO}: {name}() must return a DataLoader; got a {type(loader).__name__}. Return a "
-                "plain one, and samestep shards it."
+                f"{_WHO}: {name}() must return a DataLoader; got a {type(loader).__name__}. "
+                "Return a plain one, and samestep shards it."
             )
         return loader
 
@@ -206,9 +214,10 @@ class _Adapter:
     ) -> Any:
         if _batch_sizes(self.args) != self._samestep_sizes:
             raise ValueError(
-                f"{_WHO}: the batch size and gradient_accumulation_steps must stay {self._samestep_sizes}; "
-                f"something, perhaps a callback, made them {_batch_sizes(self.args)}. Remove it, and "
-                "resume from a checkpoint with another global_batch_size."
+                f"{_WHO}: the batch size and gradient_accumulation_steps must stay "
+                f"{self._samestep_sizes}; something, perhaps a callback, made them "
+                f"{_batch_sizes(self.args)}. Remove it, and resume from a checkpoint with another "
+                "global_batch_size."
             )
         step = next(epoch_iterator, None)
         names = getattr(self.model, "main_input_name", "input_ids"), "attention_mask"
@@ -222,12 +231,9 @@ class _Adapter:
         if (scaler := self.accelerator.scaler) is not None:
             # A scaler starts at its first use, which a rank without a micro-batch would not have.
             scaler.scale(torch.ones((), device=self.args.device))
-        local = dict.fromkeys(
-            ("gather", "gather_for_metrics", "reduce", "pad_across_processes"), _alone
-        )
         with (
-            _trl_metrics_shared(self),
-            replaced(self.accelerator, **local),
+            metrics_shared(self, self._samestep_loader._group, "train"),
+            replaced(self.accelerator, **_ONE_RANK),
             self._samestep_reducer.accumulate(inputs.step) as total,
         ):
             for batch in total:
@@ -264,39 +270,26 @@ class _Adapter:
         loader = self._samestep_plain(name, *args, **kwargs)
         return self._samestep_maker.for_evaluation(loader, self._samestep_seed(), self.args.device)  # type: ignore[no-any-return]
 
+    def prediction_step(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (rounds := self._samestep_rounds) is None or not notes_metrics(self):
+            return self._samestep_stock().prediction_step(*args, **kwargs)
+        with (
+            metrics_shared(self, rounds.loader._group, "eval", counts=rounds.samples > 0),
+            replaced(self.accelerator, **_ONE_RANK),
+        ):
+            return self._samestep_stock().prediction_step(*args, **kwargs)
+
     def evaluation_loop(self: Any, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(dataloader, Rounds):
             return self._samestep_stock().evaluation_loop(dataloader, *args, **kwargs)
         gather = partial(dataloader.gather, use_gather_object=self.args.eval_use_gather_object)
         with (
             repeatable_kernels(self.args.device, threads_are_chosen()),
-            replaced(self, gather_function=gather),
+            replaced(self, gather_function=gather, _samestep_rounds=dataloader),
             replaced(self.accelerator, gather_for_metrics=dataloader.gather),
         ):
             output = self._samestep_stock().evaluation_loop(dataloader, *args, **kwargs)
         return output._replace(num_samples=sum(dataloader.loader._group.gather(dataloader.total)))
-
-
-@contextmanager
-def _trl_metrics_shared(trainer: Any) -> Iterator[None]:
-    """Gives every rank the metrics that TRL notes in all ranks' micro-batches of the block. Collective."""
-    if not (hasattr(trainer, "_total_train_tokens") and hasattr(trainer, "_metrics")):
-        yield
-        return
-    metrics, before = trainer._metrics["train"], trainer._total_train_tokens
-    earlier = dict(metrics)
-    metrics.clear()
-    yield
-    ranks = trainer._samestep_loader._group.gather(
-        (dict(metrics), trainer._total_train_tokens - before)
-    )
-    metrics.clear()
-    metrics.update(earlier)
-    for own, _ in ranks:
-        for name, values in own.items():
-            metrics.setdefault(name, []).extend(values)
-    trainer._total_train_tokens = before + sum(tokens for _, tokens in ranks)
-    metrics["num_tokens"] = [trainer._total_train_tokens]
 
 
 def _defined_in(kind: type, name: str) -> set[str]:

@@ -1,4 +1,4 @@
-"""Where a transformers Trainer goes on after a checkpoint. The loader's cursor decides, not the step."""
+"""Where a transformers Trainer goes on after a checkpoint. The loader's cursor decides."""
 
 import json
 import math
@@ -30,7 +30,7 @@ def last_whole_checkpoint(output_dir: str) -> str | None:
 
 
 class Start(NamedTuple):
-    """The optimizer steps that are done, the epoch, and the steps of that epoch that are not to run."""
+    """The optimizer steps that are done, the epoch, and how many of its steps to pass over."""
 
     global_step: int = 0
     epoch: int = 0
@@ -59,8 +59,9 @@ def resume(folder: Path, loader: PreparedLoader, per_epoch: int | None) -> Start
     else:
         warn(
             f"samestep: {folder} has no {LOADER_FILE}, so it was saved without samestep or with "
-            "save_only_model. The place in the data is worked out from its step, which repeats or skips "
-            "samples if that run had another order or global batch. Resume from a whole checkpoint."
+            "save_only_model. The place in the data is worked out from its step, which repeats or "
+            "skips samples if that run had another order or global batch. Resume from a whole "
+            "checkpoint."
         )
         epoch, steps = divmod(done, per_epoch) if per_epoch else (0, done)
         loader.set_epoch(epoch)

@@ -121,14 +121,14 @@ class PreparedLoader(DataLoader[Any]):
 
     @property
     def total_batch_size(self) -> int | None:
-        """The samples of all ranks' batches together; None if a batch sampler decides on their size."""
+        """The samples of all ranks' batches together; None if a batch sampler decides."""
         if self._rules.batched:
             return None
         return self._layout.step_size * (self._rules.batch_size if self._rules.lanes else 1)
 
     @property
     def remainder(self) -> int:
-        """How many of all ranks' samples in the epoch's last batches are no padding, as in accelerate.
+        """How many of all ranks' samples in the epoch's last batches are no padding.
 
         It is 0 if those batches are full, and -1 under `drop_last` or while it is not known.
         """

@@ -1,4 +1,4 @@
-"""Checks the options for loading, and applies them to the loaders that a framework makes later."""
+"""Checks the options for loading, and applies them to the loaders of a framework."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -56,7 +56,7 @@ def checked_options(
 
 @dataclass(frozen=True)
 class LoaderMaker:
-    """Its calls are collective. `seed` is the framework's, and counts unless the options have one."""
+    """Its calls are collective. `seed` is the framework's; one in the options comes first."""
 
     options: Options
 

@@ -1,0 +1,35 @@
+"""TRL notes metrics as it computes each batch's loss. They are noted alone here, and shared afterwards."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from samestep._group import Group
+
+
+def notes_metrics(trainer: Any) -> bool:
+    return hasattr(trainer, "_total_train_tokens") and hasattr(trainer, "_metrics")
+
+
+@contextmanager
+def metrics_shared(trainer: Any, group: Group, mode: str, counts: bool = True) -> Iterator[None]:
+    """Gives every rank what all ranks note within the block, in the sequence of their batches.
+
+    It is collective. `mode` is "train" or "eval". Unless this rank's batch `counts`, its notes are
+    dropped.
+    """
+    if not notes_metrics(trainer):
+        yield
+        return
+    metrics, before = trainer._metrics[mode], trainer._total_train_tokens
+    earlier = dict(metrics)
+    metrics.clear()
+    yield
+    ranks = group.gather((dict(metrics) if counts else {}, trainer._total_train_tokens - before))
+    metrics.clear()
+    metrics.update(earlier)
+    for own, _ in ranks:
+        for name, values in own.items():
+            metrics.setdefault(name, []).extend(values)
+    trainer._total_train_tokens = before + sum(tokens for _, tokens in ranks)
+    metrics["num_tokens"] = [trainer._total_train_tokens]
