@@ -36,7 +36,7 @@ def _merged(calls: list[_Call]) -> _Call:
     reduction = calls[0].options.get("reduce_fx", "mean")
     kind = str(getattr(reduction, "__name__", reduction)).lower()
     if isinstance(values[0], str):
-        value = values[0]
+        value: Any = values[0]
     elif kind in ("sum", "max", "min"):
         value = {"sum": sum, "max": max, "min": min}[kind](values)  # type: ignore[operator]
     else:

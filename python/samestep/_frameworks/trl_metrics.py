@@ -1,4 +1,4 @@
-"""TRL notes metrics as it computes each batch's loss. They are noted alone here, and shared afterwards."""
+"""Shares the metrics that TRL notes as it computes the loss of each batch."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
