@@ -114,12 +114,9 @@ std::vector<std::string> changed_settings(const Entries& entries) {
         !holds_generator(entries)) {
       warnings.emplace_back(
           "samestep: the run that saved this checkpoint drew from the global generators between "
-          "its "
-          "steps, outside the reducer. This run will draw other numbers there, so its weights "
-          "differ if "
-          "they depend on those. Draw inside the loss function, or seed the generators at each "
-          "step, as "
-          "prepare(seed_steps=True) does in Python.");
+          "its steps, outside the reducer. This run will draw other numbers there, so its weights "
+          "differ if they depend on those. Draw inside the loss function, or seed the generators "
+          "at each step, as prepare(seed_steps=True) does in Python.");
     }
   }
   return warnings;

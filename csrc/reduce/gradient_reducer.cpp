@@ -53,7 +53,7 @@ struct LiveReducers {
 std::vector<Model> live_models(detail::ReducerCore& own) {
   own.thread = std::this_thread::get_id();
   std::vector<Model> models{own.model()};
-  LiveReducers& live = immortal<LiveReducers>();
+  auto& live = immortal<LiveReducers>();
   const std::scoped_lock lock(live.mutex);
   for (const auto& weak : live.all) {
     if (const auto core = weak.lock();
@@ -88,7 +88,7 @@ GradientReducer::GradientReducer(std::vector<Trainable> parts, const Group& grou
   }
   const Model model = core_->model();
   core_->id = adopt_rank_0(group, model.parameters, model.buffers);
-  LiveReducers& live = immortal<LiveReducers>();
+  auto& live = immortal<LiveReducers>();
   const std::scoped_lock lock(live.mutex);
   std::erase_if(live.all, [](const auto& weak) { return weak.expired(); });
   live.all.push_back(core_);
@@ -184,10 +184,8 @@ Metrics StepRun::finish() {
   if (count_buffers(core_->model()) != buffers_ && !std::exchange(core_->warned_of_buffers, true)) {
     TORCH_WARN(
         "samestep: a forward pass has added a buffer. Each rank keeps the one that it made itself, "
-        "so "
-        "the result may depend on their number. Register an empty tensor in the constructor, and "
-        "fill "
-        "it with resize_() and copy_().");
+        "so the result may depend on their number. Register an empty tensor in the constructor, "
+        "and fill it with resize_() and copy_().");
   }
   std::ranges::for_each(result.warnings, warn_of);
   return std::move(result.means);

@@ -36,8 +36,7 @@ void Joint::hold(const std::vector<at::Tensor>& encoding) {
     if (!is_dense(tensor) || tensor.dim() == 0) {
       fail(
           "backward_joint: encode must return dense tensors with a row for each sample; got {}. "
-          "Use "
-          "a parameter such as a temperature in the loss, which may do so directly.",
+          "Use a parameter such as a temperature in the loss, which may do so directly.",
           tensor.defined() ? describe(tensor) : "an undefined tensor");
     }
   }

@@ -195,11 +195,9 @@ std::optional<std::string> StepState::reset() {
     } else if (!cell.moved() && cell.touched() && elusive_.insert(address).second) {
       warning = text(
           "samestep: a parameter ({}) was written during a micro-batch by a compiled or custom op, "
-          "in a rare branch, "
-          "or in the backward pass. That could not be undone for the next micro-batch, so this "
-          "step "
-          "may depend on the number of ranks. Write it with torch's own ops outside compiled code, "
-          "or between steps.",
+          "in a rare branch, or in the backward pass. That could not be undone for the next "
+          "micro-batch, so this step may depend on the number of ranks. Write it with torch's own "
+          "ops outside compiled code, or between steps.",
           describe(cell.tensor));
     }
     if (cell.moved()) {
@@ -283,6 +281,7 @@ Bindings StepState::share(const Group& group, const std::vector<std::string>& re
     }
   }
   std::vector<at::Tensor> all;
+  all.reserve(values.size() + bindings.tensors.size());
   for (const auto& [address, value] : values) {
     all.push_back(value);
   }

@@ -55,8 +55,7 @@ std::string outsider_warning(const at::Tensor& tensor) {
   return text(
       "samestep: a tensor ({}) is being trained with the gradient that it got in a reducer's "
       "backward, but it belongs to no reducer. It has only this rank's part of the gradient, so "
-      "the "
-      "ranks drift apart. Give it to the GradientReducer, in one list with the model.",
+      "the ranks drift apart. Give it to the GradientReducer, in one list with the model.",
       describe(tensor));
 }
 

@@ -363,8 +363,7 @@ StepResult Reduction::finish() {
     warn("encodings",
          "samestep: encode gave other values when it was called again for the same micro-batch, so "
          "the gradient is not that of the loss. Make it depend on the batch, the model and the "
-         "global "
-         "generators alone, and run under the guard.");
+         "global generators alone, and run under the guard.");
   }
   const at::ScalarType dtype = gradients_.any_wide() ? at::kDouble : at::kFloat;
   for (const auto& [name, value] : means.values) {

@@ -47,8 +47,8 @@ std::optional<std::string> judge_pairs(const std::vector<double>& seconds) {
   }
   return text(
       "samestep: the loss function returns pairs whose second values are fractions such as {:.3g}, "
-      "as "
-      "accuracies are. They are taken for the micro-batches' weights, and so change the gradient. "
+      "as accuracies are. They are taken for the micro-batches' weights, and so change the "
+      "gradient. "
       R"(Return values by name: "loss", "accuracy" and, if a weight is meant, "weight".)",
       *fraction);
 }

@@ -100,8 +100,7 @@ std::optional<std::string> unfinished(const TracedRun& run) {
     if (!steps->second.back().epilogue) {
       return text(
           "{} has no end, so its process was killed, raised an exception, left through os._exit or "
-          "is "
-          "still running, or the file was cut short",
+          "is still running, or the file was cut short",
           steps->second.back().file->string());
     }
   }
@@ -275,7 +274,8 @@ std::string start_of(const TracedStep& step, std::optional<size_t> offset) {
 }  // namespace
 
 std::string counted(int64_t count, std::string_view noun) {
-  return text("{} {}{}", count, noun, count == 1 ? "" : noun.ends_with('s') ? "es" : "s");
+  const std::string_view plural = noun.ends_with('s') ? "es" : "s";
+  return text("{} {}{}", count, noun, count == 1 ? "" : plural);
 }
 
 void Coverage::add(const TracedStep& a, const TracedStep& b, int64_t ranks) {

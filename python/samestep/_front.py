@@ -200,11 +200,10 @@ def prepare(
         check: Whether to look for data that is not reproducible, and to give a
             `ReproducibilityWarning` for it. The first four samples are fetched twice, ranks compare
             one sample, and a stream keeps a running digest of its rows.
-        global_batch_size: For a transformers Trainer, which must then be the only object: the
-        samples in
-            an optimizer step, over all ranks. It replaces gradient accumulation, and the Trainer is
-            changed in place to give the same weights on any number of ranks. The options about
-            loading apply to its training data.
+        global_batch_size: The samples in an optimizer step of a transformers Trainer, over all
+            ranks. The Trainer must be the only object. This replaces gradient accumulation, and the
+            Trainer is changed in place to give the same weights on any number of ranks. The options
+            about loading apply to its training data.
 
     Returns:
         The prepared objects as a tuple, in the sequence given. A single object comes back alone.

@@ -25,10 +25,13 @@ CASES = {
         "plain": {},
         "grouped": {"train_sampling_strategy": "group_by_length", "bf16": True, "max_steps": 7},
         "lora": {"lora": True, "activation_checkpointing": True},
-        "stream": {"stream": True, "max_steps": 7},
+        "stream": {"stream": True, "max_steps": 7, "noisy": True, "eval_use_gather_object": True},
         "sft": {"sft": True},
     },
-    "lightning": {"plain": {}, "stream": {"stream": True}},
+    "lightning": {
+        "plain": {},
+        "stream": {"stream": True, "chatty": True, "limit_val_batches": 2, "size": 38},
+    },
     "accelerate": {"plain": {}},
 }
 
@@ -69,6 +72,7 @@ def test_the_same_weights_on_any_ranks_and_after_a_kill(framework, tmp_path):
             )
     if framework == "lightning":
         assert [(log["index"], log["count"]) for log in three["plain"][1]] == [(3, 7)] * 6
+        assert {(log["rows"], log["number"]) for log in three["stream"][1]} == {(4, 0.5)}
 
 
 @pytest.mark.parametrize(
@@ -216,6 +220,31 @@ def test_lightning_under_its_own_launcher_and_after_max_steps(tmp_path, monkeypa
     assert_equal(parts["parts"][0], whole["whole"][0])
 
 
+def check_a_plateau_scheduler_across_a_resume():
+    callbacks, folder = need("lightning").pytorch.callbacks, Path(os.environ["FOLDER"])
+
+    def fit(start=None, plateau="error", **when):
+        saver = callbacks.ModelCheckpoint(
+            folder, "{step}", save_top_k=-1, enable_version_counter=False, **when
+        )
+        trainer, model, data = frameworks.make_lightning(
+            folder, plateau=plateau, max_epochs=4, callbacks=[saver]
+        )
+        trainer.fit(model, data, ckpt_path=start and folder / f"step={start}.ckpt")
+        assert trainer.optimizers[0].param_groups[0]["lr"] < 0.05
+        return model.state_dict()
+
+    for at_the_end, steps in [(True, [4, 8]), (False, [6, 8])]:
+        whole = fit(save_on_train_epoch_end=at_the_end)
+        for step in steps:
+            assert_equal(fit(step, every_n_epochs=0), whole)
+    fit(every_n_train_steps=1)
+    with loud("before 'error' was final"):
+        fit(4)
+    with loud("lacks the earlier steps"):
+        fit(1, plateau="loss_epoch")
+
+
 def check_lightning_refuses():
     lightning, folder = need("lightning"), Path(os.environ["FOLDER"])
     make = partial(frameworks.make_lightning, folder)
@@ -227,6 +256,12 @@ def check_lightning_refuses():
         callbacks=[lightning.pytorch.callbacks.GradientAccumulationScheduler({1: 2})]
     )
     with pytest.raises(ValueError, match="GradientAccumulationScheduler"):
+        trainer.fit(model, data)
+    trainer, model, data = make(
+        callbacks=[lightning.pytorch.callbacks.StochasticWeightAveraging(0.1)]
+    )
+    model.norm = torch.nn.BatchNorm1d(4)
+    with pytest.raises(ValueError, match="StochasticWeightAveraging"):
         trainer.fit(model, data)
     trainer, model, data = make(limit_val_batches=0)
     with pytest.raises(ValueError, match="more than one training loader"):
@@ -274,7 +309,14 @@ def check_a_loader_beside_an_accelerator():
 
 
 @row("a micro-batch that communicates, in a framework")
-@pytest.mark.parametrize("check", [check_lightning_refuses, check_a_loader_beside_an_accelerator])
+@pytest.mark.parametrize(
+    "check",
+    [
+        check_a_plateau_scheduler_across_a_resume,
+        check_lightning_refuses,
+        check_a_loader_beside_an_accelerator,
+    ],
+)
 def test_on_two_ranks(check, tmp_path):
     need("lightning"), need("accelerate")
     on_ranks(2, check, folder=tmp_path)

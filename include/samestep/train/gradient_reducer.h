@@ -13,14 +13,14 @@ namespace samestep {
 /// A module or a single parameter, as one item in the list that a GradientReducer takes. A module
 /// must outlive the reducer.
 struct Trainable {
-  // NOLINTBEGIN(google-explicit-constructor): a list is written as {encoder, head, temperature}.
+  // NOLINTBEGIN(*-explicit-constructor): a list is written as {encoder, head, temperature}.
   Trainable(torch::nn::Module& part) : module(&part) {}
   template <typename Impl>
   Trainable(const torch::nn::ModuleHolder<Impl>& part) : module(part.ptr().get()) {}
   template <typename Impl>
   Trainable(const std::shared_ptr<Impl>& part) : module(part.get()) {}
   Trainable(at::Tensor part) : parameter(std::move(part)) {}
-  // NOLINTEND(google-explicit-constructor)
+  // NOLINTEND(*-explicit-constructor)
 
   /// One of these two is set.
   torch::nn::Module* module = nullptr;

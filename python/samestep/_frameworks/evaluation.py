@@ -1,10 +1,37 @@
 """Evaluation in which each sample counts once, in the same batches on any number of ranks."""
 
 from collections.abc import Iterator
-from typing import Any
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
 
 from samestep._loader.loader import PreparedLoader
 from samestep._loader.metrics import gather_for_metrics
+from samestep._rng import Purpose, key_caller, make_key, numpy_and_random_kept
+
+#: The last words of a batch's keys: for the model's step, and for the hooks that move the batch.
+STEP, TRANSFER = 3, 4
+
+
+class Dealt(NamedTuple):
+    """A batch of an evaluation. A filler has no samples."""
+
+    batch: Any
+    samples: int
+    #: Its number among the batches of all ranks.
+    number: int
+    seed: int
+    position: int
+
+    @contextmanager
+    def keyed(self, device: torch.device, word: int = STEP) -> Iterator[None]:
+        """Gives the block draws that depend on the batch alone, as a sampled generation needs."""
+        devices = [] if device.type == "cpu" else [device]
+        with torch.random.fork_rng(devices), numpy_and_random_kept():
+            key_caller(device, make_key(Purpose.STEP, self.seed, 0, self.position, word))
+            yield
 
 
 class Rounds:
@@ -14,40 +41,56 @@ class Rounds:
     the first one again, which must then be left out of all results.
 
     Attributes:
-        samples: The samples of the batch that was handed out last; 0 if that is such a filler.
+        last: What iteration has handed out last.
         total: The samples that this rank has had in this pass.
     """
 
-    def __init__(self, loader: PreparedLoader) -> None:
+    def __init__(self, loader: PreparedLoader, limit: float | None = None) -> None:
+        """`limit` is a number of batches over all ranks if it is an int, and else a share."""
         self.loader, self.dataset, self.batch_size = loader, loader.dataset, loader.batch_size
-        self._steps = self.loader.steps(micro_batches=self.loader._group.size)
-        self.samples = self.total = 0
+        self._ranks, self._limit = loader._group.size, limit
+        if isinstance(limit, float):
+            self._limit = (
+                None
+                if limit == 1
+                else max(1, int(limit * len(loader.steps(None, micro_batches=1))))
+            )
+        self._steps = loader.steps(micro_batches=self._ranks)
+        self.last, self.total = Dealt(None, 0, 0, 0, 0), 0
+
+    def _most_rounds(self) -> int | None:
+        return None if self._limit is None else -(-int(self._limit) // self._ranks)
 
     def __len__(self) -> int:
-        return len(self._steps)
+        return min(len(self._steps), self._most_rounds() or len(self._steps))
 
-    def rounds(self) -> Iterator[tuple[Any, int]]:
-        """Yields each batch with its `samples`, for a caller who takes batches ahead."""
+    def rounds(self) -> Iterator[Dealt]:
+        """Yields this rank's batch of each round, for a caller who takes batches ahead."""
         self.loader.set_epoch(0)
-        for step in self._steps:
-            # A filler is fetched anew, because a framework may have changed the batch that it had.
-            batch = step.batches[0] if step.batches else self.loader.batch_at(0, 0)
-            yield batch, sum(part.samples for part in step._parts)
+        for count, step in enumerate(islice(self._steps, self._most_rounds())):
+            number = count * self._ranks + self.loader._group.rank
+            if step.batches and (self._limit is None or number < self._limit):
+                (part,) = step._parts
+                yield Dealt(step.batches[0], part.samples, number, step._seed, part.position)
+            else:
+                # It is fetched anew, because a framework may have changed the batch that it had.
+                yield Dealt(self.loader.batch_at(0, 0), 0, number, step._seed, 0)
 
     def __iter__(self) -> Iterator[Any]:
         self.total = 0
-        for batch, self.samples in self.rounds():  # noqa: B020
-            self.total += self.samples
-            yield batch
+        for self.last in self.rounds():  # noqa: B020
+            self.total += self.last.samples
+            yield self.last.batch
 
     def rows_to_keep(self, group: str, rows: list[int], form: str) -> list[int]:
         """Tells gather_for_metrics() how many rows of each of its values count. A scalar has -1."""
         # A framework repeats a batch's loss `batch_size` times, even for a short batch.
+        samples = self.last.samples
         return [
-            0 if self.samples == 0 else self.samples if count == self.batch_size else abs(count)
-            for count in rows
+            samples if samples == 0 or count == self.batch_size else abs(count) for count in rows
         ]
 
     def gather(self, value: Any, use_gather_object: bool = False) -> Any:
         """Joins all ranks' results for this round, without those of fillers. Collective."""
-        return gather_for_metrics(self.loader._group, self, value, use_gather_object)
+        as_objects = use_gather_object and isinstance(value, list)
+        return gather_for_metrics(self.loader._group, self, value, as_objects)

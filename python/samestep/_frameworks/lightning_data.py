@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
 
-from samestep._frameworks.evaluation import Rounds
+from samestep._frameworks.evaluation import Dealt, Rounds
 from samestep._loader.loader import PreparedLoader
 from samestep._native import ops
 from samestep._warning import warn
@@ -97,13 +97,13 @@ class StepLoader:
 
 
 class RoundLoader:
-    """Gives a Ticket for each round of an evaluation, which holds the batch and its samples."""
+    """Gives a Ticket for each round of an evaluation, which holds this rank's batch."""
 
-    def __init__(self, loader: PreparedLoader) -> None:
-        self.loader, self.dataset, self._rounds = loader, loader.dataset, Rounds(loader)
+    def __init__(self, loader: PreparedLoader, limit: float) -> None:
+        self.loader, self.dataset, self._rounds = loader, loader.dataset, Rounds(loader, limit)
 
     def __len__(self) -> int:
         return len(self._rounds)
 
     def __iter__(self) -> Iterator[Ticket]:
-        return (Ticket(partial(tuple, own)) for own in self._rounds.rounds())
+        return (Ticket(partial(Dealt._make, own)) for own in self._rounds.rounds())

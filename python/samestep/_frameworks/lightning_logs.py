@@ -10,6 +10,7 @@ from numbers import Number
 from typing import Any, NamedTuple
 
 import torch
+from torchmetrics.utilities import dim_zero_cat
 
 from samestep._frameworks.common import replaced
 from samestep._group import Group
@@ -20,10 +21,12 @@ _PARAMETERS = "name", "value", "prog_bar", "logger", "on_step", "on_epoch", "red
 
 class _Call(NamedTuple):
     name: str
-    #: A number or, for one of torchmetrics' objects, its name in the module.
+    #: For one of torchmetrics' objects, what its last forward() gave, if anything.
     value: Any
     batch_size: int
     options: dict[str, Any]
+    #: The name of such an object in the module.
+    metric: str | None
 
 
 def _already_equal(value: Any, *args: Any, **kwargs: Any) -> Any:
@@ -35,8 +38,8 @@ def _merged(calls: list[_Call]) -> _Call:
     values, sizes = [call.value for call in calls], [call.batch_size for call in calls]
     reduction = calls[0].options.get("reduce_fx", "mean")
     kind = str(getattr(reduction, "__name__", reduction)).lower()
-    if isinstance(values[0], str):
-        value: Any = values[0]
+    if None in values:
+        value: Any = None
     elif kind in ("sum", "max", "min"):
         value = {"sum": sum, "max": max, "min": min}[kind](values)  # type: ignore[operator]
     else:
@@ -44,24 +47,39 @@ def _merged(calls: list[_Call]) -> _Call:
     return calls[0]._replace(value=value, batch_size=sum(sizes))
 
 
+def _joined_lists(metrics: list[Any]) -> dict[tuple[int, str], list[torch.Tensor]]:
+    """Returns the states of torchmetrics' objects that are lists which ranks concatenate."""
+    return {
+        (number, name): rows
+        for number, metric in enumerate(metrics)
+        for name, reduction in metric._reductions.items()
+        if reduction is dim_zero_cat and isinstance(rows := getattr(metric, name), list)
+    }
+
+
 class Logs:
     """The calls of one training step, or of one round of an evaluation."""
 
-    def __init__(self, module: Any) -> None:
-        self._module = module
+    def __init__(self, module: Any, metrics: list[Any]) -> None:
+        self._module, self._metrics = module, metrics
+        #: The samples of this rank's batches, and after share() those of all ranks.
+        self.samples = 0
         self._calls: list[_Call] = []
 
     @contextmanager
     def noted(self, samples: int) -> Iterator[None]:
-        """Notes the calls of a batch of so many samples."""
+        """Notes the calls of a batch of so many samples. Those of a filler, with 0, are dropped."""
         module = self._module
 
         def log(*args: Any, **kwargs: Any) -> None:
             options = {**dict(zip(_PARAMETERS, args, strict=False)), **kwargs}
             name, value = options.pop("name"), options.pop("value")
+            metric = None
             if isinstance(value, torch.nn.Module):
-                value = next((path for path, part in module.named_modules() if part is value), None)
-                valid = value is not None
+                metric = next((at for at, part in module.named_modules() if part is value), None)
+            if valid := metric is not None:
+                value = value._forward_cache if options.get("on_step") or module.training else None
+                value = value if torch.is_tensor(value) and value.numel() == 1 else None
             else:
                 valid = value.numel() == 1 if torch.is_tensor(value) else isinstance(value, Number)
             if not valid:
@@ -72,24 +90,39 @@ class Logs:
             for key in ("sync_dist", "sync_dist_group", "rank_zero_only", "enable_graph"):
                 options.pop(key, None)
             value = value.detach().clone() if isinstance(value, torch.Tensor) else value
-            self._calls.append(
-                _Call(name, value, int(options.pop("batch_size", None) or samples), options)
-            )
+            size = int(options.pop("batch_size", None) or samples)
+            if samples > 0:
+                self._calls.append(_Call(name, value, size, options, metric))
 
+        self.samples += samples
         with replaced(module, log=torch.compiler.disable(log)):
             yield
 
-    def share(self, group: Group, strategy: Any, merge: bool) -> None:
-        """Makes all ranks' calls, one by one or merged by name. Collective."""
-        own = [
-            c if isinstance(c.value, str) else c._replace(value=float(c.value)) for c in self._calls
-        ]
-        calls = [call for theirs in group.gather(own) for call in theirs]
+    def share(self, group: Group, strategy: Any, merge: bool) -> list[str]:
+        """Makes all ranks' calls, one by one or merged by name. Collective.
+
+        Returns the names that were logged with `on_epoch=True`.
+        """
+        own = [c if c.value is None else c._replace(value=float(c.value)) for c in self._calls]
+        lists = _joined_lists(self._metrics)
+        kinds = {at: (rows[0].dtype, rows[0].shape[1:]) for at, rows in lists.items() if rows}
+        shared = group.gather((own, self.samples, kinds))
+        calls = [call for theirs, _, _ in shared for call in theirs]
+        self.samples = sum(samples for _, samples, _ in shared)
+        # torchmetrics sends float32 for a list that is still empty, whatever other ranks hold.
+        for at, (dtype, shape) in (item for _, _, theirs in shared for item in theirs.items()):
+            if not lists[at]:
+                lists[at].append(torch.empty(0, *shape, dtype=dtype, device=self._module.device))
         if merge:
             names = dict.fromkeys(call.name for call in calls)
             calls = [_merged([call for call in calls if call.name == name]) for name in names]
         # Lightning advises sync_dist wherever it is off, and keeps the function that it finds here.
         with replaced(strategy, reduce=_already_equal):
-            for name, value, batch_size, options in calls:
-                value = self._module.get_submodule(value) if isinstance(value, str) else value
+            for name, value, batch_size, options, metric in calls:
+                if metric is not None:
+                    # Lightning takes a step's value from there.
+                    step_value, value = value, self._module.get_submodule(metric)
+                    if step_value is not None:
+                        value._forward_cache = torch.tensor(step_value, device=self._module.device)
                 self._module.log(name, value, batch_size=batch_size, sync_dist=True, **options)
+        return [call.name for call in calls if call.options.get("on_epoch")]

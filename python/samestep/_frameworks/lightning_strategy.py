@@ -7,13 +7,17 @@ is one whole step, whose micro-batches go through the module's training_step() u
 import inspect
 import sys
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import product
 from typing import Any
 
 import torch
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.data import DataLoader
+from torchmetrics import Metric
 
 from samestep._frameworks.common import (
     Quiet,
@@ -24,8 +28,10 @@ from samestep._frameworks.common import (
     replaced,
     threads_are_chosen,
 )
+from samestep._frameworks.evaluation import TRANSFER, Dealt
 from samestep._frameworks.lightning_data import RoundLoader, StepLoader, Ticket
 from samestep._frameworks.lightning_logs import Logs
+from samestep._frameworks.lightning_plateau import Plateaus
 from samestep._group import join
 from samestep._loader.step import Step
 from samestep._prepare.loaders import LoaderMaker
@@ -39,9 +45,18 @@ _OLD_NAME = "lightning.pytorch" not in sys.modules and (
 )
 _PACKAGE = "pytorch_lightning" if _OLD_NAME else "lightning.pytorch"
 lightning: Any = import_module(_PACKAGE)
+is_param_in_hook_signature = import_module(
+    f"{_PACKAGE}.utilities.signature_utils"
+).is_param_in_hook_signature
 #: The name under which the loss goes through the reducer as it was before a scaler had it.
 _UNSCALED = "unscaled loss"
 _CPU = torch.device("cpu")
+#: The key under which a checkpoint holds Plateaus.due().
+_DUE = "samestep_plateaus"
+_LIMITS = "limit_val_batches", "limit_test_batches"
+_BATCH_HOOKS = [
+    f"on_{stage}_batch_{at}" for stage in ("validation", "test") for at in ("start", "end")
+]
 
 
 def _refuse_settings(trainer: Any) -> None:
@@ -61,6 +76,11 @@ def _refuse_settings(trainer: Any) -> None:
             "training_step(dataloader_iter)": (
                 "dataloader_iter" in inspect.signature(module.training_step).parameters,
                 "Take a batch.",
+            ),
+            "StochasticWeightAveraging of a model with batch normalization": (
+                "StochasticWeightAveraging" in callbacks
+                and any(isinstance(part, _BatchNorm) for part in module.modules()),
+                "Use the callback WeightAveraging.",
             ),
             f"the callback {changers}, which changes the batch size,": (changers, "Remove it."),
         },
@@ -82,8 +102,11 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
         self._during_run, self._quiet = ExitStack(), Quiet()
         #: The step's gradients, between training_step() and backward().
         self._gradients: list[tuple[torch.Tensor, torch.Tensor | None]] = []
-        #: The samples of the batch that is being evaluated; None if samestep did not deal it.
-        self._samples: int | None = None
+        #: The batch that is being evaluated; None if samestep did not deal it.
+        self._dealt: Dealt | None = None
+        self._step_samples = global_batch_size
+        #: What the checkpoint that was loaded holds of ReduceLROnPlateau's steps.
+        self._due: dict[int, float | None] = {}
 
     def setup(self, trainer: Any) -> None:
         module, connector = trainer.lightning_module, trainer._accelerator_connector
@@ -112,7 +135,22 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
         if trainer.state.fn != "predict":
             enter(replaced(connector, use_distributed_sampler=False))
             enter(replaced(module, _on_before_batch_transfer=unless_a_ticket))
+            self._take_over_logs(trainer)
+            # Lightning would apply these limits to each rank's batches.
+            self._limits = {name: getattr(trainer, name) for name in _LIMITS}
+            enter(replaced(trainer, **{name: 1.0 for name, n in self._limits.items() if n != 0}))
+        self._plateaus = Plateaus(trainer)
         super().setup(trainer)
+
+    def _take_over_logs(self, trainer: Any) -> None:
+        module, enter = trainer.lightning_module, self._during_run.enter_context
+        self._metrics = [part for part in module.modules() if isinstance(part, Metric)]
+        enter(replaced(module, log=partial(self._log, module.log)))
+        for callback in trainer.callbacks:
+            enter(replaced(callback, log=lambda *args, **kwargs: module.log(*args, **kwargs)))
+        for owner, name in product([module, *trainer.callbacks], _BATCH_HOOKS):
+            if not (hook := getattr(owner, name)).__module__.startswith(_PACKAGE):
+                enter(replaced(owner, **{name: partial(self._batch_hook, hook)}))
 
     def configure_ddp(self) -> None:
         self._reducer = GradientReducer(self.model)
@@ -129,7 +167,16 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
         loop = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
         for state in loop.get("combined_loader", [])[:1]:
             self._seed = int(state.get("samestep", state).get("seed", self._seed or 0))
+        self._due = checkpoint.get(_DUE, {})
         return checkpoint
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        if "lr_schedulers" in checkpoint and (due := self._plateaus.due()):
+            checkpoint = {**checkpoint, _DUE: due}
+        super().save_checkpoint(checkpoint, *args, **kwargs)
+
+    def on_validation_start(self) -> None:
+        self._plateaus.begin_validation()
 
     def process_dataloader(self, dataloader: Any) -> Any:
         trainer = self.lightning_module.trainer
@@ -143,7 +190,8 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
         # Batches stay on the CPU, since the module's hooks decide how they move.
         seed = self._seed or 0
         if not trainer.training:
-            return RoundLoader(self._maker.for_evaluation(dataloader, seed, _CPU))
+            limit = self._limits[_LIMITS[trainer.testing]]
+            return RoundLoader(self._maker.for_evaluation(dataloader, seed, _CPU), limit)
         loader = self._maker(dataloader, seed, _CPU)
         return StepLoader(loader, self._global_batch, lambda: trainer.num_training_batches)
 
@@ -153,6 +201,8 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
         refuse_any(
             _WHO, {"more than one training loader": (several, "Join the datasets into one.")}
         )
+        self._plateaus.resume(self._due, mid_epoch=loaders.loader.position > 0)
+        self._due = {}
 
     def _on_device(self, batch: Any, dataloader_idx: int = 0) -> Any:
         """Does to a batch what Lightning's loop has done to its ticket."""
@@ -163,18 +213,21 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
         return super().batch_to_device(batch, None, dataloader_idx)
 
     def batch_to_device(self, batch: Any, device: Any = None, dataloader_idx: int = 0) -> Any:
-        self._samples = None
+        self._dealt = None
         if not isinstance(batch, Ticket):
             return super().batch_to_device(batch, device, dataloader_idx)
         if isinstance(redeemed := batch.redeem(), Step):
             key_device_too(self.root_device)
+            self._step_samples = self._global_batch
+            self._plateaus.begin_step()
             # Its micro-batches move later, each under its key, since a hook may augment them.
             return redeemed
-        batch, self._samples = redeemed
-        return self._on_device(batch, dataloader_idx)
+        self._dealt = redeemed
+        with redeemed.keyed(self.root_device, TRANSFER):
+            return self._on_device(redeemed.batch, dataloader_idx)
 
     def training_step(self, step: Step, *batch_idx: int) -> dict[str, Any]:
-        module, logs = self.lightning_module, Logs(self.lightning_module)
+        module, logs = self.lightning_module, Logs(self.lightning_module, self._metrics)
         changed = module.trainer.accumulate_grad_batches != 1
         refuse_any(
             _WHO, {"a change of accumulate_grad_batches": (changed, "Set global_batch_size.")}
@@ -194,7 +247,8 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
                     scores = self._scores(output, others)
                 self._quiet.end()
                 total.backward(scores)
-        logs.share(self._group, self, merge=True)
+        self._plateaus.note_epoch_means(logs.share(self._group, self, merge=True))
+        self._step_samples = logs.samples
         # Lightning zeroes the gradients between this call and backward().
         self._gradients = [(parameter, parameter.grad) for parameter in module.parameters()]
         for parameter, _ in self._gradients:
@@ -228,18 +282,36 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
         self._gradients = []
         return self.precision_plugin.post_backward(closure_loss, self.lightning_module)
 
-    def _evaluate(self, step: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._samples is None:
-            return step(*args, **kwargs)
-        logs, output = Logs(self.lightning_module), None
-        if self._samples > 0:
-            with logs.noted(self._samples):
-                output = step(*args, **kwargs)
+    def _evaluate(self, name: str, step: Any, batch: Any, *indices: int) -> Any:
+        if (dealt := self._dealt) is None:
+            return step(batch, *indices)
+        logs, output = Logs(self.lightning_module, self._metrics), None
+        if is_param_in_hook_signature(
+            getattr(self.lightning_module, name), "batch_idx", min_args=2
+        ):
+            indices = dealt.number, *indices[1:]
+        if dealt.samples > 0:
+            self._quiet.begin()
+            with logs.noted(dealt.samples), dealt.keyed(self.root_device):
+                output = step(batch, *indices)
+            self._quiet.end()
         logs.share(self._group, self, merge=False)
         return output
 
-    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._evaluate(super().validation_step, *args, **kwargs)
+    def validation_step(self, *args: Any) -> Any:
+        return self._evaluate("validation_step", super().validation_step, *args)
 
-    def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._evaluate(super().test_step, *args, **kwargs)
+    def test_step(self, *args: Any) -> Any:
+        return self._evaluate("test_step", super().test_step, *args)
+
+    def _batch_hook(self, hook: Any, *args: Any, **kwargs: Any) -> None:
+        """Calls a user's hook for a batch of an evaluation, and shares what it logs."""
+        logs = Logs(self.lightning_module, self._metrics)
+        with logs.noted(self._dealt.samples) if self._dealt else nullcontext():
+            hook(*args, **kwargs)
+        logs.share(self._group, self, merge=False)
+
+    def _log(self, log: Any, *args: Any, batch_size: int | None = None, **kwargs: Any) -> None:
+        """Lightning would take the size from this rank's part of a step, which may be empty."""
+        training = self.lightning_module.trainer.training
+        log(*args, batch_size=batch_size or (self._step_samples if training else None), **kwargs)

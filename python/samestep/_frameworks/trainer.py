@@ -5,6 +5,7 @@ one whole step, whose micro-batches go through the Trainer's training_step() und
 """
 
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -271,12 +272,13 @@ class _Adapter:
         return self._samestep_maker.for_evaluation(loader, self._samestep_seed(), self.args.device)  # type: ignore[no-any-return]
 
     def prediction_step(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if (rounds := self._samestep_rounds) is None or not notes_metrics(self):
-            return self._samestep_stock().prediction_step(*args, **kwargs)
-        with (
-            metrics_shared(self, rounds.loader._group, "eval", counts=rounds.samples > 0),
-            replaced(self.accelerator, **_ONE_RANK),
-        ):
+        with ExitStack() as stack:
+            if (rounds := self._samestep_rounds) is not None:
+                stack.enter_context(rounds.last.keyed(self.args.device))
+                if notes_metrics(self):
+                    counts = rounds.last.samples > 0
+                    stack.enter_context(metrics_shared(self, rounds.loader._group, "eval", counts))
+                    stack.enter_context(replaced(self.accelerator, **_ONE_RANK))
             return self._samestep_stock().prediction_step(*args, **kwargs)
 
     def evaluation_loop(self: Any, dataloader: Any, *args: Any, **kwargs: Any) -> Any:

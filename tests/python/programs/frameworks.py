@@ -56,6 +56,7 @@ def make_trainer(
     stream=False,
     lora=False,
     sft=False,
+    noisy=False,
     subclass=None,
     callbacks=(),
     **arguments,
@@ -67,6 +68,12 @@ def make_trainer(
         def on_save(self, args, state, control, **others):
             if state.global_step == kill:
                 die()
+
+    class Noisy(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, **others):
+            loss, outputs = super().compute_loss(model, inputs, True, **others)
+            loss = loss + torch.rand(())
+            return (loss, outputs) if return_outputs else loss
 
     transformers.set_seed(0)
     drops = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
@@ -134,7 +141,7 @@ def make_trainer(
             model, trl.SFTConfig(str(folder), **settings), processing_class=tokenizer, **parts
         )
     else:
-        kind = subclass or transformers.Trainer
+        kind = subclass or (Noisy if noisy else transformers.Trainer)
         trainer = kind(
             model,
             transformers.TrainingArguments(str(folder), **settings),
@@ -181,6 +188,8 @@ def make_lightning(
     kill=None,
     stream=False,
     shuffle=True,
+    plateau=None,
+    chatty=False,
     callbacks=(),
     **arguments,
 ):
@@ -203,7 +212,7 @@ def make_lightning(
         def training_step(self, batch, batch_idx):
             self.seen += batch[2].tolist()
             loss = nn.functional.mse_loss(self.net(batch[0]), batch[1])
-            self.log("loss", loss, sync_dist=True)
+            self.log("loss", loss, sync_dist=True, on_epoch=plateau == "loss_epoch")
             return loss
 
         def validation_step(self, batch):
@@ -220,7 +229,34 @@ def make_lightning(
             schedulers = [
                 torch.optim.lr_scheduler.ExponentialLR(optimizer, rate) for rate in (0.9, 0.5)
             ]
+            if plateau:
+                scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(
+                    optimizer, patience=0, threshold=0.9
+                )
+                return [optimizer], [{"scheduler": scheduler, "monitor": plateau}]
             return [optimizer], [{"scheduler": schedulers[0], "interval": "step"}, schedulers[1]]
+
+    class Chatty(Model):
+        """Logs in every way whose result could depend on the ranks."""
+
+        def __init__(self):
+            super().__init__()
+            self.area, self.size = torchmetrics.AUROC("binary"), torchmetrics.MeanMetric()
+
+        def training_step(self, batch, batch_idx):
+            self.size(batch[2].float())
+            self.log("size", self.size, on_step=True)
+            return super().training_step(batch, batch_idx)
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.log("late", outputs["loss"], on_epoch=True, sync_dist=True)
+
+        def validation_step(self, batch, batch_idx):
+            self.area.update(self.net(batch[0]).flatten().sigmoid(), batch[2] % 2)
+            self.log_dict({"area": self.area, "noise": torch.rand(()), "number": float(batch_idx)})
+
+        def on_validation_batch_end(self, outputs, batch, batch_idx):
+            self.log("rows", float(len(batch[0])), reduce_fx="sum")
 
     class Data(lightning.LightningDataModule):
         def train_dataloader(self):
@@ -256,7 +292,7 @@ def make_lightning(
         "callbacks": [saver, Kill(), *callbacks],
         **arguments,
     }
-    return lightning.Trainer(**settings), Model(), Data()
+    return lightning.Trainer(**settings), Chatty() if chatty else Model(), Data()
 
 
 def with_lightning(folder, **options):
