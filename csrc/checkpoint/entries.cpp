@@ -1,111 +1,114 @@
-// Converts between Entries and the byte strings of an entry file, and makes the ranks succeed
+// Puts Entries into a checkpoint's files and takes them out, and makes the ranks succeed
 // or fail together.
 #include "checkpoint/entries.h"
 
-#include <ATen/ops/empty.h>
-
-#include "base/error.h"
-#include "base/memory.h"
 #include "distributed/agreement.h"
 #include "reduce/model_state.h"
-#include "runtime/tensor_digest.h"
 #include "runtime/unobserved.h"
 
 namespace samestep {
 namespace {
 
-/// Makes a meta tensor of the entry's dtype and shape. The head comes from a file whose checksum
-/// has not been verified yet, so the shape must be shown to match the byte count. Otherwise a
-/// damaged file could cause a huge allocation, or a write past the tensor's end.
-at::Tensor form_of_entry(const EntryHead& head) {
-  static const auto dtypes = [] {
-    std::map<std::string, at::ScalarType> known;
-    for (int i = 0; i < static_cast<int>(at::ScalarType::Undefined); ++i) {
-      if (const auto dtype = static_cast<at::ScalarType>(i); !c10::isQIntType(dtype)) {
-        known.emplace(dtype_name(dtype), dtype);
-      }
-    }
-    return known;
-  }();
-  const auto dtype = dtypes.find(head.type);
-  require(dtype != dtypes.end(), "this torch has no dtype {}", printable(head.type.substr(0, 40)));
-  // Count a size of 0 as 1 here, so that it cannot hide an overflow among the other sizes.
-  auto span = static_cast<int64_t>(c10::elementSize(dtype->second));
-  bool fits = true;
-  for (const int64_t size : head.shape) {
-    fits = fits && size >= 0 && !__builtin_mul_overflow(span, std::max<int64_t>(size, 1), &span);
+/// Rank 0's part of a save. It holds the lock of the main file from the start, so that no other job
+/// writes or removes shards meanwhile.
+class MainFile {
+ public:
+  MainFile(const std::filesystem::path& path, Entries entries, const Pieces& pieces)
+      : entries_(std::move(entries)),
+        writer_(
+            path,
+            entries_.texts.size() + entries_.tensors.size() + 1 + ShardFolder::entries_for(pieces),
+            pieces.empty() ? Role::Whole : Role::Main) {
+    writer_.lock_partial();
+    folder_.emplace(path);
   }
-  const bool empty = std::ranges::count(head.shape, 0) > 0;
-  require(fits && std::cmp_equal(empty ? 0 : span, head.bytes),
-          "a tensor's shape does not fit its bytes");
-  return at::empty(head.shape, at::dtype(dtype->second).device(at::kMeta));
-}
 
-/// Writes the file. Tensors are copied to the CPU one at a time, so that a model on a GPU never
-/// needs a whole second copy in host memory.
-void write_entries(const std::filesystem::path& path, const Entries& entries) {
-  EntryWriter writer(path, entries.texts.size() + entries.tensors.size() + 1);
-  const auto add_text = [&](const std::string& name, const std::string& json) {
-    writer.add({.name = name, .type = "json", .shape = {}, .bytes = json.size()}, json.data());
-  };
-  Record run = entries.settings;
-  for (const Record::Field& fact : entries.facts.fields()) {
-    run.add(fact.name, fact.value);
+  /// Writes the file. `reports` are those of the ranks' shards.
+  void write(const Pieces& pieces, const std::vector<std::string>& reports) {
+    Record run = entries_.settings;
+    for (const Record::Field& fact : entries_.facts.fields()) {
+      run.add(fact.name, fact.value);
+    }
+    if (buffers_have_varied()) {
+      run.add(kVaryingBuffers, "yes");
+    }
+    add_text(writer_, "run", run.json());
+    for (const auto& [name, json] : entries_.texts) {
+      add_text(writer_, name, json);
+    }
+    for (const auto& [name, tensor] : entries_.tensors) {
+      require(!entries_.texts.contains(name),
+              "save_checkpoint: a tensor needs a name of its own; {} has none. Rename it.", name);
+      add_tensor(writer_, name, tensor);
+    }
+    if (!pieces.empty()) {
+      folder_->list(writer_, pieces, reports);
+    }
+    writer_.commit();
+    folder_->commit();
   }
-  if (buffers_have_varied()) {
-    run.add(kVaryingBuffers, "yes");
+
+ private:
+  Entries entries_;
+  EntryWriter writer_;
+  std::optional<ShardFolder> folder_;
+};
+
+uint64_t digest_of_pieces(const Pieces& pieces) {
+  uint64_t hash = 0;
+  for (const auto& [name, piece] : pieces) {
+    hash = absorb(hash, hash_bytes(name.data(), name.size()));
+    hash = absorb(hash, hash_bytes(piece.shape.data(), piece.shape.size() * 8));
   }
-  add_text("run", run.json());
-  for (const auto& [name, json] : entries.texts) {
-    add_text(name, json);
-  }
-  for (const auto& [name, tensor] : entries.tensors) {
-    require(is_dense(tensor) && !tensor.is_quantized() && !entries.texts.contains(name),
-            "save_checkpoint: a tensor must be dense, unquantized and hold its data, under a name "
-            "of its own; {} is not. Save sharded models with torch.distributed.checkpoint.",
-            name);
-    const at::Tensor bytes = bytes_of(tensor).cpu();
-    writer.add({.name = name,
-                .type = dtype_name(tensor.scalar_type()),
-                .shape = tensor.sizes().vec(),
-                .bytes = bytes.nbytes()},
-               bytes.const_data_ptr());
-  }
-  writer.commit();
+  return hash;
 }
 
 }  // namespace
 
 at::Tensor Entries::read(const std::string& name) const {
-  const Unobserved unobserved;
-  const at::Tensor& form = tensors.at(name);
-  require_memory("load_checkpoint", static_cast<int64_t>(form.nbytes()), 1,
-                 "Load it on a larger machine.");
-  at::Tensor tensor = at::empty(form.sizes(), form.options().device(at::kCPU));
-  file->read(name, tensor.data_ptr());
+  at::Tensor tensor = room_for(tensors.at(name));
+  read_into(name, tensor);
   return tensor;
 }
 
-void Entries::read_into(const std::string& name, const at::Tensor& target) const {
+void Entries::read_into(const std::string& name, const at::Tensor& target,
+                        std::vector<int64_t> offsets) const {
   const Unobserved unobserved;
-  if (is_dense(target) && target.is_cpu() && target.is_contiguous() && !target.is_conj() &&
-      !target.is_neg() && describe(target) == describe(tensors.at(name))) {
-    file->read(name, target.data_ptr());
-    target.unsafeGetTensorImpl()->bump_version();
-  } else {
-    target.copy_(read(name));
+  const bool whole = offsets.empty() || target.sizes() == tensors.at(name).sizes();
+  if (shards->has(name)) {
+    offsets.resize(static_cast<size_t>(target.dim()));
+    shards->read_into(name, target, offsets);
+  } else if (whole) {
+    file->read_into(name, target);
+  } else if (target.numel() > 0) {
+    target.copy_(box_of(file->read(name), offsets, target.sizes()));
   }
 }
 
 void write_together(const Group& group, const std::filesystem::path& path,
-                    const std::function<Entries()>& collect) {
+                    const std::function<Entries()>& collect, const Pieces& pieces) {
+  constexpr std::string_view kWho = "save_checkpoint";
   const Unobserved unobserved;
   // Check that every rank is in this call before touching the file. A call that only rank 0 makes
   // then fails without having replaced the earlier checkpoint.
-  agree(group, "save_checkpoint");
-  together(group, "save_checkpoint", [&] {
+  agree(group, kWho, Record().add("the sharded tensors", hex(digest_of_pieces(pieces))),
+        "Save the same sharded objects on every rank.");
+  std::optional<MainFile> main;
+  std::vector<std::string> reports;
+  together(group, kWho, [&] {
     if (group.rank() == 0) {
-      write_entries(path, collect());
+      main.emplace(path, collect(), pieces);
+    }
+  });
+  if (!pieces.empty()) {
+    std::string report;
+    together(group, kWho, [&] { report = write_shard(path, group.rank(), pieces); });
+    reports = gather_messages(group, report);
+  }
+  together(group, kWho, [&] {
+    if (main) {
+      main->write(pieces, reports);
+      main.reset();
     }
   });
 }
@@ -114,20 +117,16 @@ Entries read_together(const Group& group, const std::filesystem::path& path) {
   const Unobserved unobserved;
   Entries entries;
   together(group, "load_checkpoint", [&] {
-    entries.file = std::make_shared<EntryFile>(path, [&](const EntryHead& head) -> void* {
-      if (head.type == "json") {
-        require_memory("load_checkpoint", static_cast<int64_t>(head.bytes), 1,
-                       "Load it on a larger machine.");
-        return (entries.texts[head.name] = std::string(head.bytes, '\0')).data();
-      }
-      entries.tensors[head.name] = form_of_entry(head);
-      return nullptr;
-    });
+    entries.file = std::make_shared<TensorFile>(path);
+    entries.texts = std::move(entries.file->texts);
+    entries.tensors = entries.file->forms;
+    entries.shards = std::make_shared<Shards>(path, *entries.file, entries.tensors);
+    entries.shards->verify(group.rank(), group.size());
   });
   // One path can name different files on different machines, and the ranks would then resume
   // from different checkpoints.
   agree(group, "load_checkpoint",
-        Record().add("the file's checksum", hex(entries.file->checksum())),
+        Record().add("the file's checksum", hex(entries.file->file.checksum())),
         "Load one file, from a folder that all ranks share.");
   return entries;
 }

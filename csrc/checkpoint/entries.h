@@ -6,7 +6,7 @@
 #include <functional>
 #include <map>
 
-#include "checkpoint/entry_file.h"
+#include "checkpoint/shards.h"
 #include "distributed/collectives.h"
 #include "runtime/settings.h"
 
@@ -21,7 +21,8 @@ struct Entries {
   /// In entries that were read, these are meta tensors, which have only a dtype and a shape. The
   /// contents stay in `file` until they are asked for, so a load needs no room for a second model.
   std::map<std::string, at::Tensor> tensors;
-  std::shared_ptr<EntryFile> file = nullptr;
+  std::shared_ptr<TensorFile> file = nullptr;
+  std::shared_ptr<Shards> shards = nullptr;
   /// The settings of this run on which the bits depend. A save writes them as the entry "run", and
   /// a load compares them with that entry.
   Record settings = platform();
@@ -30,17 +31,20 @@ struct Entries {
 
   /// Reads a tensor from the file, onto the CPU.
   at::Tensor read(const std::string& name) const;
-  /// Reads a tensor into `target`, which has its shape, and converts it as copy_() does.
-  void read_into(const std::string& name, const at::Tensor& target) const;
+  /// Reads a tensor into `target`, and converts it as copy_() does. `target` has its shape, or is
+  /// the piece of it that starts at `offsets`.
+  void read_into(const std::string& name, const at::Tensor& target,
+                 std::vector<int64_t> offsets = {}) const;
 };
 
-/// Collective. Rank 0 alone calls `collect` and writes the entries that it returns. If that fails,
-/// all ranks throw, and any earlier file stays as it was.
+/// Collective. Rank 0 alone calls `collect` and writes the entries that it returns, and each rank
+/// writes its `pieces` of further tensors. If any of that fails, all ranks throw, and any earlier
+/// checkpoint stays as it was.
 void write_together(const Group& group, const std::filesystem::path& path,
-                    const std::function<Entries()>& collect);
+                    const std::function<Entries()>& collect, const Pieces& pieces = {});
 
-/// Collective. Every rank verifies the file, and reads its texts. All ranks throw if one of them
-/// cannot read it, or if they see different files.
+/// Collective. Every rank verifies the file, and reads its texts, and the ranks verify its shards.
+/// All ranks throw if one of them cannot read it, or if they see different files.
 Entries read_together(const Group& group, const std::filesystem::path& path);
 
 }  // namespace samestep

@@ -16,7 +16,7 @@ namespace samestep {
 namespace {
 
 constexpr std::string_view kMagic = "SAMESTEP";
-constexpr uint64_t kVersion = 1;
+constexpr uint64_t kNewestVersion = 2;
 constexpr uint64_t kMaxDimensions = 64;
 
 [[noreturn]] void fail_to_read(const std::filesystem::path& path, int code) {
@@ -119,8 +119,8 @@ uint64_t read_body(Reader& in, const std::function<void*(const EntryHead&)>& roo
   return checksum;
 }
 
-/// Follows symbolic links to the file that `path` stands for, which need not exist yet. Renaming
-/// onto a link would replace the link, and leave its target as it was.
+}  // namespace
+
 std::filesystem::path final_target(std::filesystem::path path) {
   constexpr int kMostLinks = 40;
   std::error_code no_link;
@@ -137,12 +137,15 @@ std::filesystem::path final_target(std::filesystem::path path) {
       ELOOP);
 }
 
-}  // namespace
-
-EntryWriter::EntryWriter(std::filesystem::path path, uint64_t entries)
-    : path_(final_target(std::move(path))), partial_(path_.string() + ".partial") {
+// Renaming onto a symbolic link would replace the link, and leave its target as it was.
+EntryWriter::EntryWriter(std::filesystem::path path, uint64_t entries, Role role,
+                         const std::filesystem::path& main)
+    : path_(final_target(std::move(path))),
+      partial_(path_.string() + ".partial"),
+      mode_of_(role == Role::Shard ? main : path_),
+      role_(role) {
   put(kMagic.data(), kMagic.size());
-  put(kVersion);
+  put(role == Role::Whole ? 1 : 2);
   put(entries);
 }
 
@@ -185,7 +188,7 @@ void EntryWriter::lock_partial() {
 
 void EntryWriter::inherit_mode() const {
   // Failures are ignored: not every file system has modes, nor may everyone choose every group.
-  if (struct stat old{}; stat(path_.c_str(), &old) == 0 && S_ISREG(old.st_mode)) {
+  if (struct stat old{}; stat(mode_of_.c_str(), &old) == 0 && S_ISREG(old.st_mode)) {
     std::ignore = fchown(descriptor_, static_cast<uid_t>(-1), old.st_gid);
     fchmod(descriptor_, (old.st_mode & 07777) | S_IWUSR);
   }
@@ -205,12 +208,16 @@ void EntryWriter::add(const EntryHead& head, const void* data) {
   put(data, head.bytes);
 }
 
-void EntryWriter::commit() {
-  put(checksum_.value());
+uint64_t EntryWriter::commit() {
+  const uint64_t checksum = checksum_.value();
+  put(checksum);
   write_out(buffer_.data(), buffer_.size());
   check(fsync(descriptor_) == 0);
   struct stat old{};
-  const bool replaces = stat(path_.c_str(), &old) == 0 && S_ISREG(old.st_mode);
+  const bool replaces = stat(mode_of_.c_str(), &old) == 0 && S_ISREG(old.st_mode);
+  if (role_ == Role::Shard) {
+    path_ += "-" + hex(checksum);
+  }
   check(rename(partial_.c_str(), path_.c_str()) == 0);
   owns_partial_ = false;
   if (replaces) {
@@ -223,6 +230,7 @@ void EntryWriter::commit() {
     fsync(folder);
     close(folder);
   }
+  return checksum;
 }
 
 void EntryWriter::put(const void* data, size_t size) {
@@ -272,7 +280,7 @@ EntryFile::EntryFile(const std::filesystem::path& path,
   uint64_t version = 0;
   try {
     version = in.number();
-    if (version == kVersion) {
+    if (version >= 1 && version <= kNewestVersion) {
       checksum_ = read_body(in, room_for, places_);
       return;
     }
@@ -281,18 +289,20 @@ EntryFile::EntryFile(const std::filesystem::path& path,
          path.string(), reason.what());
   }
   fail(
-      "load_checkpoint: {} has version {}, and this samestep reads version {}. Upgrade samestep, "
-      "unless the file is damaged.",
-      path.string(), version, kVersion);
+      "load_checkpoint: {} has version {}, and this samestep reads up to version {}. Upgrade "
+      "samestep, unless the file is damaged.",
+      path.string(), version, kNewestVersion);
 }
 
 void EntryFile::read(const std::string& name, void* out) {
   const EntryPlace& place = places_.at(name);
-  in_.seekg(static_cast<std::streamoff>(place.offset));
-  in_.read(static_cast<char*>(out), static_cast<std::streamsize>(place.bytes));
+  std::ifstream anew = in_.is_open() ? std::ifstream() : std::ifstream(path_, std::ios::binary);
+  std::ifstream& in = in_.is_open() ? in_ : anew;
+  in.seekg(static_cast<std::streamoff>(place.offset));
+  in.read(static_cast<char*>(out), static_cast<std::streamsize>(place.bytes));
   Hasher checksum = place.before;
   checksum.update(out, place.bytes);
-  if (!in_ || checksum.value() != place.after) {
+  if (!in || checksum.value() != place.after) {
     throw FileError(
         text("load_checkpoint: {} was overwritten, or became unreadable, while it was being "
              "loaded. The objects may be partly loaded, so load again before you use them.",

@@ -33,14 +33,30 @@ struct EntryPlace {
   uint64_t after = 0;
 };
 
+/// Follows symbolic links to the file that `path` stands for, which need not exist yet.
+std::filesystem::path final_target(std::filesystem::path path);
+
+/// What a file is in its checkpoint.
+enum class Role : uint8_t {
+  /// The whole checkpoint, which has version 1.
+  Whole,
+  /// The file that lists the shards. It has version 2, so that a release that knows nothing of them
+  /// refuses it.
+  Main,
+  /// A shard, whose name ends in "-" and its checksum. So it never replaces a file that differs.
+  Shard,
+};
+
 /// Writes an entry file to `path` + ".partial", and renames that to `path` in commit(). So `path`
 /// never holds half a file. If `path` is a symbolic link, all that happens at its target, and a
 /// file that is replaced passes on its mode. Any call that the operating system refuses throws
 /// FileError.
 class EntryWriter : NotCopyable {
  public:
-  /// Begins a file. The caller must then call add() exactly `entries` times.
-  EntryWriter(std::filesystem::path path, uint64_t entries);
+  /// Begins a file. The caller must then call add() exactly `entries` times. A shard takes its mode
+  /// from the file `main`.
+  EntryWriter(std::filesystem::path path, uint64_t entries, Role role = Role::Whole,
+              const std::filesystem::path& main = {});
 
   /// Removes the partial file, unless it was committed.
   ~EntryWriter();
@@ -49,16 +65,18 @@ class EntryWriter : NotCopyable {
   /// shape has more dimensions than a reader accepts.
   void add(const EntryHead& head, const void* data);
 
-  /// Appends the checksum, waits until the file is on disk, and replaces `path` with it.
-  void commit();
+  /// Appends the checksum, waits until the file is on disk, and replaces `path` with it. Returns
+  /// the checksum.
+  uint64_t commit();
+
+  /// Opens, locks and empties the partial file, as the first write otherwise does. Throws FileError
+  /// if another process is writing it.
+  void lock_partial();
 
  private:
-  /// Gives the partial file the group and the mode of the file at `path_`, and lets its owner
+  /// Gives the partial file the group and the mode of the file at `mode_of_`, and lets its owner
   /// write.
   void inherit_mode() const;
-
-  /// Opens, locks and empties the partial file. Throws FileError if another process is writing it.
-  void lock_partial();
 
   /// Adds bytes to the checksum and the file. Small pieces are buffered, and large ones are written
   /// directly to spare a copy.
@@ -71,6 +89,8 @@ class EntryWriter : NotCopyable {
 
   std::filesystem::path path_;
   std::filesystem::path partial_;
+  std::filesystem::path mode_of_;
+  Role role_;
   int descriptor_ = -1;
   /// Whether the partial file is this writer's to remove, which it is from locking to renaming.
   bool owns_partial_ = false;
@@ -96,6 +116,8 @@ class EntryFile {
 
   /// Reads the bytes of an entry that was left. Throws FileError if they are no longer the same.
   void read(const std::string& name, void* out);
+  /// Gives up the file's descriptor. Each read() then opens it anew.
+  void close() { in_.close(); }
 
  private:
   std::filesystem::path path_;

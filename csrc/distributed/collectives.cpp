@@ -2,6 +2,8 @@
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/full.h>
 #include <ATen/ops/zeros.h>
 
 #include <cstring>
@@ -184,6 +186,43 @@ std::vector<std::string> gather_messages(const Group& group, const std::string& 
     }
     room = longest;
   }
+}
+
+void merge_flags(const Group& group, std::vector<uint8_t>& flags) {
+  const Unobserved unobserved;
+  const auto ranks = static_cast<int>(group.size());
+  const auto rank = static_cast<int>(group.rank());
+  std::vector<uint8_t> heard(flags.size());
+  std::vector in{at::from_blob(heard.data(), {std::ssize(heard)}, at::kByte)};
+  std::vector out{at::from_blob(flags.data(), {std::ssize(flags)}, at::kByte)};
+  // After each hop a rank has heard of twice as many others. Hearing of one twice does no harm.
+  for (int hop = 1; hop < ranks; hop *= 2) {
+    communicate(group, [&] {
+      c10d::Backend& backend = *group.backends().host;
+      const auto receiving = backend.recv(in, (rank + ranks - hop) % ranks, kTag - 1);
+      backend.send(out, (rank + hop) % ranks, kTag - 1)->wait();
+      receiving->wait();
+    });
+    std::ranges::transform(flags, heard, flags.begin(), std::bit_or<>());
+  }
+}
+
+std::vector<at::Tensor> swap_bytes(const Group& group, const std::vector<at::Tensor>& outgoing) {
+  const Unobserved unobserved;
+  const auto count = [](const at::Tensor& bytes) {
+    return at::full({1}, bytes.numel(), bytes.options().dtype(at::kLong));
+  };
+  std::vector<at::Tensor> sent(outgoing.size());
+  std::vector<at::Tensor> incoming(outgoing.size());
+  std::ranges::transform(outgoing, sent.begin(), count);
+  std::ranges::transform(outgoing, incoming.begin(), count);
+  all_to_all(group, sent, incoming, 0);
+  for (at::Tensor& length : incoming) {
+    length = at::empty({length.item<int64_t>()}, outgoing[0].options());
+  }
+  all_to_all(group, outgoing, incoming, 0);
+  incoming[static_cast<size_t>(group.rank())] = outgoing[static_cast<size_t>(group.rank())];
+  return incoming;
 }
 
 bool blocks_the_host(const Group& group, at::Device device) {

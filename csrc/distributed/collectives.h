@@ -44,6 +44,15 @@ at::Tensor gather_bytes(const Group& group, const at::Tensor& bytes);
 /// Every rank's message, by rank. The messages may differ in length.
 std::vector<std::string> gather_messages(const Group& group, const std::string& message);
 
+/// Replaces `flags`, which is equally long on all ranks, by the bitwise or of all ranks' flags. It
+/// takes log2 of the ranks in hops, where a gather takes one for each rank. With several ranks, the
+/// group must carry CPU tensors.
+void merge_flags(const Group& group, std::vector<uint8_t>& flags);
+
+/// Sends `outgoing[r]`, a flat tensor of bytes on the CPU, to rank r. Returns what each rank has
+/// sent to this one. The lengths may differ.
+std::vector<at::Tensor> swap_bytes(const Group& group, const std::vector<at::Tensor>& outgoing);
+
 /// Whether a collective on tensors of `device` makes the calling thread wait. One that travels by
 /// NCCL is only queued on the current stream. The group must have several ranks.
 bool blocks_the_host(const Group& group, at::Device device);

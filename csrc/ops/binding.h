@@ -2,6 +2,9 @@
 // its arguments, and python/samestep/_native.py declares the same names with their Python types.
 #pragma once
 
+// g++ raises this inside torch, where an argument is a tuple of more than three items.
+#pragma GCC diagnostic ignored "-Warray-bounds"
+
 #include <torch/custom_class.h>
 #include <torch/library.h>
 

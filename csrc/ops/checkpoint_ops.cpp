@@ -18,12 +18,19 @@ std::tuple<int64_t, std::string> file_error_of(const std::function<void()>& work
   }
 }
 
+/// A sharded tensor's name, and the fields of this rank's Piece of it.
+using PieceFields = std::tuple<std::string, at::Tensor, Integers, Integers, bool>;
+
 /// Collective. Adds Python's texts and tensors to the entries, and writes them to `path`.
 auto write_file(Entries& entries, const Group& group, Text path, const Texts& texts,
-                const NamedTensors& tensors) {
+                const NamedTensors& tensors, const std::vector<PieceFields>& listed) {
   entries.texts.merge(map_of(texts));
   entries.tensors.merge(map_of(tensors));
-  return file_error_of([&] { write_together(group, path, [&] { return entries; }); });
+  Pieces pieces;
+  for (const auto& [name, contents, shape, offsets, written] : listed) {
+    pieces[name] = {.contents = contents, .shape = shape, .offsets = offsets, .written = written};
+  }
+  return file_error_of([&] { write_together(group, path, [&] { return entries; }, pieces); });
 }
 
 /// Collective. Replaces the entries with those of the file at `path`.
@@ -35,8 +42,9 @@ auto contents(const Entries& entries) {
   return std::tuple(dict_of(entries.texts), dict_of(entries.tensors));
 }
 
-auto read_into(const Entries& entries, Text name, const at::Tensor& target) {
-  return file_error_of([&] { entries.read_into(name, target); });
+auto read_into(const Entries& entries, Text name, const at::Tensor& target,
+               const Integers& offsets) {
+  return file_error_of([&] { entries.read_into(name, target, offsets); });
 }
 
 void note(Entries& entries, Text name, int64_t batch_size, bool batched, int64_t lanes,
@@ -49,10 +57,10 @@ void note(Entries& entries, Text name, int64_t batch_size, bool batched, int64_t
 
 TORCH_LIBRARY_FRAGMENT(samestep, lib) {
   Class<Entries>("_Checkpoint")
-      .method("write", write_file, "group", "path", "texts", "tensors")
+      .method("write", write_file, "group", "path", "texts", "tensors", "pieces")
       .method("read", read_file, "group", "path")
       .method("contents", contents)
-      .method("read_into", read_into, "name", "target")
+      .method("read_into", read_into, "name", "target", "offsets")
       .method("object_entry", object_entry, "name")
       .method("note_loader", note, "name", "batch_size", "batched", "lanes", "unkeyed_draws")
       .method("takes_buffer_shapes", takes_buffer_shapes)

@@ -29,6 +29,7 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
   define(lib, "_handed(int epoch, int position, int samples, int real, bool even)",
          handle_of<Handed, int64_t, int64_t, int64_t, int64_t, bool>, "_Handed");
   define(lib, "_gather_rows(str group, str who, Tensor rows) -> Tensor", gather_rows);
+  define(lib, "_swap_bytes(str group, Tensor[] outgoing) -> Tensor[]", swap_bytes);
 }
 
 }  // namespace samestep::ops

@@ -35,7 +35,8 @@ auto plan_steps(const Layout& layout, int64_t size, int64_t start, int64_t first
   return std::tuple(tensor_of(steps).view({-1, 3}), tensor_of(parts).view({-1, 4}));
 }
 
-/// Each of this rank's slots in the step at `position`, with the lane that fills it.
+/// Each slot that this rank reads for the step at `position`, with the lane that fills it. A lane
+/// stays with one rank, so that is a range of slots even if they are then dealt interleaved.
 auto lanes_at(const Layout& layout, int64_t lanes, bool steps, int64_t position) {
   const SlotRange own = slots_of(layout.slots, layout.ranks, layout.rank);
   std::vector<std::tuple<int64_t, int64_t>> out;
@@ -101,8 +102,8 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
       .method("plan_steps", plan_steps, "size", "start", "first", "count")
       .method("count_replay", replay_count, "who", "size", "position", "count")
       .method("lanes_at", lanes_at, "lanes", "steps", "position");
-  define(lib, "_layout(int batch_size, int slots, int ranks, int rank, int tail)",
-         handle_of<Layout, Int, Int, Int, Int, Tail>, "_Layout");
+  define(lib, "_layout(int batch_size, int slots, int ranks, int rank, int tail, bool interleaved)",
+         handle_of<Layout, Int, Int, Int, Int, Tail, bool>, "_Layout");
 
   Class<Progress>("_Progress")
       .method("seed", &Progress::seed)

@@ -1,9 +1,9 @@
 // The reducer and clipping, for the Python package.
-#include <samestep/train/clip.h>
-
 #include "ops/binding.h"
 #include "order/key.h"
+#include "reduce/clip.h"
 #include "reduce/reduction.h"
+#include "reduce/shard_watch.h"
 
 namespace samestep::ops {
 namespace {
@@ -12,12 +12,15 @@ namespace {
 using ModelFields = std::tuple<int64_t, Tensors, Tensors, bool>;
 /// A micro-batch's slot, position and samples, and whether it has gaps.
 using PartFields = std::tuple<int64_t, int64_t, int64_t, bool>;
+/// A unit's ways, and the fields of each of its ShardedParameters.
+using UnitFields =
+    std::tuple<int64_t, std::vector<std::tuple<at::Tensor, int64_t, int64_t, at::Device>>>;
 
 /// Reduction::begin(), with the step and the models given as their fields.
 void begin_step(Reduction& reduction, const Group& group, uint64_t seed, int64_t epoch,
                 int64_t position, int64_t slots, int64_t ranks, int64_t rank,
                 const std::vector<PartFields>& parts, const std::vector<ModelFields>& models,
-                int64_t draw, bool joint) {
+                int64_t draw, bool joint, const std::vector<UnitFields>& units, const Group& host) {
   StepInfo step{.epoch = epoch,
                 .position = position,
                 .slots = slots,
@@ -36,7 +39,15 @@ void begin_step(Reduction& reduction, const Group& group, uint64_t seed, int64_t
   for (const auto& [id, parameters, buffers, trained] : models) {
     all.push_back({.id = id, .parameters = parameters, .buffers = buffers, .trained = trained});
   }
-  reduction.begin(group, std::move(step), all, {.draw = draw, .joint = joint});
+  StepOptions options{.draw = draw, .joint = joint, .host = host};
+  for (const auto& [ways, parameters] : units) {
+    options.units.push_back({.ways = ways});
+    for (const auto& [own, dim, size, device] : parameters) {
+      options.units.back().parameters.push_back(
+          {.own = own, .dim = dim, .size = size, .device = device});
+    }
+  }
+  reduction.begin(group, std::move(step), all, options);
 }
 
 bool submit(Reduction& reduction, Score::Form form, const NamedTensors& tensors,
@@ -51,7 +62,21 @@ void leave(Reduction& reduction, const NamedTensors& tensors, const Texts& notes
 auto finish(Reduction& reduction) {
   const StepResult result = reduction.finish();
   return std::tuple(dict_of(result.means), result.named, dict_of(result.bindings.tensors),
-                    dict_of(result.bindings.notes), result.warnings);
+                    dict_of(result.bindings.notes), result.shards, result.warnings);
+}
+
+/// clip_shards(). Gradient i is divided among the groups that `divisions[which[i]]` names.
+at::Tensor clip(const Tensors& gradients, const Integers& which,
+                const std::vector<std::vector<std::string>>& divisions, double max_norm,
+                double norm_type, bool error_if_nonfinite) {
+  std::vector<GradientShards> all(divisions.size());
+  for (size_t i = 0; i < all.size(); ++i) {
+    std::ranges::transform(divisions[i], std::back_inserter(all[i].groups), group_named);
+  }
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    all.at(static_cast<size_t>(which.at(i))).gradients.push_back(gradients[i]);
+  }
+  return clip_shards(all, max_norm, norm_type, error_if_nonfinite);
 }
 
 }  // namespace
@@ -60,7 +85,7 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
   Class<Reduction>("_Reduction")
       .method("require_idle", &Reduction::require_idle)
       .method("begin", begin_step, "group", "seed", "epoch", "position", "slots", "ranks", "rank",
-              "parts", "models", "draw", "joint")
+              "parts", "models", "draw", "joint", "units", "host")
       .method("enter", &Reduction::enter)
       .method("key", &Reduction::key)
       .method("submit", submit, "form", "tensors", "numbers")
@@ -70,6 +95,9 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
       .method("hold", &Reduction::hold, "encoding")
       .method("join", &Reduction::join)
       .method("resubmit", &Reduction::resubmit, "encoding")
+      .method("offer", &Reduction::offer, "unit", "gradients", "last")
+      .method("meet", &Reduction::meet, "wanted", "done")
+      .method("owes_round", &Reduction::owes_round)
       .method("finish", finish)
       .method("abandon", &Reduction::abandon, "reason")
       .method("trained", &Reduction::trained)
@@ -80,9 +108,12 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
          adopt_rank_0);
   define(lib, "_stepped_outsider(Tensor[] tensors) -> str?", stepped_outsider);
   define(lib,
-         "_clip_grad_norm(Tensor[] parameters, float max_norm, float norm_type, "
-         "bool error_if_nonfinite) -> Tensor",
-         clip_grad_norm_);
+         "_clip_grad_norm(Tensor[] gradients, int[] which, str[][] divisions, float max_norm, "
+         "float norm_type, bool error_if_nonfinite) -> Tensor",
+         clip);
+  define(lib, "_watch_gradient_shards(Tensor[] gradients) -> ()", watch_gradient_shards);
+  define(lib, "_watch_update(str name, Tensor[] parameters) -> ()", watch_update);
+  define(lib, "_end_shard_watch() -> str?", end_shard_watch);
   define(lib, "_defer_cpu_weights(bool on) -> ()", defer_cpu_weights);
 }
 

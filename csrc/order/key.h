@@ -22,6 +22,8 @@ enum class Purpose : uint8_t {
   Private = 9,
   /// Keys a further draw of a micro-batch, from the key of its first.
   Redraw = 10,
+  /// Keys the initialization of one of a Python model's modules.
+  Initial = 11,
 };
 
 /// Derives a key. `slot` tells apart several keys of one purpose at one position.

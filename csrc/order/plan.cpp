@@ -91,6 +91,16 @@ SlotRange slots_of(int64_t slots, int64_t ranks, int64_t rank) {
   return {.begin = edge(rank), .end = edge(rank + 1)};
 }
 
+Share share_of(const Layout& layout, int64_t rank) {
+  if (layout.interleaved) {
+    return {.first = rank,
+            .stride = layout.ranks,
+            .count = (layout.slots - rank + layout.ranks - 1) / layout.ranks};
+  }
+  const SlotRange range = slots_of(layout.slots, layout.ranks, rank);
+  return {.first = range.begin, .count = range.end - range.begin};
+}
+
 Plan::Plan(const Layout& layout, int64_t size, int64_t start)
     : layout_(layout),
       size_(in_range("prepare", "size", size, 0, kMaxSize)),
@@ -99,19 +109,20 @@ Plan::Plan(const Layout& layout, int64_t size, int64_t start)
              layout.step_size()) {}
 
 int64_t Plan::steps_of(int64_t rank) const {
-  const SlotRange range = slots_of(layout_.slots, layout_.ranks, rank);
-  if (steps_ == 0 || range.begin == range.end) {
+  const Share share = share_of(layout_, rank);
+  if (steps_ == 0 || share.count == 0) {
     return 0;
   }
   const bool in_last = layout_.tail == Tail::Pad ||
-                       position(steps_ - 1) + (range.begin * layout_.batch_size) < size_;
+                       position(steps_ - 1) + (share.first * layout_.batch_size) < size_;
   return in_last ? steps_ : steps_ - 1;
 }
 
 std::vector<Part> Plan::parts(int64_t step) const {
   std::vector<Part> parts;
-  const SlotRange range = slots_of(layout_.slots, layout_.ranks, layout_.rank);
-  for (int64_t slot = range.begin; slot < range.end; ++slot) {
+  const Share share = share_of(layout_, layout_.rank);
+  for (int64_t i = 0; i < share.count; ++i) {
+    const int64_t slot = share.slot(i);
     const int64_t first = position(step) + (slot * layout_.batch_size);
     const int64_t real = std::clamp<int64_t>(size_ - first, 0, layout_.batch_size);
     const int64_t count = layout_.tail == Tail::Pad ? layout_.batch_size : real;

@@ -20,6 +20,8 @@ struct Layout {
   int64_t ranks = 1;
   int64_t rank = 0;
   Tail tail = Tail::Keep;
+  /// Whether slot k goes to rank k mod `ranks`. Otherwise each rank takes a range of slots.
+  bool interleaved = false;
 
   /// The positions in a step, which is the global batch.
   int64_t step_size() const { return batch_size * slots; }
@@ -74,6 +76,18 @@ struct SlotRange {
 /// in length by at most one, so some are empty if there are more ranks than slots. Rank 0 always
 /// has slot 0, which the reducer relies on.
 SlotRange slots_of(int64_t slots, int64_t ranks, int64_t rank);
+
+/// The slots that one rank takes of a step: `count` of them from `first`, `stride` apart.
+struct Share {
+  int64_t first = 0;
+  int64_t stride = 1;
+  int64_t count = 0;
+
+  int64_t slot(int64_t index) const { return first + (index * stride); }
+};
+
+/// The share of `rank`. No rank has a larger one than rank 0.
+Share share_of(const Layout& layout, int64_t rank);
 
 /// One rank's batch in a step: `count` positions from `position`, of which the first `real` are not
 /// padding. Positions at or past the end of the epoch are padding.

@@ -1,6 +1,8 @@
 // A norm that no sequence of additions can change. Each element is divided by the largest magnitude
 // and raised to the norm's power in float64, which gives a number from 0 to 1. That is cut to 60
 // binary places, and integers add exactly. docs/formats.md pins the steps.
+#include "reduce/clip.h"
+
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/aminmax.h>
 #include <ATen/ops/full.h>
@@ -9,7 +11,6 @@
 #include <ATen/ops/view_as_real.h>
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros.h>
-#include <samestep/train/clip.h>
 
 #include <atomic>
 #include <cmath>
@@ -86,33 +87,52 @@ at::Tensor digit_sums(const at::Tensor& piece, const at::Tensor& scale, bool squ
   return at::stack({high.sum(), shifted.sub_(high).mul_(kDigit).to(at::kLong).sum()});
 }
 
+/// Collective. Combines the `own` values of all ranks of the groups. `combine` takes them as rows.
+template <typename Combine>
+at::Tensor over_groups(const std::vector<Group>& groups, at::Tensor own, const Combine& combine) {
+  for (const Group& group : groups) {
+    if (group.size() > 1) {
+      own = combine(gather_bytes(group, own.view(at::kByte)).view(own.scalar_type()));
+    }
+  }
+  return own;
+}
+
 /// The joint norm of flat tensors, none of which is empty, as a float64 scalar on `device`.
-at::Tensor exact_norm(const std::vector<at::Tensor>& all, double norm_type, at::Device device) {
+at::Tensor exact_norm(const std::vector<GradientShards>& all, double norm_type, at::Device device) {
   at::Tensor largest = at::zeros({}, at::dtype(at::kDouble).device(device));
-  for (const at::Tensor& values : all) {
-    const auto [low, high] = at::aminmax(values);
-    largest = at::maximum(largest, at::maximum(low.abs(), high.abs()).to(largest.options()));
+  for (const auto& [flat, groups] : all) {
+    for (const at::Tensor& values : flat) {
+      const auto [low, high] = at::aminmax(values);
+      largest = at::maximum(largest, at::maximum(low.abs(), high.abs()).to(largest.options()));
+    }
+    largest = over_groups(groups, largest.view({1}), [](auto rows) { return rows.amax(0); })[0];
   }
   if (std::isinf(norm_type)) {
     return largest;
   }
   const at::Tensor unit = largest.clamp_min(0x1p-1000);
   const at::Tensor scale = at::where(largest.isfinite(), unit.reciprocal(), 0.0);
-  std::vector<at::Tensor> sums{at::zeros({2}, largest.options().dtype(at::kLong))};
-  for (const at::Tensor& values : all) {
-    for (const at::Tensor& piece : values.split(kPiece)) {
-      sums.push_back(digit_sums(piece, scale, norm_type == 2).to(device));
+  const at::Tensor digits = at::zeros({3}, largest.options().dtype(at::kLong));
+  for (const auto& [flat, groups] : all) {
+    std::vector<at::Tensor> sums{digits.new_zeros({2})};
+    for (const at::Tensor& values : flat) {
+      for (const at::Tensor& piece : values.split(kPiece)) {
+        sums.push_back(digit_sums(piece, scale, norm_type == 2).to(device));
+      }
     }
+    const at::Tensor table = at::stack(sums);
+    const at::Tensor carries = table.floor_divide(kDigit).sum(0);
+    const at::Tensor rests = table.remainder(kDigit).sum(0);
+    const at::Tensor own = at::stack({carries[0], rests[0] + carries[1], rests[1]});
+    digits.add_(over_groups(groups, own, [](auto rows) { return rows.sum(0); }));
   }
   // Carry, so that the three digits are the same however the elements were cut into pieces.
-  const at::Tensor table = at::stack(sums);
-  const at::Tensor carries = table.floor_divide(kDigit).sum(0);
-  const at::Tensor rests = table.remainder(kDigit).sum(0);
-  const at::Tensor middle = rests[0] + carries[1] + rests[1].floor_divide(kDigit);
+  const at::Tensor middle = digits[1] + digits[2].floor_divide(kDigit);
   const auto real = [](const at::Tensor& digit) { return digit.to(at::kDouble); };
-  const at::Tensor total = real(carries[0] + middle.floor_divide(kDigit)) +
+  const at::Tensor total = real(digits[0] + middle.floor_divide(kDigit)) +
                            (real(middle.remainder(kDigit)) * 0x1p-30) +
-                           (real(rests[1].remainder(kDigit)) * 0x1p-60);
+                           (real(digits[2].remainder(kDigit)) * 0x1p-60);
   return at::where(largest.isfinite(), (norm_type == 2 ? total.sqrt() : total) * unit, largest);
 }
 
@@ -120,6 +140,17 @@ at::Tensor exact_norm(const std::vector<at::Tensor>& all, double norm_type, at::
 
 at::Tensor clip_grad_norm_(const std::vector<at::Tensor>& parameters, double max_norm,
                            double norm_type, bool error_if_nonfinite) {
+  GradientShards whole;
+  for (const at::Tensor& parameter : distinct(parameters)) {
+    if (parameter.grad().defined()) {
+      whole.gradients.push_back(parameter.grad());
+    }
+  }
+  return clip_shards({whole}, max_norm, norm_type, error_if_nonfinite);
+}
+
+at::Tensor clip_shards(const std::vector<GradientShards>& all, double max_norm, double norm_type,
+                       bool error_if_nonfinite) {
   require(norm_type == 1 || norm_type == 2 || norm_type == HUGE_VAL,
           "clip_grad_norm_: norm_type must be 1, 2 or infinity; got {}. Use one of those.",
           norm_type);
@@ -127,20 +158,25 @@ at::Tensor clip_grad_norm_(const std::vector<at::Tensor>& parameters, double max
           max_norm);
   const Unobserved unobserved;
   std::vector<at::Tensor> gradients;
-  std::vector<at::Tensor> all;
+  std::vector<GradientShards> flat;
   at::Device device = at::kCPU;
   at::ScalarType dtype = at::kFloat;
-  for (const at::Tensor& parameter : distinct(parameters)) {
-    if (const at::Tensor& gradient = parameter.grad(); gradient.defined()) {
-      if (at::Tensor values = elements_of(gradient, norm_type); values.numel() > 0) {
+  for (const GradientShards& shards : all) {
+    flat.push_back({.gradients = {}, .groups = shards.groups});
+    for (const at::Tensor& gradient : shards.gradients) {
+      at::Tensor values = elements_of(gradient, norm_type);
+      // An empty shard counts here, so that all ranks choose the same device and dtype.
+      if (values.numel() > 0 || !shards.groups.empty()) {
         device = device.is_cpu() ? values.device() : device;
         dtype = values.scalar_type() == at::kDouble ? at::kDouble : dtype;
+      }
+      if (values.numel() > 0) {
         gradients.push_back(gradient);
-        all.push_back(std::move(values));
+        flat.back().gradients.push_back(std::move(values));
       }
     }
   }
-  const at::Tensor norm = exact_norm(all, norm_type, device);
+  const at::Tensor norm = exact_norm(flat, norm_type, device);
   if (error_if_nonfinite && !std::isfinite(norm.item<double>())) {
     fail<std::runtime_error>(
         "clip_grad_norm_: the gradients' norm is {}, so they cannot be clipped. Skip this step, or "

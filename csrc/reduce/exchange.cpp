@@ -5,48 +5,20 @@
 
 #include <ATen/ops/div.h>
 #include <ATen/ops/empty.h>
-#include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
+#include "runtime/streams.h"
 #include "runtime/threads.h"
 #include "runtime/unobserved.h"
 
 namespace samestep {
-namespace {
-
-/// The slots of the nodes that `rank` holds once it has added all its own.
-std::vector<SlotRange> node_ranges(int64_t slots, int64_t ranks, int64_t rank) {
-  Tree<bool> tree(slots);
-  const SlotRange own = slots_of(slots, ranks, rank);
-  for (int64_t slot = own.begin; slot < own.end; ++slot) {
-    tree.add({.begin = slot, .end = slot + 1}, true, std::logical_or<>());
-  }
-  std::vector<SlotRange> ranges;
-  for (const auto& node : tree.nodes()) {
-    ranges.push_back(node.range);
-  }
-  return ranges;
-}
-
-c10::Stream current_stream(at::Device device) {
-  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
-}
-
-/// Makes the work that is queued on `later` from now on wait for all that is queued on `earlier`.
-void order_streams(const c10::Stream& earlier, const c10::Stream& later) {
-  c10::Event event(earlier.device_type());
-  event.record(earlier);
-  event.block(later);
-}
-
-}  // namespace
 
 Exchange::Exchange(Group group, int64_t slots, const std::vector<const TreeSum*>& buckets)
     : group_(std::move(group)), slots_(slots) {
   int64_t nodes = 0;
   for (int64_t rank = 0; rank < group_.size(); ++rank) {
-    nodes += std::ssize(ranges_.emplace_back(node_ranges(slots, group_.size(), rank)));
+    nodes +=
+        std::ssize(ranges_.emplace_back(node_ranges(slots, slots_of(slots, group_.size(), rank))));
   }
   for (const TreeSum* sum : buckets) {
     const at::TensorOptions& options = sum->options();
@@ -69,9 +41,7 @@ Exchange::Exchange(Group group, int64_t slots, const std::vector<const TreeSum*>
     const int64_t slice = (place.stretch + group_.size() - 1) / group_.size();
     place.landings = at::empty({kChannels, nodes, slice}, place.options).unbind();
     place.junk = at::empty({kChannels, place.stretch}, place.options);
-    if (const at::Device device = place.options.device(); !device.is_cpu()) {
-      place.stream = c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device);
-    }
+    place.stream = side_stream(place.options.device());
   }
   const bool any = std::ranges::any_of(buckets_, [&](const Bucket& b) { return threaded(b); });
   try {

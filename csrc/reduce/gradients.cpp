@@ -1,9 +1,5 @@
 #include "reduce/gradients.h"
 
-#include <ATen/ops/empty_like.h>
-#include <ATen/ops/view_as_complex.h>
-#include <ATen/ops/view_as_real.h>
-
 #include "base/error.h"
 #include "base/hash.h"
 #include "base/memory.h"
@@ -12,59 +8,6 @@
 #include "runtime/unobserved.h"
 
 namespace samestep {
-namespace {
-
-/// The strides in which a parameter's gradient is summed. They are the parameter's own, which
-/// spares a channels-last gradient a copy, unless the parameter has gaps or overlaps in memory.
-std::vector<int64_t> strides_of(const at::Tensor& parameter) {
-  return parameter.is_non_overlapping_and_dense()
-             ? parameter.strides().vec()
-             : at::empty_like(parameter, at::device(at::kMeta), at::MemoryFormat::Contiguous)
-                   .strides()
-                   .vec();
-}
-
-/// The gradient as a dense, real tensor of `dtype`, laid out by strides_of(parameter). A complex
-/// element becomes two real ones.
-at::Tensor flatten(at::Tensor gradient, const at::Tensor& parameter, at::ScalarType dtype) {
-  // A small gradient is spared the ops below, which would take longer than adding it.
-  if (gradient.numel() < (1 << 20) && gradient.layout() == at::kStrided &&
-      gradient.scalar_type() == dtype && !gradient.is_neg() &&
-      gradient.strides() == parameter.strides() && gradient.is_non_overlapping_and_dense()) {
-    return gradient;
-  }
-  gradient = (gradient.layout() == at::kStrided ? gradient : gradient.to_dense())
-                 .resolve_conj()
-                 .resolve_neg();
-  if (const auto strides = strides_of(parameter); gradient.strides() != strides) {
-    gradient = gradient.new_empty_strided(gradient.sizes(), strides).copy_(gradient);
-  }
-  gradient = gradient.as_strided({gradient.numel()}, {1});
-  // A view keeps its base alive, and TreeSum could not tell that from memory that the user shares.
-  return (gradient.is_complex() ? at::view_as_real(gradient).view({-1}) : gradient)
-      .to(dtype)
-      .variable_data();
-}
-
-/// The inverse of flatten(): a dense tensor with the parameter's dtype and shape.
-at::Tensor unflatten(at::Tensor flat, const at::Tensor& parameter) {
-  if (parameter.is_complex()) {
-    flat = at::view_as_complex(flat.clone().view({-1, 2}));
-  }
-  return flat.to(parameter.scalar_type()).as_strided(parameter.sizes(), strides_of(parameter));
-}
-
-/// The device and the dtype in which a parameter's gradient is summed.
-at::TensorOptions sum_options(const at::Tensor& parameter) {
-  const bool wide = c10::toRealValueType(parameter.scalar_type()) == at::kDouble;
-  return at::dtype(wide ? at::kDouble : at::kFloat).device(parameter.device());
-}
-
-int64_t flat_length(const at::Tensor& parameter) {
-  return parameter.numel() * (parameter.is_complex() ? 2 : 1);
-}
-
-}  // namespace
 
 void Gradients::begin(const Group& group, int64_t slots, std::vector<at::Tensor> parameters) {
   parameters_ = std::move(parameters);
@@ -147,7 +90,7 @@ void Gradients::make_buckets() {
 void Gradients::open(int64_t slot, const Weight& weight) {
   slot_ = slot;
   taken_.assign(parameters_.size(), false);
-  reached_[slot].assign(parameters_.size(), Reach::None);
+  reached_.open(slot, parameters_.size());
   for (Bucket& bucket : buckets_) {
     bucket.sum.open(slot, weight);
     bucket.open = true;
@@ -177,7 +120,7 @@ void Gradients::take(size_t parameter) {
             "backward: trainable parameter {} has changed its size during the step. Resize "
             "parameters between steps.",
             parameter);
-    reached_[slot_][parameter] = piece.is_sparse() ? Reach::Sparse : Reach::Dense;
+    reached_.note(slot_, parameter, piece);
     piece = flatten(std::move(piece), owner, bucket.sum.options().dtype().toScalarType());
   }
   taken_[parameter] = true;
@@ -250,10 +193,7 @@ void Gradients::shape_means() {
 
 void Gradients::assign(const std::vector<Reach>& reached) {
   for (size_t i = 0; i < parameters_.size(); ++i) {
-    if (reached[i] != Reach::None) {
-      parameters_[i].mutable_grad() =
-          reached[i] == Reach::Sparse ? means_[i].to_sparse(1) : means_[i];
-    }
+    parameters_[i].mutable_grad() = gradient_of(means_[i], reached[i]);
   }
   release();
 }
@@ -277,7 +217,7 @@ void Gradients::release() {
   parameters_.clear();
   numbers_.clear();
   taken_.clear();
-  reached_.clear();
+  reached_ = {};
   means_.clear();
 }
 
@@ -285,14 +225,6 @@ void Gradients::clear() const {
   for (const at::Tensor& parameter : parameters_) {
     parameter.mutable_grad().reset();
   }
-}
-
-std::vector<Reach> Gradients::reached(const std::vector<int64_t>& slots) const {
-  std::vector<Reach> all(parameters_.size(), Reach::None);
-  for (const int64_t slot : slots) {
-    std::ranges::transform(all, reached_.at(slot), all.begin(), std::ranges::max);
-  }
-  return all;
 }
 
 std::vector<size_t> Gradients::arrival_sequence() const {

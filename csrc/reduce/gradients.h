@@ -1,16 +1,11 @@
 // Takes each micro-batch's gradients from the parameters into the tree, and puts the mean back.
 #pragma once
 
-#include <map>
-
 #include "reduce/arrivals.h"
 #include "reduce/exchange.h"
+#include "reduce/flat.h"
 
 namespace samestep {
-
-/// The kind of gradient that a parameter has received. Where micro-batches differ, the later kind
-/// in this list wins. A parameter that none has reached keeps no gradient, so optimizers skip it.
-enum class Reach : uint8_t { None, Sparse, Dense };
 
 /// The sum of one step's gradients. A step goes like this:
 ///
@@ -60,7 +55,9 @@ class Gradients {
   void clear() const;
 
   /// For each parameter, what these slots of this rank gave it.
-  std::vector<Reach> reached(const std::vector<int64_t>& slots) const;
+  std::vector<Reach> reached(const std::vector<int64_t>& slots) const {
+    return reached_.of(slots, parameters_.size());
+  }
   /// The sequence in which gradients arrive here, unless the buckets already follow one.
   std::vector<size_t> arrival_sequence() const;
   /// Makes the buckets of later steps follow the sequence, if it is not empty. No bit depends on
@@ -113,7 +110,7 @@ class Gradients {
   /// The open leaf's slot, and the parameters that it has. `taken_` is empty between leaves.
   int64_t slot_ = 0;
   std::vector<bool> taken_;
-  std::map<int64_t, std::vector<Reach>> reached_;
+  Reaches reached_;
   std::vector<at::Tensor> means_;
   Arrivals arrivals_;
   std::unique_ptr<Exchange> exchange_;

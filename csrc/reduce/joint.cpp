@@ -30,7 +30,7 @@ void require_same_form(const std::string& first, const std::string& other) {
 
 }  // namespace
 
-void Joint::hold(const std::vector<at::Tensor>& encoding) {
+void Joint::hold(int64_t slot, const std::vector<at::Tensor>& encoding) {
   require(!encoding.empty(), "backward_joint: encode returned no tensor. Return the embeddings.");
   for (const at::Tensor& tensor : encoding) {
     if (!is_dense(tensor) || tensor.dim() == 0) {
@@ -44,6 +44,7 @@ void Joint::hold(const std::vector<at::Tensor>& encoding) {
     require_same_form(form_without_rows(held_[0]), form_without_rows(encoding));
   }
   trainable_.resize(encoding.size());
+  slots_.push_back(slot);
   std::vector<at::Tensor>& copies = held_.emplace_back();
   for (size_t i = 0; i < encoding.size(); ++i) {
     trainable_[i] |= encoding[i].requires_grad() ? 1 : 0;
@@ -69,29 +70,31 @@ std::vector<at::Tensor> Joint::join(const Group& group, const Record& fields,
     throw;
   }
   message.put(form_without_rows(own)).put(trainable_);
-  for (const at::Tensor& rows : own) {
-    message.put(form_of(rows));
+  for (size_t i = 0; i < own.size(); ++i) {
+    std::vector<Rows> rows(held_.size());
+    for (size_t j = 0; j < held_.size(); ++j) {
+      rows[j] = {.slot = slots_[j], .count = held_[j][i].size(0)};
+    }
+    message.put(form_of(own[i])).put(rows);
   }
   const auto reports = agree(group, "backward", fields, remedy, message.bytes);
   std::string first;
-  for (int64_t rank = 0; rank < group.size(); ++rank) {
-    Message other{.bytes = reports[static_cast<size_t>(rank)]};
+  std::vector<std::vector<Rows>> listed;
+  for (const std::string& report : reports) {
+    Message other{.bytes = report};
     const std::string form = other.take();
     if (form.empty()) {
       continue;
     }
-    if (first.empty()) {
-      first = form;
-      leads_ = rank == group.rank();
-    }
+    first = first.empty() ? form : first;
     require_same_form(first, form);
     const auto trainable = other.take<std::vector<int64_t>>();
     trainable_.resize(trainable.size());
-    rows_.resize(trainable.size());
+    listed.resize(trainable.size());
     for (size_t i = 0; i < trainable.size(); ++i) {
       auto sizes = other.take<TensorForm>();
       trainable_[i] |= trainable[i];
-      rows_[i] += rank < group.rank() ? sizes.at(0) : 0;
+      std::ranges::copy(other.take<std::vector<Rows>>(), std::back_inserter(listed[i]));
       if (own.size() == i) {
         sizes[0] = 0;
         own.push_back(empty_of_form(sizes, device));
@@ -99,11 +102,29 @@ std::vector<at::Tensor> Joint::join(const Group& group, const Record& fields,
     }
   }
   for (size_t i = 0; i < own.size(); ++i) {
-    // Strides choose kernels, so the rows must lie alike however many ranks they came from.
-    joined_.push_back(gather_rows(group, "backward", own[i]).contiguous());
+    add_joined(gather_rows(group, "backward", own[i]), listed[i]);
     joined_[i].requires_grad_(trainable_[i] != 0);
   }
+  leads_ = !slots_.empty() && slots_[0] == starts_.at(0).begin()->first;
   return joined_;
+}
+
+void Joint::add_joined(const at::Tensor& rows, const std::vector<Rows>& listed) {
+  std::map<int64_t, at::Tensor> by_slot;
+  int64_t row = 0;
+  for (const auto& [slot, count] : listed) {
+    by_slot[slot] = rows.narrow(0, std::exchange(row, row + count), count);
+  }
+  std::vector<at::Tensor> pieces;
+  std::map<int64_t, int64_t>& starts = starts_.emplace_back();
+  row = 0;
+  for (const auto& [slot, piece] : by_slot) {
+    starts[slot] = std::exchange(row, row + piece.size(0));
+    pieces.push_back(piece);
+  }
+  // Strides choose kernels, so the rows must lie alike however many ranks they came from.
+  const bool in_sequence = std::ranges::is_sorted(listed, {}, &Rows::slot);
+  joined_.push_back((in_sequence ? rows : at::cat(pieces)).contiguous());
 }
 
 at::Tensor Joint::second_loss(size_t index, const std::vector<at::Tensor>& encoding) {
@@ -114,7 +135,7 @@ at::Tensor Joint::second_loss(size_t index, const std::vector<at::Tensor>& encod
   at::Tensor loss = at::zeros({}, at::dtype(at::kFloat).device(first[0].device()));
   differed_ = at::zeros({}, loss.options().dtype(at::kBool));
   for (size_t i = 0; i < first.size(); ++i) {
-    const int64_t row = std::exchange(rows_[i], rows_[i] + first[i].size(0));
+    const int64_t row = starts_[i].at(slots_[index]);
     differed_ =
         differed_ | (bytes_of(first[i]) != bytes_of(encoding[i].detach())).any().to(loss.device());
     if (encoding[i].requires_grad() && joined_[i].grad().defined()) {

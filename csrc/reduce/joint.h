@@ -6,6 +6,8 @@
 // parameters. Here every rank computes the whole loss, so only the encodings travel.
 #pragma once
 
+#include <map>
+
 #include "distributed/agreement.h"
 
 namespace samestep {
@@ -14,9 +16,10 @@ namespace samestep {
 /// like.
 class Joint {
  public:
-  /// Keeps the first encoding of this rank's next micro-batch. Throws std::invalid_argument if a
-  /// tensor has no rows, or the encoding differs from the earlier ones in more than its rows.
-  void hold(const std::vector<at::Tensor>& encoding);
+  /// Keeps the first encoding of this rank's next micro-batch, which has `slot`. Throws
+  /// std::invalid_argument if a tensor has no rows, or the encoding differs from the earlier ones
+  /// in more than its rows.
+  void hold(int64_t slot, const std::vector<at::Tensor>& encoding);
 
   /// Collective. Returns all ranks' encodings, joined in the sequence of their slots, as leaves
   /// that can take a gradient. The ranks first agree on `fields`. Tensors that are not on the CPU
@@ -33,13 +36,24 @@ class Joint {
   const at::Tensor& differed() const { return differed_; }
 
  private:
-  /// The first encodings of this rank's micro-batches.
+  /// Where a micro-batch's rows of one tensor lie.
+  struct Rows {
+    int64_t slot = 0;
+    int64_t count = 0;
+  };
+
+  /// Puts rows that were joined rank by rank, as `listed`, into the sequence of their slots.
+  /// Appends them to `joined_`, and where each slot's rows start to `starts_`.
+  void add_joined(const at::Tensor& rows, const std::vector<Rows>& listed);
+
+  /// The slots and the first encodings of this rank's micro-batches.
+  std::vector<int64_t> slots_;
   std::vector<std::vector<at::Tensor>> held_;
   /// For each tensor of an encoding, whether it has required a gradient.
   std::vector<int64_t> trainable_;
   std::vector<at::Tensor> joined_;
-  /// For each tensor, the row of `joined_` at which this rank's next micro-batch starts.
-  std::vector<int64_t> rows_;
+  /// For each tensor, the row of `joined_` at which each slot starts.
+  std::vector<std::map<int64_t, int64_t>> starts_;
   bool leads_ = false;
   at::Tensor differed_;
 };

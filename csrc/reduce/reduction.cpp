@@ -27,20 +27,22 @@ bool needs_backward(const at::Tensor& loss) {
 }
 
 /// Collective. The sum of all ranks' weights, as a float64 scalar on `device`.
-at::Tensor total_weight(const Group& group, const Scores& scores, int64_t slots,
+at::Tensor total_weight(const Group& group, const Scores& scores, const Layout& layout,
                         at::Device device) {
   // A gather needs equally many values from each rank, and rank 0 has the most slots.
-  const int64_t first = slots_of(slots, group.size(), group.rank()).begin;
-  const int64_t most = slots_of(slots, group.size(), 0).end;
-  const at::Tensor own = scores.weights({.begin = first, .end = first + most}, device);
+  Share share = share_of(layout, group.rank());
+  share.count = share_of(layout, 0).count;
+  const at::Tensor own = scores.weights(share, device);
   if (group.size() == 1) {
     return tree_total(own);
   }
-  std::vector<at::Tensor> rows =
-      gather_bytes(group, own.view(at::kByte)).view(at::kDouble).unbind();
+  const at::Tensor all = gather_bytes(group, own.view(at::kByte)).view(at::kDouble);
+  if (layout.interleaved) {
+    return tree_total(all.t().flatten().narrow(0, 0, layout.slots));
+  }
+  std::vector<at::Tensor> rows = all.unbind();
   for (size_t rank = 0; rank < rows.size(); ++rank) {
-    const SlotRange range = slots_of(slots, group.size(), static_cast<int64_t>(rank));
-    rows[rank] = rows[rank].narrow(0, 0, range.end - range.begin);
+    rows[rank] = rows[rank].narrow(0, 0, share_of(layout, static_cast<int64_t>(rank)).count);
   }
   return tree_total(at::cat(rows));
 }
@@ -99,8 +101,10 @@ Record Reduction::fields() const {
   fields.add("the position", text("(epoch {}, position {})", step_.epoch, step_.position));
   fields.add("the number of micro-batches", step_.slots);
   fields.add("the kind of step", options_.joint ? "backward_joint" : "backward");
+  fields.add("the dealing", interleaved_ ? "interleaved" : "in ranges");
   fields.add("draw", options_.draw);
-  fields.add("the trainable parameters' shapes", hex(gradients_.shapes()));
+  fields.add("the trainable parameters' shapes",
+             hex(interleaved_ ? rounds_.shapes() : gradients_.shapes()));
   fields.add("the parameters' devices and the reducer's earlier steps", hex(gradients_.division()));
   fields.add("the buffers' shapes", hex(state_.own_shapes()));
   return fields;
@@ -112,7 +116,7 @@ void Reduction::require_idle() const {
 }
 
 void Reduction::begin(const Group& group, StepInfo step, const std::vector<Model>& models,
-                      StepOptions options) {
+                      const StepOptions& options) {
   require(step.ranks == group.size() && step.rank == group.rank(),
           "backward: the step must be sharded for the reducer's group; got rank {} of {}, and the "
           "group's is {} of {}. Prepare the loader on that group.",
@@ -122,14 +126,15 @@ void Reduction::begin(const Group& group, StepInfo step, const std::vector<Model
   awaited_ = group.size() > 1;
   group_ = group;
   step_ = std::move(step);
-  options_ = options;
+  options_ = {.draw = options.draw, .joint = options.joint};
+  interleaved_ = !options.units.empty();
   in_range("backward", "draw", options.draw, 0, kMaxSize);
   device_ = at::kCPU;
   std::vector<at::Tensor> trainable;
   for (const at::Tensor& parameter : distinct(models.at(0).parameters)) {
     parameter.mutable_grad().reset();
     device_ = device_.is_cpu() ? parameter.device() : device_;
-    if (parameter.requires_grad()) {
+    if (parameter.requires_grad() && !interleaved_) {
       trainable.push_back(parameter);
     }
     // A C++ trace learns of parameters from the ops that use them, but a rank without a micro-batch
@@ -140,6 +145,9 @@ void Reduction::begin(const Group& group, StepInfo step, const std::vector<Model
   }
   if (recorder::active() && !sees_optimizers_) {
     std::ranges::for_each(models[0].buffers, note_buffer);
+  }
+  for (const Unit& unit : options.units) {
+    device_ = device_.is_cpu() && !unit.parameters.empty() ? unit.parameters[0].device : device_;
   }
   gradients_.begin(group, step_.slots, std::move(trainable));
   state_.begin(models, device_);
@@ -156,6 +164,12 @@ void Reduction::begin(const Group& group, StepInfo step, const std::vector<Model
          }));
   }
   plain_scripts_.emplace();
+  if (interleaved_) {
+    // The first forward pass communicates already, so the ranks cannot wait to compare their steps.
+    rounds_.begin(group, options.host, step_.slots, options.units, device_);
+    with_others([&] { agree(group_, "backward", fields(), kInStep); });
+    rounds_.start(0);
+  }
 }
 
 void Reduction::shield(const std::vector<Model>& models) {
@@ -231,11 +245,13 @@ bool Reduction::open_leaf(const at::Tensor& loss, const Score& score) {
   writes_.reset();
   scores_.add(own.slot, score, weight);
   if (!weight.counts()) {
-    gradients_.clear();
+    drop_gradients();
     return false;
   }
   gradients_.open(own.slot, weight);
-  if (entered_ == step_.micro_batches.size()) {
+  if (interleaved_) {
+    rounds_.open(weight);
+  } else if (entered_ == step_.micro_batches.size()) {
     start_exchange();
   }
   if (backward && loss.requires_grad()) {
@@ -249,12 +265,39 @@ bool Reduction::open_leaf(const at::Tensor& loss, const Score& score) {
 
 void Reduction::start_exchange() {
   gradients_.prepare_exchange(group_);
-  gradients_.start_exchange(with_others([&] {
-    agree(group_, "backward", fields(), kInStep);
-    // The leaves of a joint step are parts of one gradient, so their sum is not divided.
-    return options_.joint ? at::full({}, 1.0, at::dtype(at::kDouble).device(device_))
-                          : total_weight(group_, scores_, step_.slots, device_);
-  }));
+  gradients_.start_exchange(with_others([&] { return divisor(); }));
+}
+
+at::Tensor Reduction::divisor() const {
+  agree(group_, "backward", fields(), kInStep);
+  const Layout layout{.slots = step_.slots, .ranks = step_.ranks, .interleaved = interleaved_};
+  // The leaves of a joint step are parts of one gradient, so their sum is not divided.
+  return options_.joint ? at::full({}, 1.0, at::dtype(at::kDouble).device(device_))
+                        : total_weight(group_, scores_, layout, device_);
+}
+
+void Reduction::drop_gradients() {
+  gradients_.clear();
+  rounds_.clear();
+}
+
+bool Reduction::offer(int64_t unit, const std::vector<std::optional<at::Tensor>>& gradients,
+                      bool last) {
+  std::vector<at::Tensor> plain(gradients.size());
+  std::ranges::transform(gradients, plain.begin(),
+                         [](const auto& gradient) { return gradient.value_or(at::Tensor()); });
+  return rounds_.offer(static_cast<size_t>(unit), plain, last);
+}
+
+std::vector<int64_t> Reduction::meet(std::optional<int64_t> wanted, bool done) {
+  // A call outside the rounds fails before it communicates, so the others must still be told.
+  const auto meeting = [&] { return rounds_.meet(wanted, done); };
+  return rounds_.running() ? with_others(meeting) : meeting();
+}
+
+bool Reduction::owes_round() const {
+  return entered_ < step_.micro_batches.size() ? rounds_.before(step_.micro_batches[entered_].slot)
+                                               : rounds_.running();
 }
 
 void Reduction::collect() {
@@ -282,7 +325,7 @@ void Reduction::leave(const Bindings& bindings) {
   } else if (stage_ == Stage::Encoding || !joint_.leads()) {
     // Every rank has the gradients of the parameters that the joint loss uses. Only one keeps them,
     // and they enter the tree with its first micro-batch.
-    gradients_.clear();
+    drop_gradients();
   }
   if (stage_ == Stage::JointLoss) {
     stage_ = Stage::Summing;
@@ -297,7 +340,7 @@ bool Reduction::changed(const std::vector<at::Tensor>& tensors) const {
 
 void Reduction::hold(const std::vector<at::Tensor>& encoding) {
   const Unobserved unobserved;
-  joint_.hold(encoding);
+  joint_.hold(step_.micro_batches.at(entered_ - 1).slot, encoding);
   submitted_ = true;
 }
 
@@ -305,6 +348,10 @@ std::vector<at::Tensor> Reduction::join() {
   const Unobserved unobserved;
   auto joined = with_others([&] { return joint_.join(group_, fields(), kInStep, device_); });
   stage_ = Stage::JointLoss;
+  if (interleaved_) {
+    // The loss may use sharded modules too, so it gets a round of its own.
+    rounds_.start(-1);
+  }
   enter_key(make_key(Purpose::Step, step_.seed, step_.epoch, step_.position, 2));
   return joined;
 }
@@ -322,17 +369,21 @@ StepResult Reduction::finish() {
           "backward: the step ended after {} of this rank's {} micro-batches. Go through them all.",
           entered_, step_.micro_batches.size());
   const Unobserved unobserved;
-  if (!gradients_.exchanging()) {
-    start_exchange();
+  if (interleaved_) {
+    with_others([&] { rounds_.finish(divisor()); });
+  } else {
+    if (!gradients_.exchanging()) {
+      start_exchange();
+    }
+    gradients_.send_complete();
+    with_others([&] { gradients_.wait(); });
+    gradients_.shape_means();
   }
-  gradients_.send_complete();
-  with_others([&] { gradients_.wait(); });
-  gradients_.shape_means();
   warn("once", state_.written_once());
   const std::vector<int64_t> counted = scores_.fetch();
   StepReport all{.scores = scores_.report(),
                  .state = state_.report(),
-                 .reached = gradients_.reached(counted),
+                 .reached = interleaved_ ? rounds_.reached(counted) : gradients_.reached(counted),
                  .arrivals = gradients_.arrival_sequence(),
                  .slots = std::vector<int64_t>(entered_),
                  .warnings = warnings_};
@@ -340,12 +391,16 @@ StepResult Reduction::finish() {
   std::vector<std::string> scores;
   std::vector<std::string> states;
   // The step keeps the state of its first micro-batch. That is not in slot 0 once lane 0 has ended.
-  std::optional<size_t> root;
+  size_t root = 0;
+  int64_t first_slot = step_.slots;
   std::vector<size_t> arrivals;
   for (std::string& bytes :
        with_others([&] { return agree(group_, "backward", {}, "", all.encode()); })) {
     StepReport report = StepReport::decode(std::move(bytes));
-    root = root || report.slots.empty() ? root : scores.size();
+    if (!report.slots.empty() && report.slots[0] < first_slot) {
+      first_slot = report.slots[0];
+      root = scores.size();
+    }
     arrivals = arrivals.empty() ? report.arrivals : arrivals;
     scores.push_back(std::move(report.scores));
     states.push_back(std::move(report.state));
@@ -354,8 +409,11 @@ StepResult Reduction::finish() {
   }
   awaited_ = false;
   StepResult result;
-  result.bindings = state_.share(group_, states, root.value_or(0));
+  result.bindings = state_.share(group_, states, root);
   gradients_.assign(all.reached);
+  if (interleaved_) {
+    result.shards = rounds_.take_means(all.reached);
+  }
   gradients_.follow(std::move(arrivals));
   Scores::Means means = Scores::combine(scores, step_.slots);
   warn("pairs", means.warning);
@@ -365,7 +423,8 @@ StepResult Reduction::finish() {
          "the gradient is not that of the loss. Make it depend on the batch, the model and the "
          "global generators alone, and run under the guard.");
   }
-  const at::ScalarType dtype = gradients_.any_wide() ? at::kDouble : at::kFloat;
+  const bool wide = interleaved_ ? rounds_.any_wide() : gradients_.any_wide();
+  const at::ScalarType dtype = wide ? at::kDouble : at::kFloat;
   for (const auto& [name, value] : means.values) {
     result.means[name] = at::full({}, value, at::dtype(dtype).device(device_));
   }
@@ -376,7 +435,7 @@ StepResult Reduction::finish() {
     }
   }
   trained_ = true;
-  release();
+  release(/*succeeded=*/true);
   // The collectives above are hidden from traces. Mark the reduction, so that a comparison of two
   // traces can name it as the cause.
   if (recorder::wants_ops()) {
@@ -401,6 +460,7 @@ void Reduction::abandon(const std::optional<std::string>& reason) {
   try {
     gradients_.abandon();
     if (tells) {
+      rounds_.fail();
       fail_together(group_, "backward",
                     std::runtime_error("backward: a micro-batch failed: " +
                                        reason.value_or("it was interrupted").substr(0, 500)));
@@ -408,12 +468,13 @@ void Reduction::abandon(const std::optional<std::string>& reason) {
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
     // The caller goes on to throw its own error, which has the original type.
   }
-  const auto released = c10::make_scope_exit([&] { release(); });
+  const auto released = c10::make_scope_exit([&] { release(/*succeeded=*/false); });
   state_.reset();
 }
 
-void Reduction::release() {
+void Reduction::release(bool succeeded) {
   stage_ = Stage::Idle;
+  rounds_.release(succeeded);
   generators_.reset();
   plain_scripts_.reset();
   for (auto& [address, shielded] : std::exchange(shielded_, {})) {

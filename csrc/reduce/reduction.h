@@ -8,6 +8,7 @@
 #include "reduce/joint.h"
 #include "reduce/model_state.h"
 #include "reduce/outsiders.h"
+#include "reduce/rounds.h"
 #include "reduce/scores.h"
 #include "reduce/write_watch.h"
 #include "runtime/generators.h"
@@ -21,6 +22,10 @@ struct StepOptions {
   int64_t draw = 0;
   /// Whether one loss sees all micro-batches' encodings.
   bool joint = false;
+  /// For an interleaved step, the parameters to sum, which are then not taken from the model, and
+  /// the ranks once more with a backend for the CPU. Any other step has no units.
+  std::vector<Unit> units = {};
+  Group host = Group();
 };
 
 /// What a step gives its caller.
@@ -30,6 +35,8 @@ struct StepResult {
   bool named = false;
   /// The bindings that the step keeps.
   Bindings bindings;
+  /// For an interleaved step, this rank's shard of the gradient of each of the units' parameters.
+  std::vector<std::optional<at::Tensor>> shards;
   /// The same on every rank. Each cause comes once in the reducer's life.
   std::vector<std::string> warnings;
 };
@@ -48,6 +55,10 @@ struct StepResult {
 ///     for each micro-batch: enter(), encode, resubmit(), backward, collect(), leave()
 ///     finish()
 ///
+/// In an interleaved step the caller also takes the gradients from the parameters, and gives them
+/// to offer(). It calls meet() wherever rounds.h says so, and for as long as owes_round() before
+/// each enter(), join() and finish().
+///
 /// If any of that throws, the caller must call abandon(). The object is kept from step to step, so
 /// that its memory is used again. The collective calls throw std::runtime_error if another rank has
 /// called abandon(), and std::invalid_argument if the ranks differ in their step or model.
@@ -64,7 +75,7 @@ class Reduction {
   /// the other live reducers. Throws std::invalid_argument if the step was sharded for another
   /// group.
   void begin(const Group& group, StepInfo step, const std::vector<Model>& models,
-             StepOptions options);
+             const StepOptions& options);
   /// Keys torch's generators for this rank's next micro-batch.
   void enter();
   /// The key of the last enter() or join(), for the generators that only the caller can reach.
@@ -88,6 +99,12 @@ class Reduction {
   /// one. It is collective for this rank's last micro-batch.
   std::optional<at::Tensor> resubmit(const std::vector<at::Tensor>& encoding);
 
+  /// See Rounds.
+  bool offer(int64_t unit, const std::vector<std::optional<at::Tensor>>& gradients, bool last);
+  std::vector<int64_t> meet(std::optional<int64_t> wanted, bool done);
+  /// Whether a round must end before this rank's next micro-batch, or else before the stage does.
+  bool owes_round() const;
+
   /// Collective. Sets the gradients and the models' state. If all weights are 0, it sets no
   /// gradient.
   StepResult finish();
@@ -98,7 +115,9 @@ class Reduction {
   /// Whether a step has been finished.
   bool trained() const { return trained_; }
   /// The gradient bytes that this rank sent in the last step.
-  int64_t bytes_sent() const { return gradients_.bytes_sent(); }
+  int64_t bytes_sent() const {
+    return interleaved_ ? rounds_.bytes_sent() : gradients_.bytes_sent();
+  }
 
  private:
   /// In Summing, each micro-batch gives a leaf of the tree. A joint step has two stages before it.
@@ -114,6 +133,10 @@ class Reduction {
   bool open_leaf(const at::Tensor& loss, const Score& score);
   /// Collective. Checks that the ranks are in the same step, and lets the gradients travel.
   void start_exchange();
+  /// Collective. What the sum of the leaves is divided by, as a float64 scalar.
+  at::Tensor divisor() const;
+  /// Drops the gradients of the present micro-batch.
+  void drop_gradients();
   /// Sets aside the gradients of other reducers' parameters, which this step must not add to.
   void shield(const std::vector<Model>& models);
   bool covered(const at::Tensor& tensor) const;
@@ -121,12 +144,15 @@ class Reduction {
   /// Notes a warning for finish(), unless its cause has had one.
   void warn(const std::string& cause, std::optional<std::string> text);
   /// Puts back the generators and other reducers' gradients, and lets go of the step's tensors.
-  void release();
+  void release(bool succeeded);
 
   bool sees_optimizers_;
   bool trained_ = false;
   std::set<std::string> warned_;
+  /// An interleaved step gives all its parameters to `rounds_`, and any other to `gradients_`.
+  bool interleaved_ = false;
   Gradients gradients_;
+  Rounds rounds_;
   StepState state_;
 
   Stage stage_ = Stage::Idle;

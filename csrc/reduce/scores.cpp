@@ -48,8 +48,7 @@ std::optional<std::string> judge_pairs(const std::vector<double>& seconds) {
   return text(
       "samestep: the loss function returns pairs whose second values are fractions such as {:.3g}, "
       "as accuracies are. They are taken for the micro-batches' weights, and so change the "
-      "gradient. "
-      R"(Return values by name: "loss", "accuracy" and, if a weight is meant, "weight".)",
+      R"(gradient. Return values by name: "loss", "accuracy" and, if a weight is meant, "weight".)",
       *fraction);
 }
 
@@ -125,11 +124,11 @@ void Scores::add(int64_t slot, const Score& score, const Weight& weight) {
   }
 }
 
-at::Tensor Scores::weights(SlotRange range, at::Device device) const {
-  at::Tensor all = at::zeros({range.end - range.begin}, at::dtype(at::kDouble).device(device));
+at::Tensor Scores::weights(Share share, at::Device device) const {
+  at::Tensor all = at::zeros({share.count}, at::dtype(at::kDouble).device(device));
   for (size_t i = 0; i < entries_.size(); ++i) {
     if (names_[static_cast<size_t>(entries_[i].name)] == kWeight) {
-      const at::Tensor own = all[entries_[i].slot - range.begin];
+      const at::Tensor own = all[(entries_[i].slot - share.first) / share.stride];
       waiting_[i].defined() ? own.copy_(waiting_[i]) : own.fill_(entries_[i].value);
     }
   }

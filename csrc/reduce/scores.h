@@ -35,8 +35,8 @@ class Scores {
  public:
   /// Adds a micro-batch. `weight` is the score's own or the default.
   void add(int64_t slot, const Score& score, const Weight& weight);
-  /// The weights of the slots in `range`, as a float64 vector on `device`.
-  at::Tensor weights(SlotRange range, at::Device device) const;
+  /// The weights of the slots of `share`, as a float64 vector on `device`.
+  at::Tensor weights(Share share, at::Device device) const;
   /// Copies all values to the host, which is the one time in a step that it waits for a GPU.
   /// Returns the slots whose weight is above 0. Throws std::invalid_argument if a weight is out of
   /// range.

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <functional>
 #include <vector>
 
 #include "order/plan.h"
@@ -68,5 +69,18 @@ class Tree {
   int64_t slots_;
   std::vector<Node> nodes_;
 };
+
+/// The slots of the nodes that are left once the slots `own` have been added as far as they can be.
+inline std::vector<SlotRange> node_ranges(int64_t slots, SlotRange own) {
+  Tree<bool> tree(slots);
+  for (int64_t slot = own.begin; slot < own.end; ++slot) {
+    tree.add({.begin = slot, .end = slot + 1}, true, std::logical_or<>());
+  }
+  std::vector<SlotRange> ranges;
+  for (const auto& node : tree.nodes()) {
+    ranges.push_back(node.range);
+  }
+  return ranges;
+}
 
 }  // namespace samestep

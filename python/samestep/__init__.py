@@ -44,6 +44,7 @@ from samestep._samplers.samplers import (
     WeightedSampler,
 )
 from samestep._samplers.shard import BatchSamplerShard
+from samestep._sharded.initialize import initialize
 from samestep._trace.context import trace
 from samestep._warning import ReproducibilityWarning
 
@@ -68,6 +69,7 @@ __all__ = [
     "clip_grad_norm_",
     "cmake_prefix_path",
     "deterministic",
+    "initialize",
     "load_checkpoint",
     "prepare",
     "sample_seed",

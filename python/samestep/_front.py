@@ -5,6 +5,7 @@ from datetime import timedelta
 from typing import Any, Literal, TypedDict, TypeVar, overload
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
@@ -42,7 +43,7 @@ class _Keywords(TypedDict, total=False):
     seed_steps: bool
     device: torch.device | str | int | None
     ddp_kwargs: Mapping[str, Any] | None
-    group: torch.distributed.ProcessGroup | None
+    group: torch.distributed.ProcessGroup | DeviceMesh | None
     timeout: timedelta | float | None
     num_processes: int | None
     process_index: int | None
@@ -141,7 +142,7 @@ def prepare(
     seed_steps: bool = False,
     device: torch.device | str | int | None = None,
     ddp_kwargs: Mapping[str, Any] | None = None,
-    group: torch.distributed.ProcessGroup | None = None,
+    group: torch.distributed.ProcessGroup | DeviceMesh | None = None,
     timeout: timedelta | float | None = None,
     num_processes: int | None = None,
     process_index: int | None = None,
@@ -186,8 +187,8 @@ def prepare(
         device: Where models and batches go. The default is this rank's GPU if there is one, else
             the CPU.
         ddp_kwargs: Keyword arguments for DistributedDataParallel.
-        group: The process group to shard over; all ranks by default. Pass the data-parallel one,
-            and tensor-parallel ranks get equal batches.
+        group: The process group or device mesh to shard over; all ranks by default. Pass the
+            data-parallel one, and tensor-parallel ranks get equal batches.
         timeout: How long to wait for a peer, in seconds or as a timedelta; 10 minutes by default.
             It applies only if this call starts the process group.
         num_processes: Shards for so many ranks without any communication. It is for loaders only,

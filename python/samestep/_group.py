@@ -8,8 +8,10 @@ from datetime import timedelta
 from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from samestep._native import ops
 
@@ -73,6 +75,11 @@ class Group:
         if self.process_group is not None:
             dist.all_gather_object(values, value, group=self.process_group)
         return values
+
+    def swap(self, outgoing: list[bytes]) -> list[bytes]:
+        """Sends rank r `outgoing[r]`, and returns what each rank has sent. Collective."""
+        tensors = [torch.from_numpy(np.frombuffer(bytearray(data), np.uint8)) for data in outgoing]
+        return [tensor.numpy().tobytes() for tensor in ops._swap_bytes(self.name, tensors)]
 
     def scatter(self, values: list[Any] | None) -> Any:
         """Gives rank r rank 0's `values[r]`; the other ranks pass None. Collective."""
@@ -146,7 +153,7 @@ def join(
     device: torch.device | None = None,
     timeout: timedelta | None = None,
 ) -> Group:
-    """Returns the Group of a process group, or by default that of all ranks.
+    """Returns the Group of a process group or a device mesh, or by default that of all ranks.
 
     If a launcher started this process and torch has no process group, it starts one, which is
     collective. `device` and `timeout` matter only then.
@@ -157,9 +164,12 @@ def join(
         if not dist.is_initialized():
             return Group()
         group = dist.group.WORLD
+    if isinstance(group, DeviceMesh) and group.get_coordinate() is not None:
+        whole = group.mesh.flatten().tolist() == list(range(dist.get_world_size()))
+        group = dist.group.WORLD if whole else group._flatten().get_group()
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(
-            f"{who}: group must be a process group that holds this rank; got {group!r}. "
+            f"{who}: group must be a process group or a mesh that holds this rank; got {group!r}. "
             "Pass this rank's own."
         )
     return Group(group.rank(), group.size(), group if group.size() > 1 else None)

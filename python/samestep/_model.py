@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from samestep._group import Group
+from samestep._sharded.fsdp import is_sharded
 
 
 class _SameKeys(DistributedDataParallel):
@@ -41,8 +42,11 @@ def prepare_model(
 ) -> nn.Module:
     """Moves a model to the device, and wraps it in DDP if there are gradients to exchange.
 
-    A model without a trainable parameter stays unwrapped, because DDP would refuse it.
+    A model without a trainable parameter stays unwrapped, because DDP would refuse it. One that
+    FSDP has sharded is left as it is.
     """
+    if is_sharded(model):
+        return model
     model = model.to(device)
     if group.process_group is None or not any(p.requires_grad for p in model.parameters()):
         return model

@@ -45,6 +45,12 @@ LayoutFields = tuple[int, int, int, int, int]
 LegFields = tuple[int, int, int, int]
 #: A model's id, parameters and buffers, and whether its reducer has made a step.
 ModelFields = tuple[int, list[Tensor], list[Tensor], bool]
+#: Among how many ranks a unit is divided, and for each of its parameters this rank's shard, the
+#: dimension that is cut, its whole size and the gradient's device; see csrc/reduce/rounds.h.
+UnitFields = tuple[int, list[tuple[Tensor, int, int, torch.device]]]
+#: A sharded tensor's name, this rank's piece, the whole shape, the piece's offsets in it, and
+#: whether this rank writes it; see csrc/checkpoint/shards.h.
+PieceFields = tuple[str, Tensor, list[int], list[int], bool]
 #: A finding's op, reason, count and advice.
 FindingFields = tuple[str, str, int, str]
 
@@ -112,7 +118,7 @@ class LayoutHandle(Protocol):
         """Checks a request to see `count` positions again, and returns how many there are."""
 
     def lanes_at(self, lanes: int, steps: bool, position: int) -> list[tuple[int, int]]:
-        """Each of this rank's slots in the step at `position`, with the lane that fills it."""
+        """Each slot that this rank reads for the step at `position`, with its lane."""
 
 
 class ProgressHandle(Protocol):
@@ -192,6 +198,8 @@ class ReductionHandle(Protocol):
         models: list[ModelFields],
         draw: int,
         joint: bool,
+        units: list[UnitFields],
+        host: str,
     ) -> None:
         """`parts` has each micro-batch's slot, position and samples, and whether it has gaps."""
 
@@ -204,10 +212,15 @@ class ReductionHandle(Protocol):
     def hold(self, encoding: Tensors) -> None: ...
     def join(self) -> list[Tensor]: ...
     def resubmit(self, encoding: Tensors) -> Tensor | None: ...
+    def offer(self, unit: int, gradients: list[Tensor | None], last: bool) -> bool: ...
+    def meet(self, wanted: int | None, done: bool) -> list[int]: ...
+    def owes_round(self) -> bool: ...
     def finish(
         self,
-    ) -> tuple[dict[str, Tensor], bool, dict[str, Tensor], dict[str, str], list[str]]:
-        """The means, whether they were given by name, the bindings' two dicts, and warnings."""
+    ) -> tuple[
+        dict[str, Tensor], bool, dict[str, Tensor], dict[str, str], list[Tensor | None], list[str]
+    ]:
+        """The means, whether they have names, the bindings' two dicts, shards, and warnings."""
 
     def abandon(self, reason: str | None) -> None: ...
     def trained(self) -> bool: ...
@@ -218,7 +231,12 @@ class CheckpointHandle(Protocol):
     """A checkpoint's entries; see csrc/checkpoint/entries.h and fit.h."""
 
     def write(
-        self, group: str, path: Text, texts: dict[str, str], tensors: dict[str, Tensor]
+        self,
+        group: str,
+        path: Text,
+        texts: dict[str, str],
+        tensors: dict[str, Tensor],
+        pieces: list[PieceFields],
     ) -> tuple[int, str]:
         """Collective. Returns an errno, which is 0 after success, and its message."""
 
@@ -228,8 +246,8 @@ class CheckpointHandle(Protocol):
     def contents(self) -> tuple[dict[str, str], dict[str, Tensor]]:
         """The entries that hold JSON, and a meta tensor for each that holds a tensor."""
 
-    def read_into(self, name: str, target: Tensor) -> tuple[int, str]:
-        """Reads a tensor. Returns an errno, which is 0 after success, and its message."""
+    def read_into(self, name: str, target: Tensor, offsets: list[int]) -> tuple[int, str]:
+        """Reads a tensor, or its piece at `offsets`. Returns an errno or 0, and its message."""
 
     def takes_buffer_shapes(self) -> bool:
         """Whether a model must take its buffers' shapes from this checkpoint."""
@@ -297,7 +315,7 @@ class Ops(Protocol):
         lanes: int,
     ) -> RulesHandle: ...
     def _layout(
-        self, batch_size: int, slots: int, ranks: int, rank: int, tail: int
+        self, batch_size: int, slots: int, ranks: int, rank: int, tail: int, interleaved: bool
     ) -> LayoutHandle: ...
     def _progress(self, order: str, seed: int, explicit_seed: bool) -> ProgressHandle: ...
     def _habits(self, shuffler: str) -> HabitsHandle: ...
@@ -324,14 +342,26 @@ class Ops(Protocol):
         self, epoch: int, position: int, samples: int, real: int, even: bool
     ) -> HandedHandle: ...
     def _gather_rows(self, group: str, who: str, rows: Tensor) -> Tensor: ...
+    def _swap_bytes(self, group: str, outgoing: Tensors) -> list[Tensor]: ...
 
     # csrc/ops/reducer_ops.cpp
     def _reduction(self, overlap: bool, sees_optimizers: bool) -> ReductionHandle: ...
     def _adopt_rank_0(self, group: str, parameters: Tensors, buffers: Tensors) -> int: ...
     def _stepped_outsider(self, tensors: Tensors) -> str | None: ...
     def _clip_grad_norm(
-        self, parameters: Tensors, max_norm: float, norm_type: float, error_if_nonfinite: bool
-    ) -> Tensor: ...
+        self,
+        gradients: Tensors,
+        which: list[int],
+        divisions: list[list[str]],
+        max_norm: float,
+        norm_type: float,
+        error_if_nonfinite: bool,
+    ) -> Tensor:
+        """Gradient i is divided among the groups that `divisions[which[i]]` names."""
+
+    def _watch_gradient_shards(self, gradients: Tensors) -> None: ...
+    def _watch_update(self, name: str, parameters: Tensors) -> None: ...
+    def _end_shard_watch(self) -> str | None: ...
 
     # csrc/ops/checkpoint_ops.cpp
     def _checkpoint(self) -> CheckpointHandle: ...

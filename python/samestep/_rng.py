@@ -34,6 +34,7 @@ class Purpose(IntEnum):
     STEP = 3
     EPOCH = 4
     PRIVATE = 9
+    INITIAL = 11
 
 
 class _Current(threading.local):

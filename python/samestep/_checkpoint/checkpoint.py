@@ -11,12 +11,13 @@ import torch
 from torch import nn
 
 from samestep._checkpoint.encoding import Encoder, Stored, decode
-from samestep._checkpoint.fit import depth_to_leave, plan_load, plan_parameter
+from samestep._checkpoint.fit import depth_to_leave, plan_load, plan_parameter, present_state
 from samestep._checks import path_of
 from samestep._group import Group, join
 from samestep._loader.loader import PreparedLoader
 from samestep._model import unwrap
 from samestep._native import CheckpointHandle, ops
+from samestep._sharded.tensors import local, offsets_of
 from samestep._warning import warn
 
 
@@ -71,8 +72,10 @@ def save_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> None:
     Rank 0 writes PATH.partial, syncs it and renames it, so a kill or a full disk leaves the
     previous checkpoint whole. A symbolic link at `path` stays, and a file that is replaced passes
     on its mode. Save after `optimizer.step()`, because the loader's cursor has already moved past
-    the step, unless the reducer has failed in it. Sharded models belong in
-    torch.distributed.checkpoint.
+    the step, unless the reducer has failed in it.
+
+    Of sharded tensors, each rank writes its own pieces, to a file in the folder PATH.shards. That
+    is just as atomic. Copy or rename the file and the folder together.
 
     Args:
         path: The file, on storage that all ranks can read.
@@ -83,7 +86,8 @@ def save_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> None:
     Raises:
         OSError: On every rank, if the file cannot be written.
         TypeError: If a value is of another type, or `path` is not a path.
-        ValueError: If the ranks pass different names, or a name is empty or holds "/".
+        ValueError: If the ranks pass different names, or a name is empty or holds "/", or if
+            they do not see each other's shards.
 
     Example:
         >>> model = torch.nn.Linear(2, 1)
@@ -101,7 +105,7 @@ def save_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> None:
         if isinstance(item, PreparedLoader):
             state, global_batch = item.gather_state_dict(), item._progress.handle.global_batch()
             texts[f"objects/{name}"] = ops._loader_text(json.dumps(state), global_batch)
-    # Only rank 0 writes, but every rank must call state_dict(), because for some objects that is
+    # Every rank must call state_dict(), for its shards and because for some objects that is
     # collective. If one rank fails here, the others raise in write().
     with group.failing_together(who):
         for name, item in objects.items():
@@ -115,17 +119,19 @@ def save_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> None:
                 texts[f"buffers/{name}"] = json.dumps(
                     [key for key, _ in _bare(item).named_buffers()]
                 )
-    _raise_if(*checkpoint.write(group.name, file, texts, encoder.tensors))
+    pieces = list(encoder.pieces.values())
+    _raise_if(*checkpoint.write(group.name, file, texts, encoder.tensors, pieces))
 
 
 def _read_into(checkpoint: CheckpointHandle, name: str, target: torch.Tensor) -> None:
-    _raise_if(*checkpoint.read_into(name, target.detach()))
+    if (own := local(target).detach()).numel() > 0:
+        _raise_if(*checkpoint.read_into(name, own, offsets_of("load_checkpoint", target)))
 
 
 def _decoded(
-    name: str, texts: dict[str, str], tensors: dict[str, Stored], leave: int | None = None
+    name: str, texts: dict[str, str], tensors: dict[str, Stored], leave: int | None = None, own: Any = None
 ) -> Any:
-    """Returns the value of one entry, whether Python or C++ wrote it. `leave` is as in decode()."""
+    """Returns the value of one entry, whether Python or C++ wrote it. The rest is as in decode()."""
     if name not in texts:
         return tensors[name].read()
     try:
@@ -136,7 +142,7 @@ def _decoded(
         if "flat" in node:
             inside = (key for key in tensors if key.startswith(f"{name}/"))
             node = {"dict": [[{"str": key[len(name) + 1 :]}, {"tensor": key}] for key in inside]}
-        return decode(node, tensors, leave)
+        return decode(node, tensors, leave, own)
     except OSError:
         raise
     except Exception as error:
@@ -160,7 +166,8 @@ def load_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> dict[str
     the file is executed. It warns if the torch build, the CPU instruction set, the GPU model, the
     thread count or a loader's `batch_size` is not the saved one, or if the saved run drew random
     numbers between its steps. Parameters and the state of torch's optimizers are read a tensor at a
-    time, so memory never holds them twice.
+    time, so memory never holds them twice. Whether and how they were sharded does not matter: each
+    rank reads what its own objects hold.
 
     Args:
         path: A file from `save_checkpoint`. Every rank reads it.
@@ -173,8 +180,8 @@ def load_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> dict[str
 
     Raises:
         OSError: If the file cannot be read.
-        ValueError: If the file is damaged, an object is missing from it or does not fit, or the
-            ranks pass different names.
+        ValueError: If the file or a shard is damaged, a shard or an object is missing, an object
+            does not fit, or the ranks pass different names.
         TypeError: If an object has no `load_state_dict()`, or `path` is not a path.
 
     Example:
@@ -211,9 +218,8 @@ def load_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> dict[str
                         f"{type(item).__name__}. Take plain values from the dict that is returned."
                     )
                 bare = _bare(item)
-                state = _decoded(
-                    checkpoint.object_entry(name), texts, tensors, depth_to_leave(bare)
-                )
+                entry = checkpoint.object_entry(name)
+                state = _decoded(entry, texts, tensors, depth_to_leave(bare), present_state(bare))
                 loads.append(plan_load(name, bare, state, undo, _varying(checkpoint, texts, name)))
         group.agree(who, {}, "")
         undo.pop_all()

@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from samestep._native import PieceFields
+from samestep._sharded.tensors import is_distributed, leads_its_copies, local, offsets_of
+
 # torch.Size must come before tuple: it is a subclass, and would otherwise come back as a tuple.
 _SEQUENCES = {kind.__name__.lower(): kind for kind in (torch.Size, list, tuple, set, frozenset)}
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
@@ -18,11 +21,13 @@ _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict":
 class Encoder:
     """Turns values into JSON nodes, and collects their tensors by name in `tensors`.
 
-    Each node is a JSON object whose first field names its type.
+    Of a DTensor it collects this rank's piece, in `pieces`. Each node is a JSON object whose first
+    field names its type.
     """
 
     def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
+        self.pieces: dict[str, PieceFields] = {}
 
     def encode(self, value: Any, path: str) -> dict[str, Any]:
         """Returns the node for a value. `path` names its tensors, and the value in an error."""
@@ -70,8 +75,12 @@ class Encoder:
         # another.
         path += "/tensor" if path.count("/") == 1 else ""
         # Different items can have one path, as those of {1: a, "1": b} do.
-        while path in self.tensors:
+        while path in self.tensors or path in self.pieces:
             path += "'"
+        if is_distributed(value):
+            box = list(value.shape), offsets_of("save_checkpoint", value)
+            self.pieces[path] = path, local(value).detach(), *box, leads_its_copies(value)
+            return {"tensor": path}
         self.tensors[path] = value.detach()
         # Record how the dimensions lie in memory. Strides decide which kernels an optimizer uses,
         # so a tensor that came back contiguous could change the bits of a resumed run.
@@ -113,17 +122,35 @@ class Stored(NamedTuple):
 
     #: A meta tensor with its dtype, shape and strides.
     form: torch.Tensor
-    #: Copies its contents into a tensor of that shape.
+    #: Copies its contents into a tensor of that shape, or this rank's piece into a DTensor.
     read_into: Callable[[torch.Tensor], None]
 
     def read(self, device: torch.device | str = "cpu") -> torch.Tensor:
         self.read_into(tensor := torch.empty_like(self.form, device=device))
         return tensor
 
+    def read_like(self, model: Any) -> torch.Tensor:
+        """Reads it divided as `model` is, if that is a DTensor of its shape, and else whole."""
+        if not (is_distributed(model) and model.shape == self.form.shape):
+            return self.read()
+        self.read_into(tensor := torch.empty_like(model, dtype=self.form.dtype))
+        return tensor
 
-def _decode_mapping(node: Any, tag: str, tensors: Mapping[str, Stored], leave: int | None) -> Any:
+
+def _inside(own: Any, key: Any) -> Any:
+    """Returns what a container has under a key or an index, or None."""
+    if isinstance(own, Mapping):
+        return own.get(key)
+    fits = isinstance(own, (list, tuple)) and isinstance(key, int) and 0 <= key < len(own)
+    return own[key] if fits else None
+
+
+def _decode_mapping(
+    node: Any, tag: str, tensors: Mapping[str, Stored], leave: int | None, own: Any
+) -> Any:
     inside = leave - 1 if leave else None
-    items = {decode(key, tensors): decode(item, tensors, inside) for key, item in node[tag]}
+    keyed = ((decode(key, tensors), item) for key, item in node[tag])
+    items = {key: decode(item, tensors, inside, _inside(own, key)) for key, item in keyed}
     if "default" in node:
         return defaultdict(_FACTORIES[node["default"]], items)
     mapping = _MAPPINGS[tag](items)
@@ -132,9 +159,10 @@ def _decode_mapping(node: Any, tag: str, tensors: Mapping[str, Stored], leave: i
     return mapping
 
 
-def decode(node: Any, tensors: Mapping[str, Stored], leave: int | None = None) -> Any:
+def decode(node: Any, tensors: Mapping[str, Stored], leave: int | None = None, own: Any = None) -> Any:
     """Returns the value of a node. Tensors that lie `leave` dicts deep stay `Stored`.
 
+    Where `own`, a value of the same structure, has a DTensor, the result has one too.
     A malformed node may raise any Exception. The caller turns that into an error that names the
     entry.
     """
@@ -142,9 +170,10 @@ def decode(node: Any, tensors: Mapping[str, Stored], leave: int | None = None) -
     if tag in _PARSERS:
         return _PARSERS[tag](body)
     if tag in _SEQUENCES:
-        return _SEQUENCES[tag]([decode(item, tensors) for item in body])
+        items = [decode(item, tensors, own=_inside(own, i)) for i, item in enumerate(body)]
+        return _SEQUENCES[tag](items)
     if tag in _MAPPINGS:
-        return _decode_mapping(node, tag, tensors, leave)
+        return _decode_mapping(node, tag, tensors, leave, own)
     if tag == "deque":
         return deque(decode(body, tensors), node["maxlen"])
     if tag == "sparse":
@@ -167,4 +196,4 @@ def decode(node: Any, tensors: Mapping[str, Stored], leave: int | None = None) -
         stored = stored._replace(
             form=torch.empty_permuted(shape, node["layout"], dtype=kind, device="meta")
         )
-    return stored if leave == 0 else stored.read()
+    return stored if leave == 0 else stored.read_like(own)

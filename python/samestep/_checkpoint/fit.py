@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from samestep._checkpoint.encoding import Stored
 from samestep._loader.loader import PreparedLoader
 from samestep._native import ops
+from samestep._sharded.tensors import copy_own_part, is_distributed
 
 
 def _form(value: Any) -> str:
@@ -33,7 +34,8 @@ def _part(state: Any, keys: Iterable[str]) -> Any:
 
 def _takes_bytes(own: Any) -> bool:
     """Whether a saved tensor can be read straight into a module's own."""
-    return type(own) is nn.Parameter and not own.is_meta and own.layout == torch.strided
+    plain = type(own) is nn.Parameter or (is_distributed(own) and isinstance(own, nn.Parameter))
+    return plain and not own.is_meta and own.layout == torch.strided
 
 
 def _reshape_buffers(
@@ -71,9 +73,14 @@ def _plan_module(name: str, module: nn.Module, state: Any, undo: ExitStack) -> C
     # Some modules resize their buffers as they load, so only parameters must have the saved shape.
     forms = [(key, "" if key in small else _form(value)) for key, value in own.items()]
     ops._check_module(name, [(str(key), _form(value)) for key, value in saved.items()], forms)
+    if any(is_distributed(value) and value.is_meta for value in own.values()):
+        raise ValueError(
+            f"load_checkpoint: {name} is still on the meta device. Call samestep.initialize() or "
+            "its to_empty() first."
+        )
     for key, value in saved.items():
         if isinstance(value, Stored) and not _takes_bytes(own[key]):
-            saved[key] = value.read()
+            saved[key] = value.read_like(own[key])
     # Parameters are too large to copy for an undo, but after that check they cannot fail to load.
     # Buffers and extra state still can, so load those here, where a failure can be undone.
     if not any(is_lazy(value) for value in small.values()):
@@ -99,7 +106,7 @@ def plan_parameter(name: str, parameter: nn.Parameter, saved: Any) -> Callable[[
             f"load_checkpoint: {name} is {_form(saved) or 'no tensor'} in the checkpoint, and "
             f"{_form(parameter)} here. Pass it under the name that it was saved with."
         )
-    return partial(parameter.detach().copy_, saved)
+    return partial(copy_own_part, "load_checkpoint", parameter, saved)
 
 
 def _check_optimizer(optimizer: Optimizer, state: Any) -> None:
@@ -145,11 +152,7 @@ def _load_optimizer(optimizer: Optimizer, state: Any, read: Callable[[Stored, An
     def value_of(value: Any, owner: Any) -> Any:
         if not isinstance(value, Stored):
             return value
-        large = (
-            value.form.dim() > 0
-            and _form(value) == _form(owner)
-            and not hasattr(owner, "_local_tensor")
-        )
+        large = value.form.dim() > 0 and _form(value) == _form(owner)
         return read(value, owner) if large else value.read()
 
     entries = {
@@ -161,6 +164,16 @@ def _load_optimizer(optimizer: Optimizer, state: Any, read: Callable[[Stored, An
     optimizer.load_state_dict({**state, "state": entries})
 
 
+def _read_beside(value: Stored, owner: Any) -> torch.Tensor:
+    return value.read_like(owner) if is_distributed(owner) else value.read(owner.device)
+
+
+def _has_shards(item: Any) -> bool:
+    """Whether it is an optimizer of DTensors."""
+    groups = item.param_groups if isinstance(item, Optimizer) else []
+    return any(is_distributed(parameter) for group in groups for parameter in group["params"])
+
+
 def _plan_stock_optimizer(optimizer: Optimizer, state: Any) -> Callable[[], Any]:
     """Tries a state on a copy of the optimizer, with empty tensors, and returns what loads it."""
     _load_optimizer(copy.copy(optimizer), state, lambda value, owner: torch.empty(0))
@@ -168,7 +181,7 @@ def _plan_stock_optimizer(optimizer: Optimizer, state: Any) -> Callable[[], Any]
     def load() -> None:
         # The old state goes before the new one is read, so that memory never holds both.
         optimizer.state = defaultdict(dict)
-        _load_optimizer(optimizer, state, lambda value, owner: value.read(owner.device))
+        _load_optimizer(optimizer, state, _read_beside)
 
     return load
 
@@ -177,7 +190,13 @@ def depth_to_leave(item: Any) -> int | None:
     """Returns how many dicts deep the tensors lie that plan_load() wants to read itself."""
     if isinstance(item, nn.Module):
         return 1
-    return 3 if _is_stock(item) else None
+    return 3 if _is_stock(item) or _has_shards(item) else None
+
+
+def present_state(item: Any) -> Any:
+    """Returns the state that shows where an object of the caller's own kind has DTensors."""
+    known = isinstance(item, (nn.Module, Optimizer, PreparedLoader))
+    return None if known or not hasattr(item, "state_dict") else item.state_dict()
 
 
 def plan_load(
@@ -205,7 +224,10 @@ def plan_load(
         # An optimizer replaces its tensors as it loads, so its old state needs no copy.
         keep = copy.copy if isinstance(item, Optimizer) else copy.deepcopy
         undo.callback(item.load_state_dict, keep(item.state_dict()))
-        item.load_state_dict(state)
+        if _has_shards(item):
+            _load_optimizer(item, state, _read_beside)
+        else:
+            item.load_state_dict(state)
     except Exception as error:
         if isinstance(error, OSError) or str(error).startswith("load_checkpoint"):
             raise

@@ -15,19 +15,6 @@ from samestep._native import ops
 from samestep._warning import Warner, warn
 
 
-@contextmanager
-def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
-    """Gives one object other attributes or methods within the block. Its class is not touched."""
-    before = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
-    vars(owner).update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            vars(owner).pop(name, None)
-        vars(owner).update(before)
-
-
 def check_framework(
     who: str, package: str, tested: str, hooks: Mapping[Any, Sequence[str]]
 ) -> None:

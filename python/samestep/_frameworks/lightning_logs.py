@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torchmetrics.utilities import dim_zero_cat
 
-from samestep._frameworks.common import replaced
 from samestep._group import Group
+from samestep._objects.patch import replaced
 
 #: The first parameters of LightningModule.log, which a caller may pass by position.
 _PARAMETERS = "name", "value", "prog_bar", "logger", "on_step", "on_epoch", "reduce_fx"

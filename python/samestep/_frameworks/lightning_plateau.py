@@ -27,6 +27,9 @@ class Plateaus:
 
     def begin_step(self) -> None:
         self._counts = {i: config.scheduler.last_epoch for i, config in _plateaus(self._trainer)}
+        # Lightning also leaves out the step at the end of the epoch that it has resumed in.
+        if self._counts:
+            self._trainer.fit_loop._restarting = False
 
     def begin_validation(self) -> None:
         trainer = self._trainer

@@ -25,7 +25,6 @@ from samestep._frameworks.common import (
     key_device_too,
     refuse_any,
     repeatable_kernels,
-    replaced,
     threads_are_chosen,
 )
 from samestep._frameworks.evaluation import TRANSFER, Dealt
@@ -34,6 +33,7 @@ from samestep._frameworks.lightning_logs import Logs
 from samestep._frameworks.lightning_plateau import Plateaus
 from samestep._group import join
 from samestep._loader.step import Step
+from samestep._objects.patch import replaced
 from samestep._prepare.loaders import LoaderMaker
 from samestep._reduce.reducer import GradientReducer
 
@@ -112,6 +112,7 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
         module, connector = trainer.lightning_module, trainer._accelerator_connector
         hooks = {
             type(module): ["_on_before_batch_transfer"],
+            trainer.fit_loop: ["_restarting"],
             connector: ["use_distributed_sampler"],
             lightning.strategies.DDPStrategy: [
                 "configure_ddp",

@@ -19,7 +19,6 @@ from samestep._frameworks.common import (
     check_framework,
     refuse_any,
     repeatable_kernels,
-    replaced,
     threads_are_chosen,
 )
 from samestep._frameworks.evaluation import Rounds
@@ -28,6 +27,7 @@ from samestep._frameworks.trl_metrics import metrics_shared, notes_metrics
 from samestep._group import join
 from samestep._loader.loader import PreparedLoader
 from samestep._loader.step import Step
+from samestep._objects.patch import replaced
 from samestep._prepare.loaders import LoaderMaker
 from samestep._reduce.reducer import GradientReducer
 from samestep._warning import warn

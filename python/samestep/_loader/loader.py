@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from samestep._checks import integer, optional
+from samestep._checks import flag, integer, optional
 from samestep._group import Group
 from samestep._loader.dispatch import dispatched
 from samestep._loader.feed import Feed, Leg
@@ -196,7 +196,11 @@ class PreparedLoader(DataLoader[Any]):
         return self._pass(self._layout, steps=False)
 
     def steps(
-        self, global_batch_size: int | None = None, *, micro_batches: int | None = None
+        self,
+        global_batch_size: int | None = None,
+        *,
+        micro_batches: int | None = None,
+        interleaved: bool = False,
     ) -> Steps:
         """Cuts the epoch into steps whose micro-batches do not depend on the number of ranks.
 
@@ -208,6 +212,9 @@ class PreparedLoader(DataLoader[Any]):
             global_batch_size: The samples in a step, over all ranks; a multiple of `batch_size`.
             micro_batches: The micro-batches in a step, instead of `global_batch_size`. A batch
                 sampler other than a plain BatchSampler needs this form.
+            interleaved: Whether micro-batch k goes to rank k mod the number of ranks instead, as a
+                sharded model needs. That changes no sample, key or weight. With lanes, batches are
+                then sent from the rank that reads them, so they must be picklable.
 
         Returns:
             An iterable of `Step`s for `GradientReducer.backward`. It moves this loader's cursor.
@@ -231,7 +238,8 @@ class PreparedLoader(DataLoader[Any]):
             )
         size = optional("steps", "global_batch_size", global_batch_size)
         count = optional("steps", "micro_batches", micro_batches)
-        self._steps_layout = layout = Layout(*self._rules.handle().step_layout(size, count))
+        fields = self._rules.handle().step_layout(size, count)
+        self._steps_layout = layout = Layout(*fields, flag("steps", "interleaved", interleaved))
         return Steps(partial(self._pass, layout, True), lambda: layout.count_steps(self._size())[0])
 
     def _deliveries(self, leg: Leg) -> Generator[Delivery, None, None]:
@@ -364,9 +372,6 @@ class PreparedLoader(DataLoader[Any]):
                 reducer has failed in a step, it holds the start of that step until the loop goes
                 on.
 
-        Raises:
-            RuntimeError: With lanes on several ranks, which need `gather_state_dict`.
-
         Example:
             >>> loader = samestep.prepare(DataLoader(range(8), batch_size=2, shuffle=True), seed=0)
             >>> batch = next(iter(loader))
@@ -377,10 +382,10 @@ class PreparedLoader(DataLoader[Any]):
         return self._state(gather=False)
 
     def gather_state_dict(self) -> dict[str, Any]:
-        """Returns the state of any kind of loader. Collective with lanes on several ranks.
+        """Returns the state, joined from all ranks'. Collective with lanes on several ranks.
 
-        With lanes, each rank knows only the places of its own, so the ranks must exchange them. For
-        any other loader this is `state_dict`.
+        It differs from `state_dict` only just after the ranks have loaded states that each hold
+        some of the lanes, as those of loaders with `num_processes` do.
 
         Returns:
             A state for `load_state_dict`.

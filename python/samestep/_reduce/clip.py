@@ -1,11 +1,13 @@
 """Clips gradients by a norm whose bits depend on their values alone."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
 from samestep._checks import flag
 from samestep._native import ops
+from samestep._sharded.tensors import cuts_of, local
 
 
 def clip_grad_norm_(
@@ -18,7 +20,7 @@ def clip_grad_norm_(
 
     The norm is summed in integers, so it does not depend on the sequence of the parameters, on
     their strides, on the thread count or on how they are cut into pieces. It agrees with torch's to
-    rounding. It does not communicate, since a reducer leaves equal gradients on all ranks.
+    rounding. It is collective if the parameters are sharded, and otherwise does not communicate.
 
     Args:
         parameters: A tensor or several. Those without a gradient are skipped, and a tied one counts
@@ -29,11 +31,12 @@ def clip_grad_norm_(
             the gradients, as in torch.
 
     Returns:
-        The norm that the gradients had, in float32, or in float64 if any of them is.
+        The norm that the gradients had, in float32, or in float64 if any of them is. It is a
+            plain tensor, and equal on all ranks.
 
     Raises:
         TypeError: If `parameters` holds something other than tensors, or a number is none.
-        ValueError: If `max_norm` or `norm_type` is out of range, or a gradient is sharded.
+        ValueError: If `max_norm` or `norm_type` is out of range, or a gradient is a partial sum.
         RuntimeError: Under `error_if_nonfinite`. The gradients then stay as they were.
 
     Example:
@@ -50,8 +53,6 @@ def clip_grad_norm_(
         raise TypeError(
             f"{who}: parameters must be tensors; got {parameters!r:.80}. Pass model.parameters()."
         )
-    if any(hasattr(tensor, "_local_tensor") for tensor in checked):
-        raise ValueError(f"{who}: the parameters are sharded. Use torch's clip_grad_norm_.")
     try:
         numbers = float(max_norm), float(norm_type)
     except (TypeError, ValueError):
@@ -59,6 +60,14 @@ def clip_grad_norm_(
             f"{who}: max_norm and norm_type must be numbers; got {max_norm!r:.40} and "
             f"{norm_type!r:.40}. Pass floats."
         ) from None
-    return ops._clip_grad_norm(
-        checked, *numbers, flag(who, "error_if_nonfinite", error_if_nonfinite)
-    )
+    strict = flag(who, "error_if_nonfinite", error_if_nonfinite)
+    gradients, which = [], []
+    divisions: dict[tuple[str, ...], int] = {}
+    for parameter in {id(tensor): tensor for tensor in checked}.values():
+        gradient: Any = parameter.grad
+        if gradient is not None:
+            cuts = cuts_of(who, gradient)
+            names = tuple(gradient.device_mesh.get_group(along).group_name for along, _ in cuts)
+            gradients.append(local(gradient))
+            which.append(divisions.setdefault(names, len(divisions)))
+    return ops._clip_grad_norm(gradients, which, list(map(list, divisions)), *numbers, strict)

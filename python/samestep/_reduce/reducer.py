@@ -6,6 +6,7 @@ from typing import Any, overload
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from samestep._checks import flag
 from samestep._loader.step import Step
@@ -27,17 +28,21 @@ class GradientReducer:
 
     Making one is collective, and gives all ranks rank 0's parameters and buffers.
 
+    A model that `fully_shard` or tensor parallelism has sharded needs steps with
+    `interleaved=True`. Each rank keeps the shards that it has, and gets those of the gradients.
+
     Args:
-        model: The plain model on its device, or a list of the modules and parameters that are
+        model: The model on its device, or a list of the modules and parameters that are
             trained together. Do not pass them to `prepare`, which would wrap them in DDP.
-        group: The process group that the loader was prepared with; all ranks by default.
+        group: The process group or device mesh that the loader was prepared with. The default is
+            the mesh of `fully_shard`, or else all ranks.
         overlap: Whether each gradient is added, and sent, as soon as the backward pass has computed
             it. Turn it off if a hook reads other parameters' gradients. That changes no bit, but
             costs time and one more copy of the gradients.
 
     Raises:
-        ValueError: If the model holds DDP, FSDP, SyncBatchNorm or lazy parameters, if the list is
-            empty, or if a tensor in it was computed from others.
+        ValueError: If the model holds DDP, FSDP1, SyncBatchNorm or lazy parameters, if the list is
+            empty, if a tensor in it was computed from others, or if its mesh does not suit `group`.
         TypeError: If `model` is none of the above, or `group` is not a process group.
 
     Example:
@@ -53,7 +58,7 @@ class GradientReducer:
     def __init__(
         self,
         model: nn.Module | torch.Tensor | Iterable[nn.Module | torch.Tensor],
-        group: torch.distributed.ProcessGroup | None = None,
+        group: torch.distributed.ProcessGroup | DeviceMesh | None = None,
         *,
         overlap: bool = True,
     ) -> None:
@@ -99,7 +104,8 @@ class GradientReducer:
         Raises:
             TypeError: If `step` is not a `Step`, or `function` returns no loss tensor.
             ValueError: If the loss is not one number, a weight is not from 0 to 2^64, the step was
-                sharded for another group, or the ranks are at different steps.
+                sharded for another group or is not interleaved for a sharded model, or the ranks
+                are at different steps.
             RuntimeError: If `function` failed on another rank. That rank raises its own error.
 
         Example:

@@ -35,6 +35,8 @@ class Layout(NamedTuple):
     ranks: int
     rank: int
     tail: int
+    #: Whether slot k goes to rank k mod `ranks`. Otherwise each rank takes a range of slots.
+    interleaved: bool = False
 
     @property
     def step_size(self) -> int:

@@ -7,6 +7,7 @@ step in steps(), and lanes / ranks steps in plain iteration.
 """
 
 import json
+import pickle
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from itertools import count as count_from
@@ -182,6 +183,11 @@ class LaneFeed(Feed):
                 yield from (next(ready[owner[lane]]) for lane in lanes)
 
     def deliver(self, leg: Leg) -> Generator[Delivery, None, None]:
+        if leg.layout.interleaved and self._group.simulated:
+            raise ValueError(
+                "steps: interleaved lanes send batches between ranks, and num_processes means no "
+                "communication. Prepare the loader without it."
+            )
         steps = self._round(leg)
         lanes = [lane for step in steps for _, lane in step]
         known = self._gathered(leg.place or (Place(),) * self._lanes)
@@ -197,14 +203,14 @@ class LaneFeed(Feed):
         found = False
         with closing(self._turns(leg, lanes, [place or Place() for place in known])) as turns:
             for number, position in enumerate(count_from(leg.start, leg.layout.slots)):
-                batches = []
+                batches, moved = [], {}
                 for slot, lane in steps[number % len(steps)]:
                     turn = next(turns)
                     # Workers that start later need not probe again.
                     self._server.rereading.enabled = False
                     if turn.remembers:
                         self._warn("memory", remembers(leg.epoch))
-                    places[lane], more[lane] = turn.place, turn.more
+                    moved[lane], more[lane] = turn.place, turn.more
                     if turn.samples or turn.value is not None:
                         rows = turn.samples
                         batches.append(
@@ -212,11 +218,16 @@ class LaneFeed(Feed):
                         )
                 # No rank knows when the others' lanes end. So each says whether it has a real batch
                 # in this step and whether more follow, and all skip an empty step or end the epoch
-                # together.
-                own = "real " * any(b.real for b in batches) + "more" * any(more.values())
+                # together. Each also tells its lanes' places, so that every rank's state is whole.
+                own = [any(b.real for b in batches), any(more.values()), list(moved.items())]
                 cursor = {"epoch": leg.epoch, "position": position}
-                said = self._group.agree("lanes", cursor, IN_STEP, own)
-                real, going = (any(word in text for text in said) for word in ("real", "more"))
+                parcels = self._parcels(leg, batches)
+                real = going = False
+                for text in self._group.agree("lanes", cursor, IN_STEP, json.dumps(own)):
+                    has_real, has_more, reached = json.loads(text)
+                    real, going = real or has_real, going or has_more
+                    for lane, fields in reached:
+                        places[lane] = Place(*fields)
                 if not (real or going or found or leg.start or self._group.simulated):
                     raise ValueError(
                         f"samestep: the lanes have no row, or with drop_last no batch, in epoch "
@@ -224,15 +235,41 @@ class LaneFeed(Feed):
                     )
                 found = found or real
                 if real or not going:
-                    end, step = position + leg.layout.slots, batches if real else None
+                    end = position + leg.layout.slots
+                    step = self._dealt(batches, parcels) if real else None
                     yield Delivery(position, end, not going, step, tuple(places))
                 if not going:
                     return
 
+    def _parcels(self, leg: Leg, batches: list[Batch]) -> list[bytes]:
+        """Returns what each rank must get of these batches, or nothing if all ranks keep theirs."""
+        rank, ranks = self._group.rank, self._group.size
+        if not leg.layout.interleaved or ranks == 1:
+            return []
+        with self._group.failing_together("lanes"):
+            try:
+                return [
+                    pickle.dumps([b for b in batches if b.slot % ranks == to != rank])
+                    for to in range(ranks)
+                ]
+            except Exception as error:
+                raise TypeError(
+                    f"steps: interleaved lanes send batches between ranks, and one cannot be "
+                    f"pickled: {error}. Collate to tensors and plain values."
+                ) from error
+
+    def _dealt(self, batches: list[Batch], parcels: list[bytes]) -> list[Batch]:
+        """Sends the parcels, and returns the batches that this rank then has. Collective."""
+        if not parcels:
+            return batches
+        kept = [batch for batch in batches if batch.slot % self._group.size == self._group.rank]
+        received = [batch for data in self._group.swap(parcels) for batch in pickle.loads(data)]
+        return sorted(kept + received, key=lambda batch: batch.slot)
+
     def _gathered(self, places: Places) -> Places:
         """Returns the latest place of every lane. Collective.
 
-        A rank updates only the places of its own lanes, so the one that has got furthest is true.
+        The ranks may have loaded states that lack some lanes, or are out of date about them.
         """
         if self._group.process_group is None:
             return places
@@ -260,12 +297,8 @@ class LaneFeed(Feed):
             return self._server.collate(rows, leg.seed, leg.epoch, row, lane)
 
     def save_place(self, place: Any, gather: bool) -> dict[str, Any]:
-        if self._group.process_group is not None and not gather:
-            raise RuntimeError(
-                "state_dict: each rank knows only the places of its own lanes. Call "
-                "gather_state_dict() on every rank, or save_checkpoint()."
-            )
-        places = self._gathered(place or (Place(),) * self._lanes)
+        places = place or (Place(),) * self._lanes
+        places = self._gathered(places) if gather else places
         return {"version": version_of(places), "places": json.dumps(list(map(saved, places)))}
 
     def load_place(self, state: dict[str, Any]) -> Any:

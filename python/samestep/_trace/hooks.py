@@ -21,8 +21,9 @@ from samestep._custom_ops import custom_ops_observed
 from samestep._loader.loader import observers
 from samestep._native import TraceHandle, library_path, ops
 from samestep._nested import digest, digest_text
+from samestep._sharded.tensors import local
 from samestep._trace.compiled import compiled_regions_observed
-from samestep._trace.models import Models, local
+from samestep._trace.models import Models
 from samestep._trace.source import locator
 
 #: The code that torch puts around every optimizer's step(), and that calls the hooks.

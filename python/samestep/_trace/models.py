@@ -10,11 +10,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from samestep._native import ops
-
-
-def local(tensor: Any) -> Any:
-    """Returns this rank's part of a sharded tensor, and any other value as it is."""
-    return getattr(tensor, "_local_tensor", tensor)
+from samestep._sharded.tensors import local
 
 
 def _filled(table: Any) -> list[tuple[str, torch.Tensor]]:

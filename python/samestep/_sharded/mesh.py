@@ -1,0 +1,88 @@
+"""Which ranks a sharded model's reducer works with, and whether they start from one model."""
+
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from samestep._group import Group, join
+from samestep._native import ops
+from samestep._sharded.fsdp import Unit
+from samestep._sharded.tensors import is_distributed, local
+from samestep._warning import warn
+
+_WHO = "GradientReducer"
+
+
+def _ranks_of(group: Group) -> list[int]:
+    own = group.process_group
+    return [dist.get_rank()] if own is None else dist.get_process_group_ranks(own)
+
+
+def data_parallel(
+    given: Any, units: list[Unit], parameters: list[torch.Tensor]
+) -> tuple[Group, list[Group]]:
+    """Returns the ranks that share out a step, and the groups that compute a micro-batch together.
+
+    The first are by default those of FSDP's mesh. The others are those of tensor parallelism.
+    """
+    tensors: list[Any] = [parameter for parameter in parameters if is_distributed(parameter)]
+    meshes = list(dict.fromkeys(tensor.device_mesh for tensor in tensors))
+    if given is None and units:
+        given = units[0].mesh
+    alone = given is None and meshes[0].size() == dist.get_world_size()
+    group = Group() if alone else join(_WHO, given)
+    ranks, others = _ranks_of(group), {}
+    for mesh in dict.fromkeys(unit.mesh for unit in units):
+        if mesh.mesh.flatten().tolist() != ranks:
+            raise ValueError(
+                f"{_WHO}: FSDP's mesh must have the reducer's ranks {ranks}, row by row; got "
+                f"{mesh.mesh.tolist()}. Shard all modules on one mesh from init_device_mesh(), "
+                "and leave `group` out."
+            )
+    sharding = {g.group_name for unit in units for g in unit.mesh.get_all_groups()}
+    for found in (g for mesh in meshes for g in mesh.get_all_groups()):
+        if found.group_name in sharding or found.size() == 1:
+            continue
+        others[found.group_name] = other = join(_WHO, found)
+        if len(shared := set(_ranks_of(other)) & set(ranks)) > 1:
+            raise ValueError(
+                f"{_WHO}: ranks {sorted(shared)} divide a tensor among them, so they need the same "
+                'micro-batches. Pass the data-parallel ranks, such as mesh["dp"], as `group`, both '
+                "here and to prepare()."
+            )
+    return group, list(others.values())
+
+
+def with_cpu_backend(group: Group) -> Group:
+    """Returns the same ranks with a backend for CPU tensors. Collective if it must make one."""
+    own: Any = group.process_group
+    if own is None or torch.device("cpu") in own._device_types:
+        return group
+    twin = dist.new_group(_ranks_of(group), backend="gloo", use_local_synchronization=True)
+    return join(_WHO, twin)
+
+
+def check_start(group: Group, units: list[Unit]) -> None:
+    """Makes HSDP's replicas equal, and warns if the shards may not be of one model. Collective."""
+    for unit in units:
+        if unit.replicas is not None:
+            shards = [local(parameter).detach() for parameter in unit.parameters]
+            ops._adopt_rank_0(join(_WHO, unit.replicas).name, shards, [])
+    seed = torch.initial_seed()
+    drawn = not torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(seed).get_state())
+    seeds = set(group.agree(_WHO, {}, "", str(seed) if drawn else "")) - {""}
+    remedy = "Call samestep.initialize(), or build the model from one seed before you shard it."
+    if len(seeds) > 1:
+        warn(
+            "samestep: the ranks have drawn from different seeds, and each keeps its shard of the "
+            "weights that it has built. Unless those were loaded, they depend on the number of "
+            f"ranks. {remedy}"
+        )
+    # DTensor makes this object for its first random op on a GPU. On the CPU it warns by itself.
+    if getattr(sys.modules.get("torch.distributed.tensor._random"), "_rng_tracker", None):
+        warn(
+            "samestep: random numbers were drawn into sharded tensors. If they are the weights, "
+            f"those depend on the number of ranks. {remedy}"
+        )
