@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 import samestep
 from measure import RATIOS, costs, table
-from reducer import on_ranks
+from workload import on_ranks
 
 _BATCH, _GLOBAL, _STEPS = 4, 16, 5
 

@@ -12,6 +12,7 @@ import language
 import loaders
 import orders
 import reducer
+import sharded
 import training
 from measure import ROOT
 
@@ -41,6 +42,7 @@ SECTIONS = {
     "reducer": reducer.loopback,
     "slow-link": reducer.slow_link,
     "memory": reducer.memory,
+    "sharded": sharded.steps,
     "frameworks": frameworks.steps,
     "determinism": training.determinism,
     "packing": language.packing,

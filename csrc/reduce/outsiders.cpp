@@ -101,6 +101,11 @@ std::optional<std::string> stepped_outsider(const std::vector<at::Tensor>& tenso
     if (!tensor.is_leaf() || !tensor.grad().defined()) {
       continue;
     }
+    // Module.to() swaps a sharded parameter for a new one, which a weak pointer would prevent.
+    if (tensor.key_set().has(c10::DispatchKey::Python) &&
+        !suspects().all.contains(tensor.unsafeGetTensorImpl())) {
+      continue;
+    }
     Suspect& suspect = suspects().of(tensor);
     if (suspect.gradient &&
         suspect.gradient->_unsafe_get_target() == tensor.grad().unsafeGetTensorImpl() &&

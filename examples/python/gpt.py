@@ -2,6 +2,7 @@
 
 python gpt.py --out a --steps 20
 torchrun --nproc-per-node 3 gpt.py --out b --steps 7 && python gpt.py --out b --steps 20
+torchrun --nproc-per-node 2 gpt.py --out c --steps 20 --fsdp
 python gpt.py --out a --replay 0 48
 """
 
@@ -13,6 +14,8 @@ from typing import Any
 
 import datasets
 import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
@@ -72,6 +75,15 @@ def make_model(tokenizer: Any, length: int) -> Any:
     )
 
 
+def shard(model: Any) -> None:
+    """Gives each rank a part of every parameter. A block is whole only while it computes."""
+    if not torch.distributed.is_initialized():
+        sys.exit("--fsdp needs a launcher. Start the script with torchrun.")
+    mesh = init_device_mesh(model.device.type, (torch.distributed.get_world_size(),))
+    for part in (*model.transformer.h, model):
+        fully_shard(part, mesh=mesh)
+
+
 def replay(loader: Any, tokenizer: Any, epoch: int, position: int, count: int | None) -> None:
     batch = loader.batch_at(epoch, position, count)
     for i, row in enumerate(loader.indices_at(epoch, position, count)):
@@ -84,6 +96,8 @@ def replay(loader: Any, tokenizer: Any, epoch: int, position: int, count: int | 
 
 
 def train(loader: Any, model: Any, options: argparse.Namespace) -> None:
+    if options.fsdp:
+        shard(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
     reducer = samestep.GradientReducer(model)
     checkpoint, done = options.out / "checkpoint.samestep", 0
@@ -93,9 +107,9 @@ def train(loader: Any, model: Any, options: argparse.Namespace) -> None:
     speaks = not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
 
     while done < options.steps:
-        for step in loader.steps(options.global_batch):
+        for step in loader.steps(options.global_batch, interleaved=options.fsdp):
             loss = reducer.backward(step, lambda batch: loss_of(model, batch))
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            samestep.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             done += 1
             if speaks:
@@ -105,7 +119,8 @@ def train(loader: Any, model: Any, options: argparse.Namespace) -> None:
             if done == options.steps:
                 break
 
-    digest = torch.ops.samestep.digest(torch.nn.utils.parameters_to_vector(model.parameters()))
+    weights = [p.full_tensor() if options.fsdp else p for p in model.parameters()]
+    digest = torch.ops.samestep.digest(torch.nn.utils.parameters_to_vector(weights))
     if speaks:
         print(f"digest {int(digest) % 2**64:016x}")
 
@@ -121,6 +136,7 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=128)
     parser.add_argument("--batch-size", type=int, default=2)
     parser.add_argument("--global-batch", type=int, default=12)
+    parser.add_argument("--fsdp", action="store_true", help="shard the model over the ranks")
     parser.add_argument(
         "--replay", type=int, nargs=2, metavar=("EPOCH", "POSITION"), help="print that step's text"
     )

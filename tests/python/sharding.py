@@ -7,11 +7,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import parallel as tp
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import samestep
-from support import world
+from support import Rows, world
 
 WORDS, WIDTH = 11, 6
 
@@ -74,6 +75,14 @@ def shard(model, mesh=None, nested=True, **options):
     return model
 
 
+def parallel(mesh):
+    model = net()
+    plan = {"up": tp.ColwiseParallel(), "down": tp.RowwiseParallel()}
+    for block in model.blocks:
+        tp.parallelize_module(block, mesh, plan)
+    return model
+
+
 def tokens(size=33):
     return torch.randint(WORDS, (size, 5), generator=torch.Generator().manual_seed(1))
 
@@ -82,6 +91,19 @@ def loader_of(group=None, data=None, **options):
     data = tokens() if data is None else data
     plain = DataLoader(data, 2, shuffle=torch.is_tensor(data))
     return samestep.prepare(plain, **{"seed": 3, "device": "cpu", "group": group, **options})
+
+
+class Text(Rows):
+    def shard(self, num_shards, index):
+        return Text(files=self.files[index::num_shards])
+
+    def __iter__(self):
+        return (tokens(99)[row] for row in super().__iter__())
+
+
+def lanes_of(group=None):
+    """Twelve lanes, which end one after another."""
+    return loader_of(group, Text(9, 3, 12, 7, 1, 8, 5, 6, 4, 10, 2, 11), lanes=12)
 
 
 def loss_of(model, batch):
@@ -114,7 +136,9 @@ def assert_same(actual, expected):
                 raise AssertionError(f"{key}: {error}") from None
     elif torch.is_tensor(expected):
         bits = [t.contiguous().flatten().view(torch.uint8) for t in (actual, expected)]
-        assert actual.shape == expected.shape and torch.equal(*bits), (actual - expected).abs().max()
+        assert actual.shape == expected.shape and torch.equal(*bits), (
+            (actual - expected).abs().max()
+        )
     else:
         assert actual == expected
 
@@ -123,7 +147,14 @@ ADAMW = partial(torch.optim.AdamW, lr=0.01)
 
 
 def train(
-    model, loader=None, group=None, loss=loss_of, batch=14, optimizer=ADAMW, interleaved=True, **more
+    model,
+    loader=None,
+    group=None,
+    loss=loss_of,
+    batch=14,
+    optimizer=ADAMW,
+    interleaved=True,
+    **more,
 ):
     """One epoch with clipping. Returns the whole weights, and each step's loss and norm."""
     loader = loader or loader_of(group)

@@ -239,8 +239,6 @@ def check_fsdp_keeps_its_dropout_over_a_resume():
     assert resumed(seed_steps=True) == ShardedRun(seed_steps=True).train(10).weights()
     # Without seed_steps the resumed run draws other masks, so the equality above is its doing.
     assert resumed(seed_steps=False) != ShardedRun(seed_steps=False).train(10).weights()
-    with pytest.raises(ValueError, match="FSDP"):
-        samestep.GradientReducer(fully_shard(make_model()))
 
 
 def check_sub_groups():
@@ -296,9 +294,8 @@ def check_lanes():
     expected = flat(make(**ALONE))
     loader, Rows.reads = make(), 0
     rows = [loader.gather_for_metrics(batch) for batch in islice(loader, 3)]
-    with pytest.raises(RuntimeError, match="gather_state_dict"):
-        loader.state_dict()
     state, taken = loader.gather_state_dict(), len(flat(rows))
+    assert loader.state_dict() == state
     rows += [loader.gather_for_metrics(batch) for batch in loader]
     assert flat(rows) == expected
     assert (sum(gathered(Rows.reads)), loader.epoch) == (64, 1)

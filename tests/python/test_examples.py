@@ -168,13 +168,20 @@ def gpt(tmp_path):
 def test_gpt_runs_resumed_differently_end_alike_and_replay(gpt, tmp_path):
     _, texts, flags = gpt
 
-    def train(ranks, name, steps):
+    def train(ranks, name, steps, *more):
         launcher = [sys.executable] if ranks == 1 else torchrun(ranks)
         return digest(
-            *launcher, EXAMPLES / "gpt.py", *flags, "--out", tmp_path / name, "--steps", steps
+            *launcher,
+            EXAMPLES / "gpt.py",
+            *flags,
+            "--out",
+            tmp_path / name,
+            "--steps",
+            steps,
+            *more,
         )
 
-    assert train(1, "a", 2) != train(2, "b", 3)
+    assert train(1, "a", 2) != train(2, "b", 3, "--fsdp")
     assert train(2, "a", 5) == train(1, "b", 5)
     output = run(
         sys.executable, EXAMPLES / "gpt.py", *flags, "--out", tmp_path, "--replay", 3, 12

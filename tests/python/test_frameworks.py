@@ -75,6 +75,43 @@ def test_the_same_weights_on_any_ranks_and_after_a_kill(framework, tmp_path):
         assert {(log["rows"], log["number"]) for log in three["stream"][1]} == {(4, 0.5)}
 
 
+@pytest.mark.parametrize("framework", ["trainer", "lightning"])
+def test_the_same_weights_with_fsdp2(framework, tmp_path):
+    for package in {"trainer": ["trl", "peft"]}.get(framework, [framework]):
+        need(package)
+    plain = {
+        "trainer": {
+            "plain": {"optim": "adamw_torch", "load_best_model_at_end": True, "save_steps": 4},
+            "lora": {"optim": "adamw_torch", "lora": True},
+            "sft": {"optim": "adamw_torch", "sft": True},
+        },
+        "lightning": {"plain": {}, "chatty": {"chatty": True, "size": 38}},
+    }[framework]
+    sharded = {name: {**case, "sharded": True} for name, case in plain.items()}
+    # The Trainer's default optimizer is fused.
+    sharded["plain"].pop("optim", None)
+    expected = launch(1, tmp_path / "1", framework, plain)
+    launch(2, tmp_path / "3", framework, {"plain": {**sharded["plain"], "kill": 4}}, status=1)
+    # These two go on in the other form than they were saved in.
+    shutil.copytree(tmp_path / "3/plain", tmp_path / "3/plain-whole")
+    launch(1, tmp_path / "3", framework, {"plain-split": {**plain["plain"], "kill": 4}}, status=-9)
+    cases = {**sharded, "plain-whole": plain["plain"], "plain-split": sharded["plain"]}
+    if framework == "trainer":
+        for name in ("lora", "sft"):
+            cases[f"{name}-argument"] = {**plain[name], "fsdp": True}
+        cases["lora-resumed"] = {**plain["lora"], "fsdp": True}
+        launch(2, tmp_path / "3", framework, {"lora-resumed": {**cases["lora"], "kill": 3}}, 1)
+    for name, (weights, logs) in launch(3, tmp_path / "3", framework, cases).items():
+        assert_equal(weights, expected[name.split("-")[0]][0], msg=name)
+        if name in ("lora", "sft", "chatty"):
+            torch.testing.assert_close(logs, expected[name][1], rtol=1e-6, atol=0)
+    if framework == "trainer":
+        saved = need("safetensors.torch").load_file(tmp_path / "3/plain/final/model.safetensors")
+        assert_equal(saved, {name: expected["plain"][0][name] for name in saved})
+    else:
+        assert len(list((tmp_path / "3/plain/last.ckpt.shards").iterdir())) == 2
+
+
 @pytest.mark.parametrize(
     ("framework", "options"),
     [
@@ -238,7 +275,7 @@ def check_a_plateau_scheduler_across_a_resume():
         whole = fit(save_on_train_epoch_end=at_the_end)
         for step in steps:
             assert_equal(fit(step, every_n_epochs=0), whole)
-    fit(every_n_train_steps=1)
+    fit(every_n_train_steps=1, mode="max")
     with loud("before 'error' was final"):
         fit(4)
     with loud("lacks the earlier steps"):

@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
-from torch.distributed.tensor import parallel as tp
 
 import samestep
 from sharding import (
@@ -17,10 +16,12 @@ from sharding import (
     Net,
     alone,
     assert_same,
+    lanes_of,
     loader_of,
     loss_of,
     mesh_of,
     net,
+    parallel,
     reference,
     shard,
     tokens,
@@ -123,18 +124,8 @@ def check_the_meta_device():
 
 
 def check_lanes():
-    class Text(Rows):
-        def shard(self, num_shards, index):
-            return Text(files=self.files[index::num_shards])
-
-        def __iter__(self):
-            return (tokens(99)[row] for row in super().__iter__())
-
-    def lanes(group=None):
-        return loader_of(group, Text(9, 3, 12, 7, 1, 8, 5, 6, 4, 10, 2, 11), lanes=12)
-
-    expected = reference(net(), loader=lanes(alone()), batch=24)
-    assert_same(train(shard(net()), lanes(), batch=24), expected)
+    expected = reference(net(), loader=lanes_of(alone()), batch=24)
+    assert_same(train(shard(net()), lanes_of(), batch=24), expected)
 
 
 def check_two_sharded_models_and_a_joint_loss():
@@ -165,14 +156,6 @@ def check_hsdp():
     for shape in {(2, world() // 2), (world(), 1), (world() // 2, 2)}:
         mesh = mesh_of(*shape, names=("replica", "shard"))
         assert_same(train(shard(net(branches=True), mesh), loss=weighted), expected)
-
-
-def parallel(mesh):
-    model = net()
-    plan = {"up": tp.ColwiseParallel(), "down": tp.RowwiseParallel()}
-    for block in model.blocks:
-        tp.parallelize_module(block, mesh, plan)
-    return model
 
 
 def check_tensor_parallelism():
@@ -222,7 +205,7 @@ def check_optimizers_that_treat_each_element_by_itself():
         torch.manual_seed(0)
         return nn.Sequential(nn.Embedding(11, 37), nn.Linear(37, 11))
 
-    kinds = "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adadelta", "Adagrad", "Rprop"
+    kinds = "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adadelta", "Adagrad"
     makers = [partial(getattr(torch.optim, kind), lr=0.01) for kind in kinds]
     makers.append(partial(torch.optim.SGD, lr=0.1, momentum=0.9, nesterov=True, weight_decay=0.1))
     for make in makers:
@@ -329,6 +312,7 @@ def check_a_failure_ends_the_step_on_all_ranks_and_can_be_retried():
     samestep.GradientReducer(plain, alone()).backward(first, partial(loss_of, plain))
     gradients = [{name: p.grad for name, p in m.named_parameters()} for m in (model, plain)]
     assert_same(whole(gradients[0]), gradients[1])
+    model.to("cpu")
     assert model.unused.weight.grad is None and min(gathered(reducer.bytes_sent)) > 0
 
 

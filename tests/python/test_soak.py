@@ -83,6 +83,25 @@ def test_kills_at_random_moments_change_nothing(language, tmp_path):
         assert results(processes[0].stdout.read()) == {undisturbed(language, tmp_path, epochs)}
 
 
+def test_kills_and_resizes_of_a_sharded_run_change_nothing(tmp_path):
+    kills = int(os.environ.get("SAMESTEP_SOAK_KILLS", 3))
+    chance, epochs, folder = random.Random(9), 4 * kills, tmp_path.resolve()
+    trainer = [*TRAINERS["python"], "--fsdp", folder, 0, epochs]
+    for kill in range(kills):
+        with ranks(trainer, chance.randint(1, 4)) as processes:
+            await_saves(processes[0], chance.randint(1, 4))
+            if kill % 3 == 0:
+                last = len(processes) - 1
+                stop_inside_a_save(processes[last], folder / f"checkpoint.shards/{last}.partial")
+            elif kill % 3 == 1:
+                stop_inside_a_save(processes[0], folder / "checkpoint.partial")
+            else:
+                time.sleep(chance.random() * 0.1)
+    with ranks(trainer, 3) as processes:
+        assert results(processes[0].stdout.read()) == {undisturbed("python", tmp_path, epochs)}
+    assert len(list((folder / "checkpoint.shards").iterdir())) == 3
+
+
 def group_is_gone(process):
     """Zombies do not count: in a container nobody may be there to reap them."""
     for stat in Path("/proc").glob("[0-9]*/stat"):

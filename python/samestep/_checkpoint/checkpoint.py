@@ -129,7 +129,11 @@ def _read_into(checkpoint: CheckpointHandle, name: str, target: torch.Tensor) ->
 
 
 def _decoded(
-    name: str, texts: dict[str, str], tensors: dict[str, Stored], leave: int | None = None, own: Any = None
+    name: str,
+    texts: dict[str, str],
+    tensors: dict[str, Stored],
+    leave: int | None = None,
+    own: Any = None,
 ) -> Any:
     """Returns the value of one entry, whether Python or C++ wrote it. The rest is as in decode()."""
     if name not in texts:

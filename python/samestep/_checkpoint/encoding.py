@@ -159,7 +159,9 @@ def _decode_mapping(
     return mapping
 
 
-def decode(node: Any, tensors: Mapping[str, Stored], leave: int | None = None, own: Any = None) -> Any:
+def decode(
+    node: Any, tensors: Mapping[str, Stored], leave: int | None = None, own: Any = None
+) -> Any:
     """Returns the value of a node. Tensors that lie `leave` dicts deep stay `Stored`.
 
     Where `own`, a value of the same structure, has a DTensor, the result has one too.

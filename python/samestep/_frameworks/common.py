@@ -81,16 +81,19 @@ def _collectives() -> int:
 
 
 class Quiet:
-    """Warns if the caller's code communicates between begin() and end(), within a micro-batch."""
+    """Warns if the caller's code communicates between begin() and end(), within a micro-batch.
 
-    def __init__(self) -> None:
-        self._warn, self._before = Warner(), 0
+    It cannot tell for a `sharded` model, which communicates by itself.
+    """
+
+    def __init__(self, sharded: bool = False) -> None:
+        self._warn, self._before, self._sharded = Warner(), 0, sharded
 
     def begin(self) -> None:
         self._before = _collectives()
 
     def end(self) -> None:
-        if _collectives() != self._before:
+        if _collectives() != self._before and not self._sharded:
             self._warn(
                 "collective",
                 "samestep: a micro-batch has communicated with other ranks. Which micro-batches "

@@ -26,11 +26,15 @@ class StepLoader:
     """
 
     def __init__(
-        self, loader: PreparedLoader, global_batch_size: int, limit: Callable[[], float]
+        self,
+        loader: PreparedLoader,
+        global_batch_size: int,
+        limit: Callable[[], float],
+        interleaved: bool,
     ) -> None:
         self.loader, self.dataset = loader, loader.dataset
         self._steps, self._global_batch, self._limit = (
-            loader.steps(global_batch_size),
+            loader.steps(global_batch_size, interleaved=interleaved),
             global_batch_size,
             limit,
         )

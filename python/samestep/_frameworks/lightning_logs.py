@@ -27,6 +27,8 @@ class _Call(NamedTuple):
     options: dict[str, Any]
     #: The name of such an object in the module.
     metric: str | None
+    #: The slot of the micro-batch that made the call.
+    slot: int
 
 
 def _already_equal(value: Any, *args: Any, **kwargs: Any) -> Any:
@@ -67,7 +69,7 @@ class Logs:
         self._calls: list[_Call] = []
 
     @contextmanager
-    def noted(self, samples: int) -> Iterator[None]:
+    def noted(self, samples: int, slot: int = 0) -> Iterator[None]:
         """Notes the calls of a batch of so many samples. Those of a filler, with 0, are dropped."""
         module = self._module
 
@@ -92,7 +94,7 @@ class Logs:
             value = value.detach().clone() if isinstance(value, torch.Tensor) else value
             size = int(options.pop("batch_size", None) or samples)
             if samples > 0:
-                self._calls.append(_Call(name, value, size, options, metric))
+                self._calls.append(_Call(name, value, size, options, metric, slot))
 
         self.samples += samples
         with replaced(module, log=torch.compiler.disable(log)):
@@ -108,6 +110,7 @@ class Logs:
         kinds = {at: (rows[0].dtype, rows[0].shape[1:]) for at, rows in lists.items() if rows}
         shared = group.gather((own, self.samples, kinds))
         calls = [call for theirs, _, _ in shared for call in theirs]
+        calls.sort(key=lambda call: call.slot)
         self.samples = sum(samples for _, samples, _ in shared)
         # torchmetrics sends float32 for a list that is still empty, whatever other ranks hold.
         for at, (dtype, shape) in (item for _, _, theirs in shared for item in theirs.items()):
@@ -118,7 +121,7 @@ class Logs:
             calls = [_merged([call for call in calls if call.name == name]) for name in names]
         # Lightning advises sync_dist wherever it is off, and keeps the function that it finds here.
         with replaced(strategy, reduce=_already_equal):
-            for name, value, batch_size, options, metric in calls:
+            for name, value, batch_size, options, metric, _ in calls:
                 if metric is not None:
                     # Lightning takes a step's value from there.
                     step_value, value = value, self._module.get_submodule(metric)

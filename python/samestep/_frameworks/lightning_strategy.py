@@ -5,6 +5,7 @@ is one whole step, whose micro-batches go through the module's training_step() u
 """
 
 import inspect
+import os
 import sys
 from collections.abc import Mapping
 from contextlib import ExitStack, nullcontext
@@ -15,10 +16,12 @@ from itertools import product
 from typing import Any
 
 import torch
+from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.data import DataLoader
 from torchmetrics import Metric
 
+from samestep._frameworks import lightning_shards
 from samestep._frameworks.common import (
     Quiet,
     check_framework,
@@ -35,7 +38,12 @@ from samestep._group import join
 from samestep._loader.step import Step
 from samestep._objects.patch import replaced
 from samestep._prepare.loaders import LoaderMaker
+from samestep._reduce.clip import clip_grad_norm_
 from samestep._reduce.reducer import GradientReducer
+from samestep._sharded.fsdp import is_sharded
+from samestep._sharded.serving import gathers_served
+from samestep._sharded.tensors import is_distributed
+from samestep._sharded.whole_states import whole_tensors_taken
 
 _WHO = "LightningStrategy"
 TESTED = "2.6"
@@ -99,7 +107,7 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
         self._threads_chosen = threads_are_chosen()
         self._seed: int | None = None
         self._reducer: GradientReducer | None = None
-        self._during_run, self._quiet = ExitStack(), Quiet()
+        self._during_run, self._quiet, self._sharded = ExitStack(), Quiet(), False
         #: The step's gradients, between training_step() and backward().
         self._gradients: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         #: The batch that is being evaluated; None if samestep did not deal it.
@@ -107,6 +115,17 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
         self._step_samples = global_batch_size
         #: What the checkpoint that was loaded holds of ReduceLROnPlateau's steps.
         self._due: dict[int, float | None] = {}
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        module, stock = self.lightning_module, lightning.LightningModule.configure_model
+        # This is the mesh that configure_model() finds under Lightning's ModelParallelStrategy.
+        if type(module).configure_model is not stock and module.device_mesh is None:
+            names = "data_parallel", "tensor_parallel"
+            shape = self.world_size, 1
+            module._device_mesh = init_device_mesh(
+                self.root_device.type, shape, mesh_dim_names=names
+            )
 
     def setup(self, trainer: Any) -> None:
         module, connector = trainer.lightning_module, trainer._accelerator_connector
@@ -121,7 +140,8 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
             ],
         }
         check_framework(_WHO, _PACKAGE, TESTED, hooks)
-        self._group = join(_WHO, None, self.root_device)
+        self._group, self._sharded = join(_WHO, None, self.root_device), is_sharded(module)
+        self._quiet = Quiet(self._sharded)
         if trainer.state.fn == "fit":
             _refuse_settings(trainer)
             trainer.accumulate_grad_batches = 1
@@ -140,8 +160,16 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
             # Lightning would apply these limits to each rank's batches.
             self._limits = {name: getattr(trainer, name) for name in _LIMITS}
             enter(replaced(trainer, **{name: 1.0 for name, n in self._limits.items() if n != 0}))
+        enter(replaced(self.precision_plugin, clip_grad_by_norm=self._clip))
         self._plateaus = Plateaus(trainer)
-        super().setup(trainer)
+        # Before an evaluation, Lightning sends all other tensors from rank 0 to the other ranks.
+        ignored = [name for name, p in module.named_parameters() if is_distributed(p)]
+        ignored += getattr(module, "_ddp_params_and_buffers_to_ignore", [])
+        with replaced(module, _ddp_params_and_buffers_to_ignore=ignored):
+            super().setup(trainer)
+
+    def _clip(self, optimizer: Any, clip_val: float) -> None:
+        clip_grad_norm_(self.precision_plugin.main_params(optimizer), clip_val)
 
     def _take_over_logs(self, trainer: Any) -> None:
         module, enter = trainer.lightning_module, self._during_run.enter_context
@@ -159,10 +187,17 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
     def teardown(self) -> None:
         self._during_run.close()
         self._reducer, self._gradients = None, []
-        super().teardown()
+        with ExitStack() as stack:
+            # Shards stay on their mesh's device.
+            if self._sharded:
+                stack.enter_context(replaced(self, _optimizers=[]))
+                stack.enter_context(replaced(self.lightning_module, cpu=lambda: None))
+            super().teardown()
 
-    def load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
-        checkpoint = super().load_checkpoint(*args, **kwargs)
+    def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
+        checkpoint = super().load_checkpoint(checkpoint_path, *args, **kwargs)
+        if lightning_shards.KEY in checkpoint:
+            lightning_shards.load_model(checkpoint, checkpoint_path, self.lightning_module)
         # A run without a seed of its own must go on with the one that it began with. At the end of
         # an epoch Lightning does not hand the loader its state, so the seed is taken from here.
         loop = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
@@ -171,10 +206,33 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
         self._due = checkpoint.get(_DUE, {})
         return checkpoint
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+    def load_model_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        with whole_tensors_taken(self.lightning_module):
+            super().load_model_state_dict(*args, **kwargs)
+
+    def load_optimizer_state_dict(self, checkpoint: dict[str, Any]) -> None:
+        if lightning_shards.KEY in checkpoint:
+            lightning_shards.load_optimizers(checkpoint, self.optimizers)
+            return
+        with whole_tensors_taken(self.lightning_module, self.optimizers if self._sharded else []):
+            super().load_optimizer_state_dict(checkpoint)
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
+    ) -> None:
         if "lr_schedulers" in checkpoint and (due := self._plateaus.due()):
             checkpoint = {**checkpoint, _DUE: due}
-        super().save_checkpoint(checkpoint, *args, **kwargs)
+        write = partial(super().save_checkpoint, filepath=filepath, storage_options=storage_options)
+        if self._sharded:
+            lightning_shards.save(self._group, checkpoint, filepath, write)
+        else:
+            write(checkpoint)
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        linked = os.path.islink(filepath)
+        super().remove_checkpoint(filepath)
+        if self.is_global_zero and not linked:
+            lightning_shards.remove(filepath)
 
     def on_validation_start(self) -> None:
         self._plateaus.begin_validation()
@@ -194,7 +252,9 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
             limit = self._limits[_LIMITS[trainer.testing]]
             return RoundLoader(self._maker.for_evaluation(dataloader, seed, _CPU), limit)
         loader = self._maker(dataloader, seed, _CPU)
-        return StepLoader(loader, self._global_batch, lambda: trainer.num_training_batches)
+        return StepLoader(
+            loader, self._global_batch, lambda: trainer.num_training_batches, self._sharded
+        )
 
     def on_train_start(self) -> None:
         loaders = self.lightning_module.trainer.train_dataloader
@@ -243,7 +303,7 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
                 part = step._parts[number]
                 index = [own * step._layout.slots + part.slot for own in batch_idx]
                 self._quiet.begin()
-                with logs.noted(part.samples):
+                with logs.noted(part.samples, part.slot):
                     output = super().training_step(self._on_device(batch), *index)
                     scores = self._scores(output, others)
                 self._quiet.end()
@@ -291,11 +351,12 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
             getattr(self.lightning_module, name), "batch_idx", min_args=2
         ):
             indices = dealt.number, *indices[1:]
-        if dealt.samples > 0:
-            self._quiet.begin()
-            with logs.noted(dealt.samples), dealt.keyed(self.root_device):
-                output = step(batch, *indices)
-            self._quiet.end()
+        with gathers_served(self.lightning_module, self._group) if self._sharded else nullcontext():
+            if dealt.samples > 0:
+                self._quiet.begin()
+                with logs.noted(dealt.samples), dealt.keyed(self.root_device):
+                    output = step(batch, *indices)
+                self._quiet.end()
         logs.share(self._group, self, merge=False)
         return output
 

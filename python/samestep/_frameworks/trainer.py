@@ -14,6 +14,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from samestep._checkpoint.checkpoint import save_checkpoint
+from samestep._frameworks import trainer_shards
 from samestep._frameworks.common import (
     Quiet,
     check_framework,
@@ -50,15 +51,16 @@ HOOKS = (
     "_init_training_state",
     "_save_rng_state",
     "_load_rng_state",
+    *trainer_shards.HOOKS,
 )
 
 
 class _StepLoader:
     """What the Trainer takes for its DataLoader. `loader` is the prepared one, for callbacks."""
 
-    def __init__(self, loader: PreparedLoader, global_batch_size: int) -> None:
+    def __init__(self, loader: PreparedLoader, global_batch_size: int, interleaved: bool) -> None:
         self.loader, self.dataset, self.set_epoch = loader, loader.dataset, loader.set_epoch
-        self._steps = loader.steps(global_batch_size)
+        self._steps = loader.steps(global_batch_size, interleaved=interleaved)
 
     def __iter__(self) -> Iterator[Step]:
         return iter(self._steps)
@@ -102,7 +104,11 @@ def _refuse_settings(trainer: Any) -> None:
         _WHO,
         {
             "DeepSpeed": (trainer.is_deepspeed_enabled, "Leave `deepspeed` out."),
-            "FSDP": (trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled, "Leave `fsdp` out."),
+            "FSDP1": (
+                trainer.is_fsdp_xla_enabled
+                or (trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2),
+                'Use FSDP2, with fsdp_config={"version": 2}.',
+            ),
             "tensor, context or sequence parallelism": (parallel, "Use data parallelism alone."),
             "DataParallel over several GPUs": (args.n_gpu > 1, "Start the script with torchrun."),
             "auto_find_batch_size": (args.auto_find_batch_size, "Choose the batch size yourself."),
@@ -123,7 +129,7 @@ def _refuse_settings(trainer: Any) -> None:
         )
 
 
-class _Adapter:
+class _Adapter(trainer_shards.ShardedTrainer):
     """Comes before the Trainer's own class, so that its methods run around any subclass's.
 
     Its attributes start with `_samestep`, to keep clear of theirs.
@@ -136,9 +142,6 @@ class _Adapter:
     #: The loader of the evaluation that is under way.
     _samestep_rounds: Rounds | None = None
     _samestep_reducer: GradientReducer | None = None
-
-    def _samestep_stock(self) -> Any:
-        return super()
 
     def _samestep_plain(self: Any, name: str, *args: Any, **kwargs: Any) -> DataLoader[Any]:
         """Calls one of the Trainer's loader methods, and keeps accelerate from sharding."""
@@ -159,11 +162,15 @@ class _Adapter:
         if resume_from_checkpoint is True:
             resume_from_checkpoint = last_whole_checkpoint(self.args.output_dir) or True
         self._samestep_resume, self._samestep_start = resume_from_checkpoint or None, Start()
-        self._samestep_reducer, self._samestep_quiet = None, Quiet()
+        self._samestep_reducer, self._samestep_quiet = None, Quiet(self._samestep_sharded())
         self.args.gradient_accumulation_steps = 1
         self._samestep_sizes = _batch_sizes(self.args)
+        self._samestep_before_sharding()
         try:
-            with repeatable_kernels(self.args.device, threads_are_chosen()):
+            with (
+                repeatable_kernels(self.args.device, threads_are_chosen()),
+                replaced(self.accelerator, clip_grad_norm_=self._samestep_clip),
+            ):
                 return self._samestep_stock().train(resume_from_checkpoint, *args, **kwargs)
         finally:
             # The reducer holds memory for several copies of the gradients.
@@ -175,7 +182,7 @@ class _Adapter:
         with replaced(self.args, gradient_accumulation_steps=slots):
             loader = self._samestep_plain("get_train_dataloader")
         loader = self._samestep_maker(loader, self._samestep_seed(), self.args.device)
-        return _StepLoader(loader, self._samestep_batch)
+        return _StepLoader(loader, self._samestep_batch, self._samestep_sharded())
 
     def get_total_train_batch_size(self, args: Any) -> int:
         return self._samestep_batch
@@ -229,11 +236,13 @@ class _Adapter:
     ) -> torch.Tensor:
         if self._samestep_reducer is None:
             self._samestep_reducer = GradientReducer(model)
+            self._samestep_unfuse()
         if (scaler := self.accelerator.scaler) is not None:
             # A scaler starts at its first use, which a rank without a micro-batch would not have.
             scaler.scale(torch.ones((), device=self.args.device))
+        dealt_in_rounds = inputs.step._layout.interleaved
         with (
-            metrics_shared(self, self._samestep_loader._group, "train"),
+            metrics_shared(self, self._samestep_loader._group, "train", dealt_in_rounds),
             replaced(self.accelerator, **_ONE_RANK),
             self._samestep_reducer.accumulate(inputs.step) as total,
         ):
@@ -277,7 +286,9 @@ class _Adapter:
                 stack.enter_context(rounds.last.keyed(self.args.device))
                 if notes_metrics(self):
                     counts = rounds.last.samples > 0
-                    stack.enter_context(metrics_shared(self, rounds.loader._group, "eval", counts))
+                    stack.enter_context(
+                        metrics_shared(self, rounds.loader._group, "eval", counts=counts)
+                    )
                     stack.enter_context(replaced(self.accelerator, **_ONE_RANK))
             return self._samestep_stock().prediction_step(*args, **kwargs)
 

@@ -12,7 +12,9 @@ def notes_metrics(trainer: Any) -> bool:
 
 
 @contextmanager
-def metrics_shared(trainer: Any, group: Group, mode: str, counts: bool = True) -> Iterator[None]:
+def metrics_shared(
+    trainer: Any, group: Group, mode: str, interleaved: bool = False, counts: bool = True
+) -> Iterator[None]:
     """Gives every rank what all ranks note within the block, in the sequence of their batches.
 
     It is collective. `mode` is "train" or "eval". Unless this rank's batch `counts`, its notes are
@@ -28,8 +30,9 @@ def metrics_shared(trainer: Any, group: Group, mode: str, counts: bool = True) -
     ranks = group.gather((dict(metrics) if counts else {}, trainer._total_train_tokens - before))
     metrics.clear()
     metrics.update(earlier)
-    for own, _ in ranks:
-        for name, values in own.items():
-            metrics.setdefault(name, []).extend(values)
+    for name in dict.fromkeys(name for own, _ in ranks for name in own):
+        noted = [pair for own, _ in ranks for pair in enumerate(own.get(name, []))]
+        in_turn = sorted(noted, key=lambda pair: pair[0]) if interleaved else noted
+        metrics.setdefault(name, []).extend(value for _, value in in_turn)
     trainer._total_train_tokens = before + sum(tokens for _, tokens in ranks)
     metrics["num_tokens"] = [trainer._total_train_tokens]

@@ -173,6 +173,11 @@ class Sharding:
                 state._comm_ctx.post_forward_order.clear()
 
 
+def reshard(model: nn.Module) -> None:
+    """Makes the model hold its shards, and no gathered parameter."""
+    Sharding(list(model.modules()))
+
+
 def is_sharded(model: nn.Module) -> bool:
     """Whether fully_shard() has been applied to any part of a model."""
     return any(map(_state_of, model.modules()))

@@ -13,7 +13,7 @@ from samestep._checks import seed_of, signed
 from samestep._group import choose_device
 from samestep._nested import digest
 from samestep._rng import Purpose, key_caller, make_key, numpy_and_random_kept
-from samestep._sharded.fsdp import Sharding
+from samestep._sharded.fsdp import reshard
 from samestep._sharded.tensors import copy_own_part, is_distributed, like, local
 
 _WHO = "initialize"
@@ -140,7 +140,7 @@ def initialize(
     if not isinstance(model, nn.Module):
         raise TypeError(f"{_WHO}: model must be a Module; got {model!r:.80}. Pass the model.")
     seed, chosen = signed(seed_of(_WHO, "seed", seed)), choose_device(device)
-    Sharding(list(model.modules()))
+    reshard(model)
     blank = set()
     for _, _, tensor in _slots(model):
         if tensor.is_meta:

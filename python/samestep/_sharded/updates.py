@@ -21,7 +21,7 @@ from samestep._warning import Warner
 
 #: Optimizers that are known to take norms of whole tensors. A fused one does so unseen.
 _BY_NORMS = re.compile("lamb|lars|larc|adafactor|muon|novograd|shampoo", re.IGNORECASE)
-#: The parameters that FSDP shards and a reducer trains.
+#: The shards that a reducer trains. A weak reference to a parameter itself would break Module.to().
 _trained = WeakTensorKeyDictionary()
 #: The optimizers whose first update of such parameters has been looked at.
 _seen: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
@@ -45,7 +45,7 @@ def end_watch() -> None:
 
 def _before_update(optimizer: Optimizer) -> None:
     """Judges what was done to the gradients, and an optimizer that is new."""
-    groups = [[p for p in group["params"] if p in _trained] for group in optimizer.param_groups]
+    groups = [[p for p in g["params"] if local(p) in _trained] for g in optimizer.param_groups]
     if not any(groups) or _watch.optimizer is not None:
         return
     end_watch()
@@ -75,7 +75,9 @@ def _before_update(optimizer: Optimizer) -> None:
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     if torch.compiler.is_compiling() or not any(
-        is_distributed(parameter) for group in optimizer.param_groups for parameter in group["params"]
+        is_distributed(parameter)
+        for group in optimizer.param_groups
+        for parameter in group["params"]
     ):
         return None
     if not callable(closure := args[1] if len(args) > 1 else kwargs.get("closure")):
@@ -108,6 +110,6 @@ def watch_optimizers() -> None:
 def watch_gradients(parameters: list[torch.Tensor], warn: Warner) -> None:
     """Watches what this thread does with the parameters' gradients, until their update."""
     for parameter in parameters:
-        _trained[parameter] = True
+        _trained[local(parameter)] = True
     ops._watch_gradient_shards([local(p.grad) for p in parameters if p.grad is not None])
     _watch.warn = warn

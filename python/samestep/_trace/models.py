@@ -71,7 +71,8 @@ class Models:
         self._holders: list[_Holder] = []
         #: The holder of each module that is alive, by the module's id.
         self._of_module: dict[int, _Holder] = {}
-        #: For each parameter that has been stepped, the holders of its whole model.
+        #: For each parameter that has been stepped, the holders of its whole model. A sharded one
+        #: is known by its shard, since a weak reference to itself would break Module.to().
         self._of_parameter: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
 
     def _holder(self, path: str, module: nn.Module) -> _Holder:
@@ -85,23 +86,23 @@ class Models:
 
     def add(self, optimizer: object, parameters: list[torch.Tensor]) -> None:
         """Starts to follow the models of those parameters that are new."""
-        if not (new := [p for p in parameters if p not in self._of_parameter]):
+        if not (new := [p for p in parameters if local(p) not in self._of_parameter]):
             return
         for root in _roots_of(new):
             model = [self._holder(*named) for named in nn.Module.named_modules(root)]
             for parameter in (p for holder in model for p in holder.parameters.values()):
                 if parameter is not None:
-                    self._of_parameter.setdefault(parameter, model)
-        if bare := {str(i): p for i, p in enumerate(new) if p not in self._of_parameter}:
+                    self._of_parameter.setdefault(local(parameter), model)
+        if bare := {str(i): p for i, p in enumerate(new) if local(p) not in self._of_parameter}:
             self._holders.append(_Holder(optimizer, "", bare, {}))
-            self._of_parameter.update({parameter: [] for parameter in bare.values()})
+            self._of_parameter.update({local(parameter): [] for parameter in bare.values()})
 
     def buffers(self, parameters: list[torch.Tensor]) -> tuple[list[torch.Tensor], bytes]:
         """Returns the buffers of these parameters' models, and their names as one text.
 
         Other models are left out, or the time at which a finished one is freed would show.
         """
-        models = {id(model := self._of_parameter.get(p, ())): model for p in parameters}
+        models = {id(model := self._of_parameter.get(local(p), ())): model for p in parameters}
         holders = {id(holder): holder for model in models.values() for holder in model}.values()
         named = [(f"{h.path}.{name}", t) for h in holders for name, t in _filled(h.buffers)]
         names = " ".join("_".join(name.lstrip(".").split()) for name, _ in named)

@@ -13,6 +13,8 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import samestep
@@ -24,6 +26,20 @@ def die():
     if torch.distributed.is_initialized():
         torch.distributed.barrier()
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def whole(state):
+    return {k: v.full_tensor() if hasattr(v, "full_tensor") else v for k, v in state.items()}
+
+
+def as_on_a_gpu(trainer):
+    """accelerate ignores `fsdp` on the CPU. This sets what it would have set on a GPU."""
+    import accelerate
+
+    plugin = accelerate.FullyShardedDataParallelPlugin(**trainer.args.fsdp_plugin_args)
+    state = trainer.accelerator.state
+    state.distributed_type, state.fsdp_plugin = accelerate.DistributedType.FSDP, plugin
+    trainer.is_fsdp_enabled = True
 
 
 def documents(count, seed=0):
@@ -58,6 +74,7 @@ def make_trainer(
     sft=False,
     noisy=False,
     subclass=None,
+    sharded=False,
     callbacks=(),
     **arguments,
 ):
@@ -100,6 +117,11 @@ def make_trainer(
                 task_type="CAUSAL_LM",
             ),
         )
+    if sharded:
+        samestep.prepare(device="cpu")
+        mesh = init_device_mesh("cpu", (RANKS,))
+        for part in (*model.transformer.h, model):
+            fully_shard(part, mesh=mesh)
     train, test = (datasets.Dataset.from_list(documents(*which)) for which in ((size,), (7, 1)))
     settings = {
         "use_cpu": True,
@@ -148,17 +170,20 @@ def make_trainer(
             data_collator=padded,
             **parts,
         )
+    if trainer.args.fsdp:
+        as_on_a_gpu(trainer)
     return trainer if stock else samestep.prepare(trainer, global_batch_size=batch)
 
 
 def with_trainer(folder, **options):
     trainer = make_trainer(folder, **options)
     trainer.train(resume_from_checkpoint=any(folder.glob("checkpoint-*")))
+    trainer.save_model(folder / "final")
     logs = [
         {k: v for k, v in entry.items() if "time" not in k and "second" not in k}
         for entry in trainer.state.log_history[:-1]
     ]
-    return trainer.model.state_dict(), logs
+    return whole(trainer.model.state_dict()), logs
 
 
 def regression(size, seed=0):
@@ -190,6 +215,7 @@ def make_lightning(
     shuffle=True,
     plateau=None,
     chatty=False,
+    sharded=False,
     callbacks=(),
     **arguments,
 ):
@@ -205,6 +231,11 @@ def make_lightning(
                 [],
                 [],
             )
+
+        def configure_model(self):
+            for part in (self.net[0], self.net) if sharded else ():
+                if not isinstance(part, FSDPModule):
+                    fully_shard(part, mesh=self.device_mesh["data_parallel"])
 
         def on_after_batch_transfer(self, batch, dataloader_idx):
             return [batch[0] + dropout * self.training * torch.randn_like(batch[0]), *batch[1:]]
@@ -298,7 +329,10 @@ def make_lightning(
 def with_lightning(folder, **options):
     trainer, model, data = make_lightning(folder, **options)
     trainer.fit(model, data, ckpt_path=next(folder.glob("last.ckpt"), None))
-    return model.state_dict(), model.logs
+    logs = list(model.logs)
+    if options.get("sharded") and not options.get("chatty"):
+        assert trainer.validate(model, data, folder / "last.ckpt", verbose=False)[0]["count"] == 7
+    return whole(model.state_dict()), logs
 
 
 def with_accelerate(folder, stock=False, dropout=0.1, size=46, batch=12, kill=None):
