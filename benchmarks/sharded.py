@@ -17,7 +17,7 @@ from workload import LINK_BATCH, in_a_namespace, limit_the_link, loss_of, mlp, o
 
 
 def _stepper(ours: bool, batch_size: int, slots: int, layers: int = 10) -> Callable[[], Any]:
-    """Returns a step of a model with a unit for each layer. FSDP2 reduces in every backward pass."""
+    """Returns a step of a model with a unit for each layer."""
     model, mesh = mlp(layers), init_device_mesh("cpu", (dist.get_world_size(),))
     for part in (*model.children(), model):
         if part is model or list(part.parameters()):

@@ -31,7 +31,7 @@ clang++ -std=c++20 -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-reco
   tests/fuzz/readers.cpp examples/cpp/idx.cpp csrc/base/{error,hash,record}.cpp csrc/order/state.cpp \
   csrc/trace/{step_diff,trace_diff,trace_reader}.cpp csrc/checkpoint/entry_file.cpp -lz -o "$fuzz/readers"
 cp tests/data/v1/state-*.json "$fuzz/state"
-cp tests/data/v1/*.samestep "$fuzz/checkpoint"
+cp tests/data/v*/*.samestep "$fuzz/checkpoint"
 cp tests/data/v1/trace-parted/*.jsonl "$fuzz/trace"
 printf '\0\0\10\2\0\0\0\2\0\0\0\2abcd' | tee "$fuzz/idx/plain" | gzip > "$fuzz/idx/packed"
 for reader in state checkpoint trace idx; do

@@ -1,6 +1,7 @@
 """Sharded models on real ranks end with the weights of a plain model on one rank."""
 
-import copy
+import os
+import re
 from functools import partial
 
 import pytest
@@ -29,7 +30,9 @@ from sharding import (
     weighted,
     whole,
 )
-from support import Rows, each_rank, gathered, loud, on_ranks, rank, shuffled, world
+from support import ROOT, Rows, each_rank, gathered, loud, on_ranks, rank, shuffled, world
+
+row = pytest.mark.row
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 5, 9])
@@ -300,7 +303,7 @@ def check_a_failure_ends_the_step_on_all_ranks_and_can_be_retried():
     reducer, plain = samestep.GradientReducer(model), net()
     step = next(iter(loader.steps(14, interleaved=True)))
     model(tokens()[:2, :4])
-    model.load_state_dict(copy.copy(shard(net()).state_dict()))
+    model.load_state_dict(shard(net()).state_dict())
     inner = model.blocks[1].down
     for register in (inner.register_forward_hook, inner.register_full_backward_pre_hook):
         armed = True
@@ -326,6 +329,15 @@ def check_a_group_without_a_cpu_backend_gets_a_twin():
     assert twin.name != group.name and twin.agree("test", {}, "", str(rank())) == ["0", "1"]
 
 
+def check_the_manuals_loop():
+    block = re.search(r"```py\n(.*?)```", (ROOT / "docs/sharded.md").read_text(), re.S)[1]
+    os.chdir(os.environ["FOLDER"])
+    rows = torch.utils.data.TensorDataset(torch.ones(500, 6), torch.arange(500) % 3)
+    names = {"dataset": rows, "Net": partial(nn.Linear, 6, 3), "criterion": nn.CrossEntropyLoss()}
+    exec(block, names)
+    assert names["loader"].epoch == 2 and len(os.listdir("run.samestep.shards")) == world()
+
+
 EVERYWHERE = [
     check_nested_and_root_only,
     check_weights_and_few_micro_batches,
@@ -341,6 +353,7 @@ CHECKS = {
         check_what_cannot_work_is_loud,
         check_two_sharded_models_and_a_joint_loss,
         check_a_group_without_a_cpu_backend_gets_a_twin,
+        check_the_manuals_loop,
         check_lanes,
     ],
     3: [
@@ -365,9 +378,11 @@ CHECKS = {
 }
 
 
+@row("FSDP2, HSDP and tensor parallelism")
+@row("torch's clipping, a fused optimizer, or one that takes norms, on shards")
 @pytest.mark.parametrize("ranks", CHECKS)
-def test_sharded_training(ranks):
-    on_ranks(ranks, *CHECKS[ranks])
+def test_sharded_training(ranks, tmp_path):
+    on_ranks(ranks, *CHECKS[ranks], folder=tmp_path)
 
 
 def test_initialize_keys_each_module_by_its_name():

@@ -135,7 +135,7 @@ def _decoded(
     leave: int | None = None,
     own: Any = None,
 ) -> Any:
-    """Returns the value of one entry, whether Python or C++ wrote it. The rest is as in decode()."""
+    """Returns the value of an entry that Python or C++ wrote. The rest is as in decode()."""
     if name not in texts:
         return tensors[name].read()
     try:

@@ -1,8 +1,8 @@
 """Lightning's checkpoints of a sharded model.
 
 The weights and the optimizers' states go into a sharded checkpoint of samestep's, in the folder
-PATH.shards. It gets a new name at each save, which Lightning's file PATH records. So that file still
-takes over all at once.
+PATH.shards. It gets a new name at each save, which Lightning's file PATH records. So that file
+still takes over all at once.
 """
 
 import os

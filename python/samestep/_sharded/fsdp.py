@@ -98,7 +98,6 @@ class Unit:
             self._open += torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1
             return stock_forward(*args, **kwargs)
 
-        @torch.compiler.disable
         def post_backward(*unused: Any) -> None:
             gradients = self.take_gradients()
             self._open -= 1
@@ -109,7 +108,7 @@ class Unit:
         with replaced(
             group,
             post_forward=post_forward,
-            post_backward=post_backward,
+            post_backward=torch.compiler.disable(post_backward),
             _all_gather_comm=_Gather(self._gather, gather),
             reduce_grads=True,
             reduce_scatter_unused_params=False,

@@ -51,7 +51,7 @@ class _Wholes(TorchDispatchMode):
     """
 
     def __init__(self, module: nn.Module, device: torch.device, blank: set[int]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._slots, self._blank = _slots(module), blank
         self._wholes: dict[int, torch.Tensor] = {}
         #: The tensors whose stand-ins have no memory yet, by the stand-in's storage.

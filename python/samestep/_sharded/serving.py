@@ -22,8 +22,13 @@ def gathers_served(model: nn.Module, group: Group) -> Iterator[None]:
     def meet(wanted: str = "", gather: Callable[[], Any] = bool) -> Any:
         """Returns the result of `gather`. Without one, it tells whether any rank is still busy."""
         numbers = sorted(set(group.agree(_WHO, {}, "", wanted)) - {""})
-        done = {n: gather() if n == wanted else sharding.units[int(n)].serve() for n in numbers}
-        return done[wanted] if wanted else bool(done)
+        result = bool(numbers)
+        for number in numbers:
+            if number == wanted:
+                result = gather()
+            else:
+                sharding.units[int(number)].serve()
+        return result
 
     with ExitStack() as stack:
         stack.callback(sharding.settle, reshard=True)

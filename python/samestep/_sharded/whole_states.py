@@ -39,7 +39,7 @@ def whole_tensors_taken(model: nn.Module, optimizers: Iterable[Optimizer] = ()) 
     """Within the block, load_state_dict() takes this rank's shard of each whole tensor."""
     with ExitStack() as hooks:
         for module in model.modules():
-            hooks.enter_context(module.register_load_state_dict_pre_hook(_for_module))  # type: ignore[no-untyped-call]
+            hooks.enter_context(module.register_load_state_dict_pre_hook(_for_module))
         for optimizer in optimizers:
             hooks.enter_context(optimizer.register_load_state_dict_pre_hook(_for_optimizer))
         yield
