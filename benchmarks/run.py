@@ -43,6 +43,7 @@ SECTIONS = {
     "slow-link": reducer.slow_link,
     "memory": reducer.memory,
     "sharded": sharded.steps,
+    "sharded-memory": sharded.memory,
     "frameworks": frameworks.steps,
     "determinism": training.determinism,
     "packing": language.packing,

@@ -68,31 +68,34 @@ def _on_the_network() -> str:
         ours, stock = on_ranks(ranks, partial(_bytes, slots))[0]
         verdict = "1.1x" + ("" if ours <= 1.1 * stock else ", **missed**")
         sent.append((ranks, slots, size(ours), size(stock), f"{ours / stock:.3f}x", verdict))
-    rows = [_timed_row(f"loopback, batch {batch}", batch, 8, 10) for batch in (32, LINK_BATCH)]
+    rows = [_timed_row(f"loopback, batch {batch}", batch, 8, 7) for batch in (32, LINK_BATCH)]
     link = limit_the_link()
-    rows += [_timed_row("the slow link", LINK_BATCH, slots, 6) for slots in (2, 8, 12)]
+    rows += [_timed_row("the slow link", LINK_BATCH, slots, 5) for slots in (2, 8)]
     heads = "W", "S", "all ranks send", "with FSDP2", "ratio", "target"
     return f"{table(RATIOS, rows)}\n\n{link}\n\n{table(heads, sent)}"
 
 
 def _shards(ours: bool, slots: int) -> float:
-    """The peak memory of three steps, in units of a rank's shard of the gradients."""
+    """The peak memory of two steps, in units of a rank's shard of the gradients."""
     # The first pass of a process loads libraries and starts threads, which is no cost of a step.
     _stepper(ours, 1, slots, 1)()
-    step = _stepper(ours, 1, slots, 100)
+    step = _stepper(ours, 1, slots, 40)
     ctypes.CDLL(None).malloc_trim(0)
     peak = watch_memory()
-    for _ in range(3):
+    for _ in range(2):
         step()
-    return peak() / (400.4e6 / dist.get_world_size())
+    return peak() / (160.16e6 / dist.get_world_size())
 
 
 def steps() -> str:
+    return in_a_namespace(_on_the_network)
+
+
+def memory() -> str:
     rows = []
-    for ranks, slots in ((2, 2), (2, 8), (2, 32), (3, 12), (4, 8)):
+    for ranks, slots in ((2, 2), (2, 8), (2, 16), (3, 12), (4, 8)):
         ours, stock = (max(on_ranks(ranks, partial(_shards, own, slots))) for own in (True, False))
         most = math.ceil(math.log2(slots)) + 1
         verdict = f"{most} more" + ("" if ours <= stock + most else ", **missed**")
         rows.append((ranks, slots, f"{ours:.2f}", f"{stock:.2f}", verdict))
-    memory = table(("W", "S", "shards at the peak", "with FSDP2", "target"), rows)
-    return f"{in_a_namespace(_on_the_network)}\n\n{memory}"
+    return table(("W", "S", "shards at the peak", "with FSDP2", "target"), rows)

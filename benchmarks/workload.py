@@ -36,7 +36,9 @@ def _on_rank(rank: int, ranks: int, file: str, work: Callable[[], Any], results:
     dist.all_gather_object(found, work())
     if rank == 0:
         results.put(found)
-    dist.destroy_process_group()
+    # A device mesh keeps its group alive, whose threads can then abort Python as it shuts down.
+    dist.barrier()
+    os._exit(0)
 
 
 def on_ranks(ranks: int, work: Callable[[], Any]) -> Any:
