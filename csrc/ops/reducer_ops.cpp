@@ -113,7 +113,7 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
          clip);
   define(lib, "_watch_gradient_shards(Tensor[] gradients) -> ()", watch_gradient_shards);
   define(lib, "_watch_update(str name, Tensor[] parameters) -> ()", watch_update);
-  define(lib, "_end_shard_watch() -> str?", end_shard_watch);
+  define(lib, "_end_shard_watch(Tensor[] gradients) -> str?", end_shard_watch);
   define(lib, "_defer_cpu_weights(bool on) -> ()", defer_cpu_weights);
 }
 

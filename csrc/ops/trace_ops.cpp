@@ -33,12 +33,13 @@ void trace_batch(uint64_t digest, std::optional<int64_t> epoch, int64_t position
 }
 
 /// recorder::begin_update(), with None for a parameter that has no gradient.
-void begin_update(const Tensors& weights, const c10::List<std::optional<at::Tensor>>& gradients) {
+void begin_update(const Tensors& weights, const c10::List<std::optional<at::Tensor>>& gradients,
+                  bool sharded) {
   Tensors all;
   for (const std::optional<at::Tensor> gradient : gradients) {
     all.push_back(gradient.value_or(at::Tensor()));
   }
-  recorder::begin_update(weights, all);
+  recorder::begin_update(weights, all, sharded);
 }
 
 void close_trace(OpenTrace& file, bool whole, const Integers& last) {
@@ -69,7 +70,8 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
   define(lib, "_leave_region(Tensor[] outputs) -> ()", leave_region);
   define(lib, "_trace_value(str name, int digest) -> ()", recorder::value);
   define(lib, "_trace_generators(Dict(str, str) generators) -> ()", recorder::note_generators);
-  define(lib, "_begin_update(Tensor[] weights, Tensor?[] gradients) -> ()", begin_update);
+  define(lib, "_begin_update(Tensor[] weights, Tensor?[] gradients, bool sharded) -> ()",
+         begin_update);
   define(
       lib,
       "_end_update(Tensor[] weights, Tensor[] buffers, str names, Dict(str, str) generators) -> ()",

@@ -15,7 +15,7 @@ struct ShardWatch {
   /// The memory of the shards. Weak pointers keep its addresses from being used for other tensors.
   std::map<const c10::StorageImpl*, c10::weak_intrusive_ptr<c10::StorageImpl>> shards;
   std::optional<at::CallbackHandle> handle;
-  /// The first op that has made a sum over a gradient, and the optimizer that is at work.
+  /// The first op that has made a sum over a sharded tensor, and the optimizer that is at work.
   std::string sum;
   std::string optimizer;
   std::optional<std::string> warning;
@@ -29,15 +29,27 @@ struct ShardWatch {
     }
   }
 
-  bool holds(const c10::IValue& argument) const {
-    const auto is_shard = [&](const at::Tensor& tensor) {
-      // An optimizer's sharded state shows only as a subclass that Python implements.
-      return tensor.defined() && tensor.dim() > 0 &&
-             ((!optimizer.empty() && tensor.key_set().has(c10::DispatchKey::Python)) ||
-              (tensor.has_storage() && shards.contains(tensor.storage().unsafeGetStorageImpl())));
-    };
+  /// Whether a tensor is one of the shards or, with `others`, any sharded tensor. That shows only
+  /// as a subclass that Python implements.
+  bool holds(const at::Tensor& tensor, bool others) const {
+    return tensor.defined() && tensor.dim() > 0 &&
+           ((others && tensor.key_set().has(c10::DispatchKey::Python)) ||
+            (tensor.has_storage() && shards.contains(tensor.storage().unsafeGetStorageImpl())));
+  }
+
+  bool holds_any(const c10::IValue& argument, bool others) const {
+    const auto is_shard = [&](const at::Tensor& tensor) { return holds(tensor, others); };
     return argument.isTensorList() ? std::ranges::any_of(argument.toTensorVector(), is_shard)
                                    : argument.isTensor() && is_shard(argument.toTensor());
+  }
+
+  void note_change() {
+    warning = text(
+        "samestep: sharded gradients were changed after a sum over shards ({}), as by torch's "
+        "clip_grad_norm_. The rounding of that sum depends on the number of ranks, and so do the "
+        "weights if the change used it. Use samestep.clip_grad_norm_, which also measures the "
+        "norm.",
+        sum);
   }
 };
 
@@ -58,11 +70,15 @@ std::unique_ptr<at::ObserverContext> before_op_on_shards(const at::RecordFunctio
                                                "aten::mm",
                                                "aten::addmm",
                                                "aten::bmm"};
-  static const std::set<std::string_view> scalings{"aten::mul_", "aten::div_",
-                                                   "aten::_foreach_mul_", "aten::_foreach_div_"};
+  static const std::set<std::string_view> changes{
+      "aten::mul_",          "aten::div_",          "aten::add_",
+      "aten::sub_",          "aten::copy_",         "aten::_foreach_add_",
+      "aten::_foreach_sub_", "aten::_foreach_mul_", "aten::_foreach_div_"};
   ShardWatch& watch = shard_watch;
   const auto arguments = call.inputs();
-  const auto is_shard = [&](const c10::IValue& argument) { return watch.holds(argument); };
+  const auto is_shard = [&](const c10::IValue& argument) {
+    return watch.holds_any(argument, /*others=*/true);
+  };
   // The norm of infinite order is a maximum, which does not round.
   const auto is_infinite = [](const c10::IValue& a) {
     return a.isDouble() && std::isinf(a.toDouble());
@@ -80,12 +96,9 @@ std::unique_ptr<at::ObserverContext> before_op_on_shards(const at::RecordFunctio
           "Use an optimizer that treats each element by itself, such as AdamW.",
           watch.optimizer, call.name());
     }
-  } else if (!watch.sum.empty() && scalings.contains(call.name()) && is_shard(arguments.front())) {
-    watch.warning = text(
-        "samestep: sharded gradients were scaled after a sum over them ({}), as by torch's "
-        "clip_grad_norm_. The rounding of that sum, and so the weights, depend on the number of "
-        "ranks. Use samestep.clip_grad_norm_.",
-        watch.sum);
+  } else if (!watch.sum.empty() && changes.contains(call.name()) &&
+             watch.holds_any(arguments.front(), /*others=*/false)) {
+    watch.note_change();
   }
   return nullptr;
 }
@@ -109,7 +122,13 @@ void watch_update(const std::string& name, const std::vector<at::Tensor>& parame
   shard_watch.sum.clear();
 }
 
-std::optional<std::string> end_shard_watch() {
+std::optional<std::string> end_shard_watch(const std::vector<at::Tensor>& gradients) {
+  const auto is_new = [](const at::Tensor& gradient) {
+    return gradient.numel() > 0 && !shard_watch.holds(gradient, /*others=*/false);
+  };
+  if (!shard_watch.warning && !shard_watch.sum.empty() && std::ranges::any_of(gradients, is_new)) {
+    shard_watch.note_change();
+  }
   if (shard_watch.handle) {
     at::removeCallback(*shard_watch.handle);
   }

@@ -16,8 +16,9 @@ void watch_gradient_shards(const std::vector<at::Tensor>& gradients);
 /// shards of parameters.
 void watch_update(const std::string& name, const std::vector<at::Tensor>& parameters);
 
-/// Ends the watch, if there is one. Returns a warning if the gradients were scaled after a sum over
-/// them, or if the optimizer made a sum over a sharded tensor.
-std::optional<std::string> end_shard_watch();
+/// Ends the watch, if there is one. Returns a warning if the gradients were changed after a sum
+/// over a sharded tensor, or if the optimizer made such a sum. `gradients` are the shards that an
+/// update is about to use, which may be new ones.
+std::optional<std::string> end_shard_watch(const std::vector<at::Tensor>& gradients = {});
 
 }  // namespace samestep

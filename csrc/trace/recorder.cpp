@@ -186,8 +186,8 @@ void note_generators(const Record& others) {
   instance().generators = generator_digests(others);
 }
 
-void begin_update(const std::vector<at::Tensor>& weights,
-                  const std::vector<at::Tensor>& gradients) {
+void begin_update(const std::vector<at::Tensor>& weights, const std::vector<at::Tensor>& gradients,
+                  bool sharded) {
   if (!active()) {
     return;
   }
@@ -200,7 +200,8 @@ void begin_update(const std::vector<at::Tensor>& weights,
   }
   for (const auto& file : all.files) {
     if (file->at_first_step()) {
-      file->add(digests("initial", weights).add("shapes", join(weights, describe)).json());
+      Record line = digests("initial", weights).add("shapes", join(weights, describe));
+      file->add((sharded ? line.add("sharded", "yes") : line).json());
     }
   }
   all.add(digests("gradients", gradients));

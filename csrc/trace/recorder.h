@@ -42,8 +42,9 @@ void op(const Record& line);
 /// holds the digests of those that only the caller can see, such as NumPy's.
 void note_generators(const Record& others);
 /// Call this just before the optimizer writes. It records the gradients, any change of settings
-/// and, in a trace's first step, the initial weights.
-void begin_update(const std::vector<at::Tensor>& weights, const std::vector<at::Tensor>& gradients);
+/// and, in a trace's first step, the initial weights. With `sharded`, those are this rank's parts.
+void begin_update(const std::vector<at::Tensor>& weights, const std::vector<at::Tensor>& gradients,
+                  bool sharded = false);
 /// Call this once the optimizer has written. It records the weights, the models' buffers and the
 /// generators, and ends the step. `names` are the buffers', if they have any. `others` is as in
 /// note_generators(). After a trace's `stop_after` steps, the process exits.

@@ -107,6 +107,11 @@ std::optional<std::string> unfinished(const TracedRun& run) {
   return std::nullopt;
 }
 
+bool has_shards(const TracedRun& run) {
+  const auto& initial = run.at(0).front().initial;
+  return initial && initial->has("sharded");
+}
+
 /// Goes through the common steps of two runs. Step 0 of `late` is step `offset` of `early`.
 /// `swapped` says that the user named `late` first, so that messages can keep the user's sequence.
 class Walk {
@@ -183,6 +188,10 @@ class Walk {
   std::optional<Located> compare(size_t i) {
     const int64_t ranks = ranks_at(late_, i);
     const bool same_ranks = ranks_at(early_, offset_ + i) == ranks;
+    require(same_ranks || !(has_shards(early_) || has_shards(late_)),
+            "the runs have {} and {} ranks, and a trace of a sharded model holds each rank's own "
+            "shards. Trace both on one number of ranks, or compare their checkpoints",
+            ranks_at(early_, offset_ + i), ranks);
     // On different numbers of ranks, only the results can match. Those are the same on all ranks of
     // a run, so rank 0 stands for them.
     std::optional<Located> best;

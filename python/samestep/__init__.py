@@ -45,6 +45,7 @@ from samestep._samplers.samplers import (
 )
 from samestep._samplers.shard import BatchSamplerShard
 from samestep._sharded.initialize import initialize
+from samestep._sharded.serving import evaluating
 from samestep._trace.context import trace
 from samestep._warning import ReproducibilityWarning
 
@@ -69,6 +70,7 @@ __all__ = [
     "clip_grad_norm_",
     "cmake_prefix_path",
     "deterministic",
+    "evaluating",
     "initialize",
     "load_checkpoint",
     "prepare",

@@ -2,7 +2,9 @@
 
 import os
 import re
+import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -30,7 +32,7 @@ from sharding import (
     weighted,
     whole,
 )
-from support import ROOT, Rows, each_rank, gathered, loud, on_ranks, rank, shuffled, world
+from support import ROOT, Rows, each_rank, gathered, loud, on_ranks, rank, run, shuffled, world
 
 row = pytest.mark.row
 
@@ -132,7 +134,7 @@ def check_lanes():
 
 
 def check_two_sharded_models_and_a_joint_loss():
-    def run(prepare, group, interleaved):
+    def attempt(prepare, group, interleaved):
         first, second = prepare(net(1)), prepare(net(2))
         reducers = [samestep.GradientReducer(model, group) for model in (first, second)]
         optimizers = [ADAMW(model.parameters()) for model in (first, second)]
@@ -151,7 +153,7 @@ def check_two_sharded_models_and_a_joint_loss():
                 optimizer.step()
         return whole({"first": first.state_dict(), "second": second.state_dict()})
 
-    assert_same(run(shard, None, True), run(lambda model: model, alone(), False))
+    assert_same(attempt(shard, None, True), attempt(lambda model: model, alone(), False))
 
 
 def check_hsdp():
@@ -239,7 +241,7 @@ def check_updates_that_depend_on_the_sharding_are_loud():
     with loud("the optimizer Lamb takes norms"):
         train(shard(net()), optimizer=type("Lamb", (torch.optim.SGD,), {}))
 
-    def run(between, closure=False):
+    def attempt(between, closure=False):
         model = shard(net())
         reducer, optimizer = samestep.GradientReducer(model), ADAMW(model.parameters())
 
@@ -252,14 +254,23 @@ def check_updates_that_depend_on_the_sharding_are_loud():
 
     for closure in (False, True):
         with loud("as by torch's clip_grad_norm_"):
-            run(partial(torch.nn.utils.clip_grad_norm_, max_norm=0.1), closure)
+            attempt(partial(torch.nn.utils.clip_grad_norm_, max_norm=0.1), closure)
+
+    def by_hand(parameters, in_place):
+        norm = sum(p.grad.pow(2).sum().full_tensor() for p in parameters).sqrt()
+        for parameter in parameters:
+            parameter.grad = parameter.grad.div_(norm) if in_place else parameter.grad / norm
+
+    for in_place in (False, True):
+        with loud("changed after a sum"):
+            attempt(partial(by_hand, in_place=in_place))
 
     def log_then_clip(parameters):
         torch.nn.utils.get_total_norm([p.grad for p in parameters])
         samestep.clip_grad_norm_(parameters, 0.1)
 
-    run(log_then_clip)
-    run(partial(torch.nn.utils.clip_grad_value_, clip_value=0.1))
+    attempt(log_then_clip)
+    attempt(partial(torch.nn.utils.clip_grad_value_, clip_value=0.1))
 
 
 def check_what_cannot_work_is_loud():
@@ -284,8 +295,23 @@ def check_what_cannot_work_is_loud():
     model.embed.max_norm, model.head.weight = 0.5, nn.Parameter(model.head.weight.clone())
     with loud("written to the sharded parameter embed.weight"):
         train(shard(model))
-    with loud("drawn from different seeds"):
-        samestep.GradientReducer(shard(net(seed=rank())))
+    with loud("drawn different random numbers"):
+        samestep.GradientReducer(model := shard(net(seed=rank())))
+    samestep.GradientReducer(samestep.initialize(model, seed=0, device="cpu"))
+    with loud("drawn different random numbers"):
+        torch.manual_seed(0), torch.rand(rank())
+        samestep.GradientReducer(shard(Net()))
+    model = shard(net())
+    model.gate.register_forward_pre_hook(lambda gate, x: (gate.bias.data.mul_(0.9), None)[1])
+    with loud("written to the sharded parameter gate.bias"):
+        train(model)
+    (model := shard(net())).gate.bias.register_hook(lambda gradient: 0 * gradient)
+    with loud("gradient hook"):
+        train(model)
+    (model := shard(net()))(tokens()[:2, :4])
+    optimizer = ADAMW(model.parameters())
+    with pytest.raises(ValueError, match="gathered copy"):
+        train(model, optimizer=lambda parameters: optimizer)
     if world() == 4:
         with pytest.raises(ValueError, match="reshard_after_forward must be"):
             samestep.GradientReducer(shard(net(), reshard_after_forward=2))
@@ -329,11 +355,54 @@ def check_a_group_without_a_cpu_backend_gets_a_twin():
     assert twin.name != group.name and twin.agree("test", {}, "", str(rank())) == ["0", "1"]
 
 
+def check_evaluation():
+    model, plain = shard(net(branches=True)).eval(), net(branches=True).eval()
+    with torch.no_grad(), samestep.evaluating(model):
+        # Rank 0 has no batch, and the others run different blocks.
+        for batch in tokens()[: 6 * rank(), :4].view(-1, 2, 4):
+            outputs = [(torch.manual_seed(rank()), m(batch))[1] for m in (model, plain)]
+            assert_same(*outputs)
+    assert all(hasattr(parameter, "placements") for parameter in model.parameters())
+    with pytest.raises((KeyError, RuntimeError), match="lost"), samestep.evaluating(model):
+        model({}["lost"] if rank() == 1 else tokens()[:2, :4])
+    # A forward pass by itself leaves the root's gathered copies in the model.
+    model, norms = shard(net()), []
+    step = next(iter(loader_of().steps(14, interleaved=True)))
+    samestep.GradientReducer(model).backward(step, partial(loss_of, model))
+    for _ in range(2):
+        norms.append(samestep.clip_grad_norm_(model.parameters(), torch.inf))
+        model(tokens()[:2, :4])
+    assert norms[0] == norms[1]
+
+
+def check_a_trace():
+    with samestep.trace(Path(os.environ["FOLDER"]) / os.environ["TRACE"]):
+        train(model := shard(net()))
+        model.to("cpu")
+
+
+def test_traces_of_shards_agree_or_get_no_verdict(tmp_path, monkeypatch):
+    for name, ranks in (("a", 2), ("b", 2), ("c", 1)):
+        monkeypatch.setenv("TRACE", name)
+        on_ranks(ranks, check_a_trace, folder=tmp_path)
+    diff = sys.executable, "-m", "samestep", "diff", tmp_path / "a"
+    assert "agree in 3 steps" in run(*diff, tmp_path / "b").stdout
+    outcome = run(*diff, tmp_path / "c", status=2)
+    assert "each rank's own shards" in outcome.stdout + outcome.stderr
+
+
 def check_the_manuals_loop():
     block = re.search(r"```py\n(.*?)```", (ROOT / "docs/sharded.md").read_text(), re.S)[1]
+
+    class Layers(nn.Sequential):
+        def __init__(self):
+            super().__init__(nn.Linear(6, 4), nn.Linear(4, 3))
+
+        blocks = property(list)
+
     os.chdir(os.environ["FOLDER"])
     rows = torch.utils.data.TensorDataset(torch.ones(500, 6), torch.arange(500) % 3)
-    names = {"dataset": rows, "Net": partial(nn.Linear, 6, 3), "criterion": nn.CrossEntropyLoss()}
+    names = {"dataset": rows, "Net": Layers, "criterion": nn.CrossEntropyLoss()}
     exec(block, names)
     assert names["loader"].epoch == 2 and len(os.listdir("run.samestep.shards")) == world()
 
@@ -361,6 +430,7 @@ CHECKS = {
         check_options_of_fsdp,
         check_activation_checkpointing,
         check_optimizers_that_treat_each_element_by_itself,
+        check_evaluation,
         check_a_failure_ends_the_step_on_all_ranks_and_can_be_retried,
         check_two_sharded_models_and_a_joint_loss,
         check_lanes,
@@ -415,5 +485,9 @@ def test_initialize_names_what_it_could_not_fill():
     for function in (None, partial(fill, 3)):
         with pytest.raises(ValueError, match="not filled, such as scale"):
             samestep.initialize(make(), function, seed=0, device="cpu")
+    masked = nn.Module()
+    masked.register_buffer("mask", torch.empty(3, dtype=torch.bool, device="meta"))
+    with pytest.raises(ValueError, match="such as mask"):
+        samestep.initialize(masked, nn.Module.state_dict, seed=0, device="cpu")
     model = samestep.initialize(make(), partial(fill, 4), seed=0, device="cpu")
     assert model.scale.tolist() == [1] * 4 and model.kept.tolist() == [0, 1, 2]

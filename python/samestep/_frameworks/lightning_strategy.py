@@ -41,7 +41,7 @@ from samestep._prepare.loaders import LoaderMaker
 from samestep._reduce.clip import clip_grad_norm_
 from samestep._reduce.reducer import GradientReducer
 from samestep._sharded.fsdp import is_sharded
-from samestep._sharded.serving import gathers_served
+from samestep._sharded.serving import evaluating
 from samestep._sharded.tensors import is_distributed
 from samestep._sharded.whole_states import whole_tensors_taken
 
@@ -89,6 +89,11 @@ def _refuse_settings(trainer: Any) -> None:
                 "StochasticWeightAveraging" in callbacks
                 and any(isinstance(part, _BatchNorm) for part in module.modules()),
                 "Use the callback WeightAveraging.",
+            ),
+            "AsyncCheckpointIO with a sharded model": (
+                type(trainer.strategy.checkpoint_io).__name__ == "AsyncCheckpointIO"
+                and is_sharded(module),
+                "Remove it, since a kill could leave no whole checkpoint.",
             ),
             f"the callback {changers}, which changes the batch size,": (changers, "Remove it."),
         },
@@ -351,7 +356,7 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
             getattr(self.lightning_module, name), "batch_idx", min_args=2
         ):
             indices = dealt.number, *indices[1:]
-        with gathers_served(self.lightning_module, self._group) if self._sharded else nullcontext():
+        with evaluating(self.lightning_module) if self._sharded else nullcontext():
             if dealt.samples > 0:
                 self._quiet.begin()
                 with logs.noted(dealt.samples), dealt.keyed(self.root_device):

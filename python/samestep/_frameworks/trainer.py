@@ -31,6 +31,7 @@ from samestep._loader.step import Step
 from samestep._objects.patch import replaced
 from samestep._prepare.loaders import LoaderMaker
 from samestep._reduce.reducer import GradientReducer
+from samestep._sharded.serving import evaluating
 from samestep._warning import warn
 
 _WHO = "prepare"
@@ -290,6 +291,7 @@ class _Adapter(trainer_shards.ShardedTrainer):
                         metrics_shared(self, rounds.loader._group, "eval", counts=counts)
                     )
                     stack.enter_context(replaced(self.accelerator, **_ONE_RANK))
+                stack.enter_context(evaluating(self.model))
             return self._samestep_stock().prediction_step(*args, **kwargs)
 
     def evaluation_loop(self: Any, dataloader: Any, *args: Any, **kwargs: Any) -> Any:

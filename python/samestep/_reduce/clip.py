@@ -7,6 +7,7 @@ import torch
 
 from samestep._checks import flag
 from samestep._native import ops
+from samestep._sharded.fsdp import shards_of_gathered
 from samestep._sharded.tensors import cuts_of, local
 
 
@@ -63,7 +64,8 @@ def clip_grad_norm_(
     strict = flag(who, "error_if_nonfinite", error_if_nonfinite)
     gradients, which = [], []
     divisions: dict[tuple[str, ...], int] = {}
-    for parameter in {id(tensor): tensor for tensor in checked}.values():
+    shards = shards_of_gathered()
+    for parameter in {id(tensor): shards.get(id(tensor), tensor) for tensor in checked}.values():
         gradient: Any = parameter.grad
         if gradient is not None:
             cuts = cuts_of(who, gradient)

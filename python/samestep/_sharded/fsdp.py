@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -9,9 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from samestep._native import ops
 from samestep._objects.patch import replaced
+from samestep._sharded.tensors import local
 
 _GROUPS = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
+#: FSDP's objects behind all the units that samestep has seen.
+_known: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def _state_of(module: nn.Module) -> Any:
@@ -54,6 +59,9 @@ class Unit:
         self._trainable = [p for p in group.fsdp_params if p.sharded_param.requires_grad]
         #: How many forward passes still lack their backward pass.
         self._open = 0
+        #: The names of the parameters that were written while they were gathered.
+        self.written: set[str] = set()
+        _known.add(group)
         if group._use_post_forward_mesh:
             raise ValueError(
                 "GradientReducer: reshard_after_forward must be True, False or None; got a number "
@@ -74,26 +82,45 @@ class Unit:
                 taken[index], whole.grad = parameter.unsharded_grad_data, None
         return taken
 
-    def writes(self) -> dict[str, int]:
-        """Counts the writes to each gathered parameter. FSDP does not count its own."""
-        wholes = ((p, getattr(p, "_unsharded_param", None)) for p in self._group.fsdp_params)
-        return {p._param_fqn: 0 if whole is None else whole._version for p, whole in wholes}
+    def _marks(self, thorough: bool) -> dict[str, int]:
+        """Returns a number for each gathered parameter, which a write changes.
+
+        Only a digest shows a write through `.data`, but it reads the whole parameter.
+        """
+        parameters = self._group.fsdp_params if self._group.is_unsharded else []
+        wholes = [p._unsharded_param for p in parameters]
+        marks = (
+            ops._digest_each(list(map(local, wholes))) if thorough else [w._version for w in wholes]
+        )
+        return {p._param_fqn: mark for p, mark in zip(parameters, marks, strict=True)}
 
     @contextmanager
     def steered(
         self,
         gather: Callable[[Callable[[], Any]], Any],
         offer: Callable[[list[torch.Tensor | None], bool], None],
+        thorough: bool = False,
     ) -> Iterator[None]:
         """Keeps FSDP from communicating by itself within the block.
 
         `gather` gets each of its all-gathers, to call. `offer` gets the gradients that it would
-        have reduced, and whether they are the last of this backward pass.
+        have reduced, and whether they are the last of this backward pass. `thorough` is how
+        closely forward passes are watched for `written`.
         """
         group = self._group
-        stock_forward, stock_backward = group.post_forward, group.post_backward
+        stock_start, stock_forward = group.pre_forward, group.post_forward
+        stock_backward = group.post_backward
+        before: dict[str, int] = {}
+
+        def pre_forward(*args: Any, **kwargs: Any) -> Any:
+            inputs = stock_start(*args, **kwargs)
+            before.update(before or self._marks(thorough))
+            return inputs
 
         def post_forward(*args: Any, **kwargs: Any) -> Any:
+            after = self._marks(thorough)
+            self.written |= {name for name in after if before.get(name, after[name]) != after[name]}
+            before.clear()
             # Activation checkpointing repeats a forward pass in the middle of the backward pass.
             self._open += torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1
             return stock_forward(*args, **kwargs)
@@ -107,6 +134,7 @@ class Unit:
 
         with replaced(
             group,
+            pre_forward=pre_forward,
             post_forward=post_forward,
             post_backward=torch.compiler.disable(post_backward),
             _all_gather_comm=_Gather(self._gather, gather),
@@ -170,6 +198,19 @@ class Sharding:
             state._state_ctx.post_backward_final_callback_queued = False
             if state._is_root is not None:
                 state._comm_ctx.post_forward_order.clear()
+
+
+def shards_of_gathered() -> dict[int, torch.Tensor]:
+    """Returns the sharded parameter for the id of each of FSDP's gathered copies.
+
+    After a forward pass without a backward pass, a model's parameters() may be such copies.
+    """
+    parameters = (p for group in list(_known) for p in group.fsdp_params)
+    return {
+        id(p._unsharded_param): p.sharded_param
+        for p in parameters
+        if hasattr(p, "_unsharded_param")
+    }
 
 
 def reshard(model: nn.Module) -> None:

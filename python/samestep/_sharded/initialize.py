@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from samestep._checks import seed_of, signed
 from samestep._group import choose_device
@@ -19,6 +20,8 @@ from samestep._sharded.tensors import copy_own_part, is_distributed, like, local
 _WHO = "initialize"
 #: The names under which activation checkpointing and torch.compile hold the module that they wrap.
 _WRAPPED = {"_checkpoint_wrapped_module", "_orig_mod"}
+#: This rank's parts of the tensors that initialize() has gone through.
+keyed = WeakTensorKeyDictionary()
 
 
 def _inner_first(module: nn.Module, name: str, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
@@ -56,12 +59,14 @@ class _Wholes(TorchDispatchMode):
         self._wholes: dict[int, torch.Tensor] = {}
         #: The tensors whose stand-ins have no memory yet, by the stand-in's storage.
         self._unused: dict[torch.UntypedStorage, torch.Tensor] = {}
+        #: The storages of the stand-ins that no op has written to.
+        self._unwritten: set[torch.UntypedStorage] = set()
         for table, name, tensor in self._slots:
             if id(tensor) not in self._wholes:
                 whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
                 self._wholes[id(tensor)] = _same_kind(tensor, whole)
                 self._unused[whole.untyped_storage()] = tensor
-                whole.untyped_storage().resize_(0)
+                self._unwritten.add(whole.untyped_storage().resize_(0))
             table[name] = self._wholes[id(tensor)]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -69,6 +74,9 @@ class _Wholes(TorchDispatchMode):
             dense = isinstance(used, torch.Tensor) and used.layout == torch.strided
             if dense and (tensor := self._unused.pop(used.untyped_storage(), None)) is not None:
                 self._fill(used.untyped_storage(), tensor)
+        for target in tree_leaves((args[:1], (kwargs or {}).get("out"))):
+            if op._schema.is_mutable and getattr(target, "layout", None) == torch.strided:
+                self._unwritten.discard(target.untyped_storage())
         return op(*args, **(kwargs or {}))
 
     def _fill(self, storage: torch.UntypedStorage, tensor: Any) -> None:
@@ -92,7 +100,7 @@ class _Wholes(TorchDispatchMode):
                         f"{tuple(whole.shape)}. Fill it in place."
                     )
                 copy_own_part(_WHO, tensor, whole)
-                if not (whole.is_floating_point() and whole.isnan().any()):
+                if whole.untyped_storage() not in self._unwritten and not whole.isnan().any():
                     self._blank.discard(id(tensor))
 
     def restore(self) -> None:
@@ -113,7 +121,7 @@ def initialize(
     modules come first, as in `Module.apply`. For each, it calls `reset_parameters()` and then
     `function`, under generators seeded from `seed` and the module's name. They see whole tensors,
     of which each rank keeps its shard, so memory holds one module's at a time. Tied parameters stay
-    tied, and the caller's generators do not move.
+    tied, with the values of the last module that fills them. The caller's generators do not move.
 
     Args:
         model: Any model, before or after `fully_shard`.
@@ -168,4 +176,5 @@ def initialize(
             f"{_WHO}: {len(left)} tensors of the meta device were not filled, such as {left[0]}. "
             "Give its module a reset_parameters(), or fill it in `function`."
         )
+    keyed.update({local(tensor): True for _, tensor in named})
     return model

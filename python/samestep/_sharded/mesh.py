@@ -8,7 +8,9 @@ import torch.distributed as dist
 
 from samestep._group import Group, join
 from samestep._native import ops
+from samestep._nested import digest_text
 from samestep._sharded.fsdp import Unit
+from samestep._sharded.initialize import keyed
 from samestep._sharded.tensors import is_distributed, local
 from samestep._warning import warn
 
@@ -70,15 +72,17 @@ def check_start(group: Group, units: list[Unit]) -> None:
         if unit.replicas is not None:
             shards = [local(parameter).detach() for parameter in unit.parameters]
             ops._adopt_rank_0(join(_WHO, unit.replicas).name, shards, [])
-    seed = torch.initial_seed()
-    drawn = not torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(seed).get_state())
-    seeds = set(group.agree(_WHO, {}, "", str(seed) if drawn else "")) - {""}
+    if all(local(parameter) in keyed for unit in units for parameter in unit.parameters):
+        return
+    state, fresh = torch.get_rng_state(), torch.Generator().manual_seed(torch.initial_seed())
+    # Ranks that have drawn nothing have loaded their weights, whatever their seeds are.
+    own = "" if torch.equal(state, fresh.get_state()) else digest_text(state)
     remedy = "Call samestep.initialize(), or build the model from one seed before you shard it."
-    if len(seeds) > 1:
+    if len(set(group.agree(_WHO, {}, "", own))) > 1:
         warn(
-            "samestep: the ranks have drawn from different seeds, and each keeps its shard of the "
-            "weights that it has built. Unless those were loaded, they depend on the number of "
-            f"ranks. {remedy}"
+            "samestep: the ranks have drawn different random numbers, and each keeps its shard of "
+            "the weights that it has built. Unless those were loaded, they may depend on the "
+            f"number of ranks. {remedy}"
         )
     # DTensor makes this object for its first random op on a GPU. On the CPU it warns by itself.
     if getattr(sys.modules.get("torch.distributed.tensor._random"), "_rng_tracker", None):

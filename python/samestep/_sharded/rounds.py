@@ -78,8 +78,7 @@ class Rounds:
         cleanup.enter_context(others_refused(self._units))
         for number, unit in enumerate(self._units):
             hooks = partial(self._meet, number), partial(self._offer, number)
-            cleanup.enter_context(unit.steered(*hooks))
-        self._writes = [unit.writes() for unit in self._units]
+            cleanup.enter_context(unit.steered(*hooks, thorough=not self._handle.trained()))
 
     def _end(self) -> None:
         for sharding in self._shardings:
@@ -143,8 +142,8 @@ class Rounds:
                 parameter.grad = like(parameter, shard.to(parameter.device))
         if self._sharded:
             watch_gradients(self._sharded, self._warn)
-        for unit, before in zip(self._units, self._writes, strict=True):
-            for name in (name for name, count in unit.writes().items() if count != before[name]):
+        for unit in self._units:
+            for name in sorted(unit.written):
                 self._warn(
                     "written shard",
                     f"samestep: a forward pass has written to the sharded parameter {name}. FSDP "

@@ -6,6 +6,7 @@ C++ watches the ops between a step and the end of its update; see csrc/reduce/sh
 import re
 import threading
 import weakref
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook as before_eac
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from samestep._native import ops
+from samestep._sharded.fsdp import shards_of_gathered
 from samestep._sharded.tensors import is_distributed, local
 from samestep._warning import Warner
 
@@ -25,6 +27,8 @@ _BY_NORMS = re.compile("lamb|lars|larc|adafactor|muon|novograd|shampoo", re.IGNO
 _trained = WeakTensorKeyDictionary()
 #: The optimizers whose first update of such parameters has been looked at.
 _seen: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
+#: The optimizers that were searched for gathered parameters.
+_looked_through: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 
 
 class _Watch(threading.local):
@@ -37,9 +41,10 @@ class _Watch(threading.local):
 _watch = _Watch()
 
 
-def end_watch() -> None:
+def end_watch(gradients: Sequence[torch.Tensor] = ()) -> None:
+    """Gives any warning. `gradients` are the shards that an update is about to use."""
     warn, _watch.warn, _watch.optimizer = _watch.warn, None, None
-    if warn is not None and (text := ops._end_shard_watch()):
+    if warn is not None and (text := ops._end_shard_watch(gradients)):
         warn(text, text)
 
 
@@ -48,7 +53,7 @@ def _before_update(optimizer: Optimizer) -> None:
     groups = [[p for p in g["params"] if local(p) in _trained] for g in optimizer.param_groups]
     if not any(groups) or _watch.optimizer is not None:
         return
-    end_watch()
+    end_watch([local(p.grad) for own in groups for p in own if p.grad is not None])
     if optimizer in _seen:
         return
     _seen.add(optimizer)
@@ -73,7 +78,20 @@ def _before_update(optimizer: Optimizer) -> None:
         _watch.warn, _watch.optimizer = warn, optimizer
 
 
+def _look_for_gathered(optimizer: Optimizer) -> None:
+    _looked_through.add(optimizer)
+    gathered = shards_of_gathered()
+    if any(id(p) in gathered for group in optimizer.param_groups for p in group["params"]):
+        raise ValueError(
+            f"samestep: this {type(optimizer).__name__} holds FSDP's gathered copy of a parameter, "
+            "which gets no gradient, so it would never be trained. A forward pass has left that in "
+            "the model. Make the optimizer before it, or run it under samestep.evaluating(model)."
+        )
+
+
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+    if not torch.compiler.is_compiling() and optimizer not in _looked_through:
+        _look_for_gathered(optimizer)
     if torch.compiler.is_compiling() or not any(
         is_distributed(parameter)
         for group in optimizer.param_groups
@@ -111,5 +129,11 @@ def watch_gradients(parameters: list[torch.Tensor], warn: Warner) -> None:
     """Watches what this thread does with the parameters' gradients, until their update."""
     for parameter in parameters:
         _trained[local(parameter)] = True
+        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            warn(
+                "hooks",
+                "samestep: a sharded parameter has a gradient hook, which is never called. Change "
+                "its .grad after the step instead.",
+            )
     ops._watch_gradient_shards([local(p.grad) for p in parameters if p.grad is not None])
     _watch.warn = warn

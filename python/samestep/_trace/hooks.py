@@ -147,7 +147,9 @@ class _Hooks:
         def begin() -> None:
             parameters = _parameters(optimizer)
             self._models.add(optimizer, parameters)
-            ops._begin_update([local(p) for p in parameters], [local(p.grad) for p in parameters])
+            weights, gradients = map(local, parameters), (local(p.grad) for p in parameters)
+            sharded = any(local(p).shape != p.shape for p in parameters)
+            ops._begin_update(list(weights), list(gradients), sharded)
 
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
