@@ -20,7 +20,7 @@ class MainFile {
             entries_.texts.size() + entries_.tensors.size() + 1 + ShardFolder::entries_for(pieces),
             pieces.empty() ? Role::Whole : Role::Main) {
     writer_.lock_partial();
-    folder_.emplace(path);
+    folder_ = std::make_unique<ShardFolder>(path);
   }
 
   /// Writes the file. `reports` are those of the ranks' shards.
@@ -51,7 +51,7 @@ class MainFile {
  private:
   Entries entries_;
   EntryWriter writer_;
-  std::optional<ShardFolder> folder_;
+  std::unique_ptr<ShardFolder> folder_;
 };
 
 uint64_t digest_of_pieces(const Pieces& pieces) {

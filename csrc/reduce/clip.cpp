@@ -106,7 +106,8 @@ at::Tensor exact_norm(const std::vector<GradientShards>& all, double norm_type, 
       const auto [low, high] = at::aminmax(values);
       largest = at::maximum(largest, at::maximum(low.abs(), high.abs()).to(largest.options()));
     }
-    largest = over_groups(groups, largest.view({1}), [](auto rows) { return rows.amax(0); })[0];
+    largest = over_groups(groups, largest.view({1}),
+                          [](const at::Tensor& rows) { return rows.amax(0); })[0];
   }
   if (std::isinf(norm_type)) {
     return largest;
@@ -125,7 +126,7 @@ at::Tensor exact_norm(const std::vector<GradientShards>& all, double norm_type, 
     const at::Tensor carries = table.floor_divide(kDigit).sum(0);
     const at::Tensor rests = table.remainder(kDigit).sum(0);
     const at::Tensor own = at::stack({carries[0], rests[0] + carries[1], rests[1]});
-    digits.add_(over_groups(groups, own, [](auto rows) { return rows.sum(0); }));
+    digits.add_(over_groups(groups, own, [](const at::Tensor& rows) { return rows.sum(0); }));
   }
   // Carry, so that the three digits are the same however the elements were cut into pieces.
   const at::Tensor middle = digits[1] + digits[2].floor_divide(kDigit);

@@ -382,6 +382,7 @@ def check_a_trace():
 
 
 def test_traces_of_shards_agree_or_get_no_verdict(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     for name, ranks in (("a", 2), ("b", 2), ("c", 1)):
         monkeypatch.setenv("TRACE", name)
         on_ranks(ranks, check_a_trace, folder=tmp_path)

@@ -88,7 +88,9 @@ def check_a_chain_of_resumes():
     (folder() / f"done-{done}").touch()
 
 
-def test_a_run_resumes_on_other_ranks_and_in_other_forms(tmp_path):
+def test_a_run_resumes_on_other_ranks_and_in_other_forms(tmp_path, monkeypatch):
+    # torchrun chooses a thread count only for several ranks.
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     for ranks in (3, 1, 4, 2):
         on_ranks(ranks, check_a_chain_of_resumes, folder=tmp_path)
     assert len(list(tmp_path.glob("done-*"))) == 4

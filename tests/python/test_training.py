@@ -281,7 +281,7 @@ def test_what_does_not_fit_changes_nothing(tmp_path):
         (whole[:999] + b"?" + whole[1000:], "damaged"),
         (b"", "cut off"),
         (pickle.dumps(Trap()), "no samestep"),
-        (whole[:8] + b"\2" + whole[9:], "version 2"),
+        (whole[:8] + b"\3" + whole[9:], "version 3"),
     ]:
         (tmp_path / "bad").write_bytes(contents)
         with pytest.raises(ValueError, match=words):
