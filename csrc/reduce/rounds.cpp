@@ -3,6 +3,7 @@
 #include <ATen/ops/full.h>
 #include <c10/core/StreamGuard.h>
 
+#include "base/error.h"
 #include "base/hash.h"
 #include "distributed/agreement.h"
 #include "reduce/exchange.h"

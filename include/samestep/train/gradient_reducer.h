@@ -115,6 +115,8 @@ class SAMESTEP_API GradientReducer {
   /// Step.
   template <typename AnyStep>
   auto accumulate(AnyStep& step, const BackwardOptions& options = {}) {
+    // The parentheses keep the type const if the step is.
+    // NOLINTNEXTLINE(readability-redundant-parentheses)
     return Accumulation<std::remove_reference_t<decltype((step.batches))>>(
         core_, step, step.batches, options.draw);
   }
