@@ -28,6 +28,9 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     Args:
         model: Any module.
 
+    Returns:
+        A context manager, for a `with` statement.
+
     Raises:
         TypeError: If `model` is not a module.
         RuntimeError: If the block has failed on another rank. That rank raises its own error.
