@@ -13,6 +13,7 @@ import loaders
 import orders
 import reducer
 import sharded
+import stand_ins
 import training
 from measure import ROOT
 
@@ -46,6 +47,7 @@ SECTIONS = {
     "sharded-memory": sharded.memory,
     "frameworks": frameworks.steps,
     "determinism": training.determinism,
+    "stand-ins": stand_ins.kernels,
     "packing": language.packing,
     "machine": machine,
 }

@@ -163,10 +163,13 @@ class PrefetchingPass final : public detail::Pass, NotCopyable {
     if (!recorder::active()) {
       return;
     }
-    uint64_t hash = 0;
+    std::vector<at::Tensor> tensors;
     for (const detail::AnyBatch& batch : step.batches) {
-      core_->workers.source().visit(
-          batch, [&](const at::Tensor& tensor) { hash = absorb(hash, digest_any(tensor)); });
+      core_->workers.source().visit(batch, [&](const at::Tensor& one) { tensors.push_back(one); });
+    }
+    uint64_t hash = 0;
+    for (const uint64_t one : digest_each(tensors)) {
+      hash = absorb(hash, one);
     }
     recorder::batch(hash, Cursor{.epoch = step.epoch, .position = step.position});
   }

@@ -25,6 +25,11 @@ void require_nccl();
 /// Makes the NCCL backend of a rank whose GPU is `device`. Throws as require_nccl() does.
 c10::intrusive_ptr<c10d::Backend> make_nccl(const Meeting& meeting, at::Device device);
 
+/// Whether the backend is bound by NCCL's rules: it has no tags, and one order of calls.
+inline bool is_nccl(const c10d::Backend& backend) {
+  return backend.getBackendName().find("nccl") != std::string::npos;
+}
+
 /// The same backend behind a shared_ptr, which Backends can hold without including c10d's headers.
 inline std::shared_ptr<c10d::Backend> share(const c10::intrusive_ptr<c10d::Backend>& backend) {
   return {std::make_shared<c10::intrusive_ptr<c10d::Backend>>(backend), backend.get()};

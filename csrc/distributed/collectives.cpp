@@ -26,18 +26,20 @@ constexpr int kTag = 0x5A3E;
 struct Route {
   c10d::Backend& backend;
   at::Device device;
+  bool nccl = false;
 };
 
 /// The route for a tensor on `device`. CUDA tensors take the GPU backend and others the host's. If
-/// the group lacks that backend, they take the one that it has.
+/// the group lacks that backend, they take the one that it has. NCCL serves one GPU of each rank.
 Route route(const Group& group, at::Device device) {
-  if (group.backends().gpu && device.is_cuda()) {
-    return {.backend = *group.backends().gpu, .device = device};
+  const Backends& backends = group.backends();
+  if (backends.host && !(backends.gpu && device.is_cuda())) {
+    return {.backend = *backends.host, .device = at::kCPU};
   }
-  if (group.backends().host) {
-    return {.backend = *group.backends().host, .device = at::kCPU};
-  }
-  return {.backend = *group.backends().gpu, .device = at::kCUDA};
+  const at::Device guess = device.is_cuda() ? device : at::kCUDA;
+  return {.backend = *backends.gpu,
+          .device = backends.gpu->getBoundDeviceId().value_or(guess),
+          .nccl = true};
 }
 
 /// Calls `collective`, and turns a failure into an error that says what to do. Callers allocate
@@ -87,9 +89,9 @@ Group group_named(const std::string& name) {
   Backends backends{.rank = group->getRank(), .size = group->getSize()};
   for (const at::Device& device : group->getDeviceTypes()) {
     const auto backend = group->getBackend(device.type());
-    if (device.is_cpu()) {
+    if (device.is_cpu() && !is_nccl(*backend)) {
       backends.host = share(backend);
-    } else if (device.is_cuda() && backend->getBackendName() != "gloo") {
+    } else if (is_nccl(*backend) || (device.is_cuda() && backend->getBackendName() != "gloo")) {
       backends.gpu = share(backend);
     }
   }
@@ -98,6 +100,21 @@ Group group_named(const std::string& name) {
           "Use gloo or nccl.",
           group->getBackendName());
   return Group(std::move(backends));
+}
+
+void bind_device(std::string_view who, const Group& group, at::Device device) {
+  const auto& backend = group.backends().gpu;
+  if (!backend || backend->getBoundDeviceId() || !device.is_cuda()) {
+    return;
+  }
+  try {
+    backend->setBoundDeviceId(device);
+  } catch (const std::exception& error) {
+    fail<std::runtime_error>(
+        "{}: the process group must run on this rank's GPU, {}. Give that to it when you make it, "
+        "as init_process_group(device_id=...) does. c10d says: {}",
+        who, device.str(), error_text(error));
+  }
 }
 
 TensorForm form_of(const at::Tensor& tensor) {
@@ -226,7 +243,7 @@ std::vector<at::Tensor> swap_bytes(const Group& group, const std::vector<at::Ten
 }
 
 bool blocks_the_host(const Group& group, at::Device device) {
-  return route(group, device).device.is_cpu();
+  return !route(group, device).nccl;
 }
 
 void all_to_all(const Group& group, std::vector<at::Tensor> outgoing,
@@ -242,12 +259,12 @@ void all_to_all(const Group& group, std::vector<at::Tensor> outgoing,
   }
   communicate(group, [&] {
     std::vector<c10::intrusive_ptr<c10d::Work>> works;
-    if (way.device.is_cuda()) {
+    if (way.nccl) {
       works.push_back(way.backend.alltoall(landing, outgoing));
     }
     // On the CPU, send and receive in pairs, because Gloo's own all-to-all and all-gather copy
     // everything once more. Empty tensors are skipped at both ends.
-    for (int64_t hop = 1; way.device.is_cpu() && hop < group.size(); ++hop) {
+    for (int64_t hop = 1; !way.nccl && hop < group.size(); ++hop) {
       const auto from = static_cast<int>((group.rank() + group.size() - hop) % group.size());
       const auto to = static_cast<int>((group.rank() + hop) % group.size());
       if (std::vector in{landing[static_cast<size_t>(from)]}; in[0].numel() > 0) {

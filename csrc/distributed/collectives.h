@@ -19,7 +19,7 @@ struct Backends {
   int64_t rank = 0;
   int64_t size = 1;
   at::Device device = at::kCPU;
-  /// The backends that carry CPU tensors and CUDA tensors.
+  /// A backend that carries CPU tensors and has tags, such as Gloo, and one with NCCL's rules.
   std::shared_ptr<c10d::Backend> host = nullptr;
   std::shared_ptr<c10d::Backend> gpu = nullptr;
 };
@@ -27,6 +27,11 @@ struct Backends {
 /// One of Python's process groups, by its name. An empty name gives a group of one. Throws
 /// std::invalid_argument if the process group carries neither CPU nor CUDA tensors.
 Group group_named(const std::string& name);
+
+/// Tells the group's NCCL backend that this rank's GPU is `device`, unless it knows its GPU. Left
+/// to guess, it takes the wrong one under srun and mpirun. Throws std::runtime_error if it has
+/// already started on another one.
+void bind_device(std::string_view who, const Group& group, at::Device device);
 
 /// What another rank must know in order to make room for a tensor: its sizes, then its dtype, and
 /// then whether it is on the CPU.
@@ -46,7 +51,7 @@ std::vector<std::string> gather_messages(const Group& group, const std::string& 
 
 /// Replaces `flags`, which is equally long on all ranks, by the bitwise or of all ranks' flags. It
 /// takes log2 of the ranks in hops, where a gather takes one for each rank. With several ranks, the
-/// group must carry CPU tensors.
+/// group must have a `host` backend.
 void merge_flags(const Group& group, std::vector<uint8_t>& flags);
 
 /// Sends `outgoing[r]`, a flat tensor of bytes on the CPU, to rank r. Returns what each rank has

@@ -6,45 +6,38 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
-#include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "base/error.h"
 #include "distributed/agreement.h"
 #include "distributed/backends.h"
-#include "distributed/launcher.h"
+#include "distributed/device.h"
+#include "distributed/rendezvous.h"
+#include "distributed/shutdown.h"
 #include "runtime/error_text.h"
+#include "runtime/gpus.h"
 #include "runtime/tensor_digest.h"
 #include "runtime/unobserved.h"
 
 namespace samestep {
 namespace {
 
-/// Meets the other ranks at the TCP store, and sets the backends. Gloo is made even on GPUs, since
-/// the ranks' small messages are CPU tensors.
+/// Meets the other ranks, and sets the backends. Gloo is made even on GPUs, since the ranks' small
+/// messages are CPU tensors.
 void connect(Backends& backends, const Launch& launch, std::chrono::milliseconds timeout) {
-  const StoreChoice choice = choose_store();
+  const Rendezvous place = meet("from_env", gpu_identity(backends.device), timeout);
+  const auto meeting = [&](const char* name) {
+    return Meeting{
+        .store = c10::make_intrusive<c10d::PrefixStore>(place.prefix + name, place.store),
+        .launch = launch,
+        .timeout = timeout};
+  };
   try {
-    c10d::TCPStoreOptions options;
-    options.port = choice.port;
-    options.isServer = choice.serves;
-    options.waitWorkers = false;
-    options.timeout = timeout;
-    options.multiTenant = true;
-    const auto store = c10::make_intrusive<c10d::TCPStore>(choice.host, options);
-    const auto meeting = [&](const char* name) {
-      return Meeting{.store = c10::make_intrusive<c10d::PrefixStore>(choice.prefix + name, store),
-                     .launch = launch,
-                     .timeout = timeout};
-    };
-    backends.host = share(make_gloo(meeting("gloo")));
+    backends.host = own(make_gloo(meeting("gloo")));
     if (backends.device.is_cuda()) {
-      backends.gpu = share(make_nccl(meeting("nccl"), backends.device));
+      backends.gpu = own(make_nccl(meeting("nccl"), backends.device));
     }
   } catch (const std::exception& error) {
-    fail<std::runtime_error>(
-        "from_env: rank {} of {} did not meet its peers at {}:{} within the timeout of {} ms. "
-        "Check that all ranks started, and MASTER_ADDR and MASTER_PORT. c10d says: {}",
-        launch.rank, launch.ranks, choice.host, choice.port, timeout.count(), error_text(error));
+    fail<std::runtime_error>("{}", not_connected("from_env", error_text(error)));
   }
 }
 
@@ -77,6 +70,17 @@ Group Group::from_env(const GroupOptions& options) {
   const Group group(std::move(backends));
   agree(group, "from_env", Record().add("the device type", c10::DeviceTypeName(device.type())),
         "Pass one .device on all ranks.");
+  return group;
+}
+
+Group Group::from_c10d(const c10::intrusive_ptr<c10d::Backend>& backend, at::Device device) {
+  require(backend.defined(), "from_c10d: the backend is null. Pass one that is connected.");
+  Backends backends{.rank = backend->getRank(),
+                    .size = backend->getSize(),
+                    .device = choose_device("from_c10d", device)};
+  (is_nccl(*backend) ? backends.gpu : backends.host) = share(backend);
+  Group group(std::move(backends));
+  bind_device("from_c10d", group, group.device());
   return group;
 }
 
@@ -113,14 +117,20 @@ at::Tensor gather_rows(const Group& group, std::string_view who, const at::Tenso
   shape[0] = 0;
   const std::string form = describe(at::empty(shape, rows.scalar_type()));
   std::vector<int64_t> counts;
+  // Tensors on different kinds of device would take different backends, and wait for each other for
+  // ever. Unless all ranks' rows are on a GPU, they all travel from the CPU.
+  bool all_on_gpus = true;
   for (const std::string& count :
        agree(group, who, Record().add("a tensor's dtype and its sizes after the first", form),
-             "Pad the tensors to one shape.", std::to_string(rows.size(0)))) {
+             "Pad the tensors to one shape.",
+             text("{} {}", rows.size(0), rows.is_cuda() ? "cuda" : "host"))) {
+    all_on_gpus = all_on_gpus && count.ends_with("cuda");
     counts.push_back(std::stoll(count));
   }
   // The collective needs equally many bytes from each rank, so short ones are padded for the trip.
   shape[0] = std::ranges::max(counts);
-  const at::Tensor padded = at::zeros(shape, rows.options());
+  const at::Tensor padded =
+      at::zeros(shape, rows.options().device(all_on_gpus ? rows.device() : at::kCPU));
   padded.narrow(0, 0, rows.size(0)).copy_(rows.detach());
   shape.insert(shape.begin(), group.size());
   const at::Tensor all =
@@ -131,7 +141,7 @@ at::Tensor gather_rows(const Group& group, std::string_view who, const at::Tenso
   for (size_t rank = 0; rank < pieces.size(); ++rank) {
     pieces[rank] = pieces[rank].narrow(0, 0, counts[rank]);
   }
-  return at::cat(pieces);
+  return at::cat(pieces).to(rows.device());
 }
 
 }  // namespace samestep

@@ -8,7 +8,7 @@ using Nccl = c10d::nccl2::ProcessGroupNCCL;
 #endif
 
 #include "distributed/backends.h"
-#include "guard/gpu_setup.h"
+#include "guard/registry.h"
 
 namespace samestep {
 

@@ -13,9 +13,9 @@
 
 #include "base/record.h"
 #include "distributed/collectives.h"
-#include "distributed/launcher.h"
 #include "order/plan.h"
 #include "order/progress.h"
+#include "runtime/launch.h"
 
 namespace samestep::ops {
 
@@ -91,8 +91,6 @@ auto to_python(const Value& value) {
                       to_python(value.tail));
   } else if constexpr (kAmong<Value, Launch>) {
     return std::tuple(value.rank, value.ranks);
-  } else if constexpr (kAmong<Value, StoreChoice>) {
-    return std::tuple(value.host, to_python(value.port), value.serves, value.prefix);
   } else {
     return value;
   }

@@ -1,7 +1,11 @@
 // Launchers, agreement and gathering, for the Python package.
 #include "data/metrics.h"
 #include "distributed/agreement.h"
+#include "distributed/device.h"
+#include "distributed/rendezvous.h"
+#include "distributed/shutdown.h"
 #include "ops/binding.h"
+#include "runtime/gpus.h"
 
 namespace samestep::ops {
 namespace {
@@ -15,11 +19,39 @@ void fail_on_all(const Group& group, Text who, Text kind, Text message) {
   });
 }
 
+/// What Python needs to open a store of its own on the same server.
+std::tuple<std::string, int64_t, bool, std::string> store_of(const Rendezvous& place) {
+  return {place.address.host, place.address.port, place.address.serves, place.prefix};
+}
+
+auto timer_for(const std::vector<std::string>& names, bool failed) {
+  std::vector<std::shared_ptr<c10d::Backend>> backends;
+  for (const std::string& name : names) {
+    if (auto backend = group_named(name).backends().gpu) {
+      backends.push_back(std::move(backend));
+    }
+  }
+  return handle<ShutdownTimer>(std::move(backends), failed);
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(samestep, lib) {
   define(lib, "_launch() -> ((int, int)?)", find_launch);
-  define(lib, "_choose_store() -> (str host, int port, bool serves, str prefix)", choose_store);
+  Class<Rendezvous>("_Rendezvous").method("store", store_of);
+  define(
+      lib, "_meet(str who, str gpu, int milliseconds)",
+      [](Text who, Text gpu, int64_t milliseconds) {
+        return handle<Rendezvous>(meet(who, gpu, std::chrono::milliseconds(milliseconds)));
+      },
+      "_Rendezvous");
+  define(lib, "_gpu_identity(Device device) -> str", gpu_identity);
+  define(lib, "_not_connected(str who, str cause) -> str", not_connected);
+  define(lib, "_bind_device(str who, str group, Device device) -> ()", bind_device);
+  define(lib, "_has_host_backend(str group) -> bool",
+         [](const Group& group) { return group.backends().host != nullptr; });
+  const Class<ShutdownTimer> timer("_ShutdownTimer");
+  define(lib, "_shutdown_timer(str[] groups, bool failed)", timer_for, "_ShutdownTimer");
   define(lib, "_choose_device(str who, Device? wanted) -> Device", choose_device);
   define(lib, "_agree(str group, str who, Dict(str, str) fields, str remedy, str own) -> str[]",
          agree);

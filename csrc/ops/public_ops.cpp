@@ -88,6 +88,10 @@ TORCH_LIBRARY(samestep, library) {
   library.impl("digest", c10::DispatchKey::Meta, fake_digest);
   library.impl("digest", c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
   // This takes the GPU's path on any device, so that tests can compare it with the CPU's.
+  define(library, "_digest_together(Tensor[] tensors) -> int[]", [](const Tensors& tensors) {
+    const std::vector<uint64_t> digests = digest_together(tensors);
+    return Integers(digests.begin(), digests.end());
+  });
   define(library, "_digest_on_device(Tensor tensor) -> Tensor", digest_on_device);
 }
 

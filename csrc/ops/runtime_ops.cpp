@@ -5,9 +5,10 @@
 
 #include "base/hash.h"
 #include "guard/alerts.h"
-#include "guard/gpu_setup.h"
+#include "guard/registry.h"
 #include "ops/binding.h"
 #include "runtime/generators.h"
+#include "runtime/gpus.h"
 #include "runtime/settings.h"
 #include "runtime/tensor_digest.h"
 #include "runtime/threads.h"
@@ -30,18 +31,11 @@ void key_twisters(uint64_t key, const at::Tensor& numpy_words, bool torch_too) {
   }
 }
 
-/// Keys the default generators of the CPU and of `device`, without saving them first.
-void key_generators(at::Device device, uint64_t key) {
-  for (const at::Generator& generator : default_generators(device)) {
-    key_generator(generator, key);
-  }
-}
-
 /// The digest of a nested Python value, given as its tensors and a text for everything else.
 uint64_t digest_all(const Tensors& tensors, Text rest) {
   uint64_t hash = hash_text(rest);
-  for (const at::Tensor& tensor : tensors) {
-    hash = absorb(hash, digest_any(tensor));
+  for (const uint64_t one : digest_each(tensors)) {
+    hash = absorb(hash, one);
   }
   return hash;
 }
@@ -55,19 +49,15 @@ auto fields_of(const std::vector<Finding>& findings) {
   return out;
 }
 
-/// The findings that a guard would have for this set-up, without starting one.
-auto gpu_findings(const std::optional<std::string>& workspace, bool started, bool early_nccl) {
-  return fields_of(check_gpu_setup(
-      {.cublas_workspace = workspace, .cuda_started = started, .early_nccl_group = early_nccl}));
-}
-
-/// Each op in the table of alerts with the names that torch documents it under, for the tests.
-Texts documented_alerts() {
-  Texts table;
+/// For the tests, each op in the table of alerts: its site, whether torch's kernel is silent,
+/// whether Python avoids it, and whether it has a stand-in.
+auto alert_rows() {
+  std::vector<std::tuple<std::string, std::string, bool, bool, bool>> rows;
   for (const Alert& alert : alerts()) {
-    table.insert(std::string(alert.op), std::string(alert.documented));
+    rows.emplace_back(alert.op, alert.site, alert.silent(), alert.python_avoids(),
+                      find_stand_in(alert.op) != nullptr);
   }
-  return table;
+  return rows;
 }
 
 /// A guard that stop() can end. Python must end it when its `with` block does, and cannot wait for
@@ -81,12 +71,16 @@ struct LiveGuard final : c10::WarningHandler {
 };
 
 auto start_guard(bool warn, std::optional<int64_t> threads, std::vector<std::string> allow,
-                 bool audit) {
+                 bool audit, int64_t stand_ins) {
+  registry().in_python = true;
   auto live = handle<LiveGuard>();
   const c10::WarningUtils::WarningHandlerGuard collect(&live->value);
   const GuardMode mode = warn ? GuardMode::Warn : GuardMode::Error;
-  live->value.guard.emplace(
-      GuardOptions{.mode = mode, .threads = threads, .allow = std::move(allow), .audit = audit});
+  live->value.guard.emplace(GuardOptions{.mode = mode,
+                                         .threads = threads,
+                                         .allow = std::move(allow),
+                                         .audit = audit,
+                                         .stand_ins = static_cast<StandIns>(stand_ins)});
   return live;
 }
 
@@ -126,12 +120,15 @@ void key_one(const std::optional<at::Generator>& generator, uint64_t key) {
 
 TORCH_LIBRARY_FRAGMENT(samestep, lib) {
   define(lib, "_key_twisters(int key, Tensor numpy_words, bool torch_too) -> ()", key_twisters);
-  define(lib, "_key_generators(Device device, int key) -> ()", key_generators);
+  define(lib, "_key_generators(Device device, int key) -> ()",
+         [](at::Device device, uint64_t key) { key_devices(devices_from(device), key); });
   define(lib, "_set_own_threads(int count) -> int", set_own_threads);
   define(lib, "_digest_all(Tensor[] tensors, str rest) -> int", digest_all);
   define(lib, "_digest_rows(int running, str[] texts, int[] counts, Tensor[] tensors) -> int[]",
          digest_rows);
   define(lib, "_key_generator(Generator? generator, int key) -> ()", key_one);
+  define(lib, "_platform() -> str", [] { return platform().json(); });
+  define(lib, "_gpu_libraries() -> str", [] { return gpu_libraries().json(); });
   define(lib, "_settings() -> str", [] { return settings().json(); });
 
   Class<LiveGuard>("_Guard")
@@ -139,12 +136,9 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
       .method(
           "stop", +[](LiveGuard& live) { live.guard.reset(); })
       .method("warnings", +[](LiveGuard& live) { return live.warnings; });
-  define(lib, "_guard(bool warn, int? threads, str[] allow, bool audit)", start_guard, "_Guard");
-  define(lib,
-         "_gpu_findings(str? workspace, bool cuda_started, bool early_nccl) -> "
-         "((str, str, int, str)[])",
-         gpu_findings);
-  define(lib, "_alerts() -> Dict(str, str)", documented_alerts);
+  define(lib, "_guard(bool warn, int? threads, str[] allow, bool audit, int stand_ins)",
+         start_guard, "_Guard");
+  define(lib, "_alerts() -> ((str, str, bool, bool, bool)[])", alert_rows);
   define(lib, "_note_nccl_group() -> ()", note_nccl_group);
 }
 

@@ -46,10 +46,9 @@ void close_trace(OpenTrace& file, bool whole, const Integers& last) {
   recorder::close(std::exchange(file, nullptr), whole, {last.begin(), last.end()});
 }
 
-Integers digest_each(const Tensors& tensors) {
-  Integers digests(tensors.size());
-  std::ranges::transform(tensors, digests.begin(), digest_any);
-  return digests;
+Integers digests_of(const Tensors& tensors) {
+  const std::vector<uint64_t> digests = digest_each(tensors);
+  return {digests.begin(), digests.end()};
 }
 
 auto compare(Text a, Text b, bool rerun) {
@@ -64,7 +63,7 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
   Class<OpenTrace>("_Trace").method("close", close_trace, "whole", "last");
   define(lib, "_trace(str? folder, bool ops, (int, int)? known)", open_trace, "_Trace");
   define(lib, "_trace_batch(int digest, int? epoch, int position) -> ()", trace_batch);
-  define(lib, "_digest_each(Tensor[] tensors) -> int[]", digest_each);
+  define(lib, "_digest_each(Tensor[] tensors) -> int[]", digests_of);
   define(lib, "_enter_region(str name, str source, Tensor[] inputs, int before) -> int",
          enter_region);
   define(lib, "_leave_region(Tensor[] outputs) -> ()", leave_region);

@@ -1,5 +1,6 @@
 #include "reduce/reduction.h"
 
+#include <ATen/Version.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/full.h>
 
@@ -7,8 +8,9 @@
 
 #include <ranges>
 
-#include "base/message.h"
 #include "order/key.h"
+#include "reduce/step_report.h"
+#include "runtime/gpus.h"
 #include "runtime/unobserved.h"
 #include "trace/recorder.h"
 #include "trace/update_detector.h"
@@ -47,42 +49,46 @@ at::Tensor total_weight(const Group& group, const Scores& scores, const Layout& 
   return tree_total(at::cat(rows));
 }
 
-/// What each rank tells the others at the end of a step.
-struct StepReport {
-  /// Scores::report() and StepState::report().
-  std::string scores;
-  std::string state;
-  std::vector<Reach> reached;
-  std::vector<size_t> arrivals;
-  /// The slots of the rank's micro-batches.
-  std::vector<int64_t> slots;
-  /// By cause.
-  std::map<std::string, std::string> warnings;
-
-  std::string encode() const {
-    Message message;
-    message.put(scores).put(state).put(reached).put(arrivals).put(slots);
-    for (const auto& [cause, text] : warnings) {
-      message.put(cause).put(text);
+/// The devices other than the CPU that hold a part of the model, in the sequence in which its
+/// tensors first name them. That sequence, unlike the GPUs' indices, is the same on every rank.
+std::vector<at::Device> devices_of(const Model& model, const std::vector<Unit>& units) {
+  std::vector<at::Device> devices;
+  const auto note = [&](at::Device device) {
+    if (!device.is_cpu() && !device.is_meta() && std::ranges::count(devices, device) == 0) {
+      devices.push_back(device);
     }
-    return message.bytes;
+  };
+  for (const at::Tensor& parameter : model.parameters) {
+    note(parameter.defined() ? parameter.device() : at::kCPU);
   }
+  for (const Unit& unit : units) {
+    note(unit.parameters.empty() ? at::kCPU : unit.parameters[0].device);
+  }
+  return devices;
+}
 
-  static StepReport decode(std::string bytes) {
-    Message message{.bytes = std::move(bytes)};
-    StepReport report{.scores = message.take(),
-                      .state = message.take(),
-                      .reached = message.take<std::vector<Reach>>(),
-                      .arrivals = message.take<std::vector<size_t>>(),
-                      .slots = message.take<std::vector<int64_t>>(),
-                      .warnings = {}};
-    while (message.taken < message.bytes.size()) {
-      const std::string cause = message.take();
-      report.warnings[cause] = message.take();
-    }
-    return report;
+/// What chooses the kernels that run on these devices.
+std::string hardware_of(const std::vector<at::Device>& devices) {
+  std::string names = devices.empty() ? "a CPU with " + at::get_cpu_capability() : "";
+  for (const at::Device device : devices) {
+    names += (names.empty() ? "" : " and ") +
+             (device.is_cuda() ? gpu_model(device) : c10::DeviceTypeName(device.type()));
   }
-};
+  return names;
+}
+
+/// A warning if two ranks, whose hardware_of() these are, would round a micro-batch differently.
+std::optional<std::string> compare_hardware(const std::vector<std::string>& ranks) {
+  const auto other = std::ranges::find_if(ranks, [&](const auto& own) { return own != ranks[0]; });
+  if (other == ranks.end()) {
+    return std::nullopt;
+  }
+  return text(
+      "samestep: rank 0 computes on {}, and rank {} on {}. Their kernels round differently, so the "
+      "weights depend on which rank runs a micro-batch. Run all ranks on one model of GPU or, on "
+      "CPUs, export one ATEN_CPU_CAPABILITY.",
+      ranks[0], other - ranks.begin(), *other);
+}
 
 }  // namespace
 
@@ -129,11 +135,11 @@ void Reduction::begin(const Group& group, StepInfo step, const std::vector<Model
   options_ = {.draw = options.draw, .joint = options.joint};
   interleaved_ = !options.units.empty();
   in_range("backward", "draw", options.draw, 0, kMaxSize);
-  device_ = at::kCPU;
+  devices_ = devices_of(models.at(0), options.units);
+  device_ = devices_.empty() ? at::kCPU : devices_[0];
   std::vector<at::Tensor> trainable;
   for (const at::Tensor& parameter : distinct(models.at(0).parameters)) {
     parameter.mutable_grad().reset();
-    device_ = device_.is_cpu() ? parameter.device() : device_;
     if (parameter.requires_grad() && !interleaved_) {
       trainable.push_back(parameter);
     }
@@ -145,9 +151,6 @@ void Reduction::begin(const Group& group, StepInfo step, const std::vector<Model
   }
   if (recorder::active() && !sees_optimizers_) {
     std::ranges::for_each(models[0].buffers, note_buffer);
-  }
-  for (const Unit& unit : options.units) {
-    device_ = device_.is_cpu() && !unit.parameters.empty() ? unit.parameters[0].device : device_;
   }
   gradients_.begin(group, step_.slots, std::move(trainable));
   state_.begin(models, device_);
@@ -201,7 +204,7 @@ void Reduction::watch_writes() {
 void Reduction::enter_key(uint64_t key) {
   key_ = options_.draw == 0 ? key : make_key(Purpose::Redraw, key, 0, 0, options_.draw);
   submitted_ = false;
-  generators_.emplace(device_, key_);
+  generators_.emplace(devices_, key_);
   watch_writes();
 }
 
@@ -386,10 +389,12 @@ StepResult Reduction::finish() {
                  .reached = interleaved_ ? rounds_.reached(counted) : gradients_.reached(counted),
                  .arrivals = gradients_.arrival_sequence(),
                  .slots = std::vector<int64_t>(entered_),
+                 .hardware = trained_ ? "" : hardware_of(devices_),
                  .warnings = warnings_};
   std::ranges::transform(step_.micro_batches, all.slots.begin(), &MicroBatch::slot);
   std::vector<std::string> scores;
   std::vector<std::string> states;
+  std::vector<std::string> hardware;
   // The step keeps the state of its first micro-batch. That is not in slot 0 once lane 0 has ended.
   size_t root = 0;
   int64_t first_slot = step_.slots;
@@ -404,10 +409,12 @@ StepResult Reduction::finish() {
     arrivals = arrivals.empty() ? report.arrivals : arrivals;
     scores.push_back(std::move(report.scores));
     states.push_back(std::move(report.state));
+    hardware.push_back(std::move(report.hardware));
     std::ranges::transform(all.reached, report.reached, all.reached.begin(), std::ranges::max);
     warnings_.merge(report.warnings);
   }
   awaited_ = false;
+  warn("hardware", compare_hardware(hardware));
   StepResult result;
   result.bindings = state_.share(group_, states, root);
   gradients_.assign(all.reached);

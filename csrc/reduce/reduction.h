@@ -160,6 +160,8 @@ class Reduction {
   StepInfo step_;
   StepOptions options_;
   /// The device of the first parameter that is not on the CPU, or else the CPU.
+  /// The model's devices other than the CPU, and the first of them or else the CPU.
+  std::vector<at::Device> devices_;
   at::Device device_ = at::kCPU;
   /// Whether the other ranks would wait for this one if it left the step.
   bool awaited_ = false;

@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "base/hash.h"
+#include "runtime/gpus.h"
 #include "runtime/tensor_digest.h"
 
 namespace samestep {
@@ -63,15 +64,35 @@ std::pair<uint64_t, uint64_t> seed_and_digest(at::Device device, uint64_t others
   return {generators[0].current_seed(), others};
 }
 
-KeyedGenerators::KeyedGenerators(at::Device device, uint64_t key) {
-  const at::RecordFunctionGuard unobserved(false);
-  for (at::Generator& generator : default_generators(device)) {
-    {
-      const std::scoped_lock lock(generator.mutex());
-      saved_.emplace_back(generator, generator.get_state());
-    }
-    key_generator(generator, key);
+void key_devices(const std::vector<at::Device>& devices, uint64_t key) {
+  key_generator(at::detail::getDefaultCPUGenerator(), key);
+  for (size_t i = 0; i < devices.size(); ++i) {
+    key_generator(at::globalContext().defaultGenerator(devices[i]), i == 0 ? key : absorb(key, i));
   }
+}
+
+std::vector<at::Device> devices_from(at::Device device) {
+  if (!device.is_cuda() || !device.has_index()) {
+    return device.is_cpu() ? std::vector<at::Device>() : std::vector{device};
+  }
+  std::vector<at::Device> devices;
+  for (int i = 0, count = gpu_count(); i < count; ++i) {
+    devices.emplace_back(at::kCUDA, static_cast<at::DeviceIndex>((device.index() + i) % count));
+  }
+  return devices;
+}
+
+KeyedGenerators::KeyedGenerators(const std::vector<at::Device>& devices, uint64_t key) {
+  const at::RecordFunctionGuard unobserved(false);
+  const auto save = [&](at::Generator generator) {
+    const std::scoped_lock lock(generator.mutex());
+    saved_.emplace_back(generator, generator.get_state());
+  };
+  save(at::detail::getDefaultCPUGenerator());
+  for (const at::Device device : devices) {
+    save(at::globalContext().defaultGenerator(device));
+  }
+  key_devices(devices, key);
 }
 
 KeyedGenerators::~KeyedGenerators() {

@@ -26,11 +26,20 @@ uint64_t generator_digest(at::Generator generator);
 /// default_generators(device) stand.
 std::pair<uint64_t, uint64_t> seed_and_digest(at::Device device, uint64_t others);
 
-/// Keys default_generators(device) while it lives. Afterwards they are as they were before, so the
+/// Keys the CPU's default generator and those of `devices`, none of which is the CPU. The first
+/// device gets the CPU's key. Each further one gets a key that follows from its place in the list,
+/// so that two stages of a model do not drop out the same units.
+void key_devices(const std::vector<at::Device>& devices, uint64_t key);
+
+/// The devices to key where the model is not known: `device`, and if that is a GPU then all the
+/// others, counted on from it.
+std::vector<at::Device> devices_from(at::Device device);
+
+/// Does key_devices() for as long as it lives. Afterwards the generators are as they were, so the
 /// program's own draws do not depend on how many micro-batches this rank ran.
 class KeyedGenerators : NotCopyable {
  public:
-  KeyedGenerators(at::Device device, uint64_t key);
+  KeyedGenerators(const std::vector<at::Device>& devices, uint64_t key);
   ~KeyedGenerators();
 
  private:

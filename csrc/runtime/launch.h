@@ -19,7 +19,12 @@ struct Launch {
   int64_t rank = 0;
   int64_t ranks = 1;
   int64_t local_rank = 0;
+  /// Where the launcher does not tell, this is the least number that the local rank allows.
   int64_t local_ranks = 1;
+  /// Whether the launcher may show each rank only its own GPUs, as srun and mpirun can.
+  bool hides_gpus = false;
+  /// A name that all ranks of this launch share and no other launch has, or empty.
+  std::string job = {};
 };
 
 /// Reads the variables of torchrun, Open MPI or Slurm, whichever of these is found first. Returns
@@ -31,5 +36,19 @@ std::optional<Launch> find_launch();
 /// Lightning's sets WORLD_SIZE and LOCAL_RANK, but not RANK. Variables that make no sense give rank
 /// 0 of 1.
 Launch guess_launch();
+
+/// Which of the `visible` GPUs a rank takes, or nothing if its machine has too few for its ranks.
+std::optional<int64_t> gpu_of(const Launch& launch, int64_t visible);
+
+/// Where the ranks of a launch find each other.
+struct Address {
+  std::string host;
+  uint16_t port = 0;
+  /// Whether this process must start the store's server.
+  bool serves = false;
+};
+
+/// Throws std::invalid_argument if MASTER_ADDR is needed and missing, or MASTER_PORT is malformed.
+Address address_of(const Launch& launch);
 
 }  // namespace samestep

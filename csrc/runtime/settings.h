@@ -2,21 +2,12 @@
 // them, so that a change can be named as the cause of a difference.
 #pragma once
 
-#include <c10/core/Device.h>
-
-#include <optional>
-
 #include "base/record.h"
 
 namespace samestep {
 
-/// The GPUs that this process can see. Asking starts the CUDA driver.
-c10::DeviceIndex gpu_count();
-
-/// A GPU on which this process has a CUDA context, the current one if possible, or else nothing.
-std::optional<c10::Device> started_gpu();
-
-/// The torch build, the CPU's instruction set, the GPU model and the thread count.
+/// The torch build, the CPU's instruction set, the GPU model and the thread count. Once a GPU is
+/// in use, it also has gpu_libraries() and says where TF32 is allowed.
 Record platform();
 
 /// The fields of platform(), and then torch's switches for determinism and precision.

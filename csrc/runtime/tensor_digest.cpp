@@ -1,4 +1,8 @@
 #include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/searchsorted.h>
+#include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 
 #include "base/error.h"
@@ -54,6 +58,50 @@ at::Tensor absorb_each(const at::Tensor& hash, uint64_t value) {
       hash.bitwise_xor(static_cast<int64_t>(value)).add_(static_cast<int64_t>(kGolden)));
 }
 
+/// For each tensor, sum_words() of its bytes, as int64 on the device that all of them are on. The
+/// tensors are joined into chunks, so the number of kernels follows their size, not their number.
+at::Tensor sums_of_words(c10::ArrayRef<at::Tensor> tensors) {
+  constexpr int64_t kChunkWords = int64_t{1} << 22;  // Limits the size of the temporary tensors.
+  const auto options = at::dtype(at::kLong).device(tensors[0].device());
+  const at::Tensor padding = at::zeros({8}, options.dtype(at::kByte));
+  // In the words of all tensors, each padded to a whole word, tensor i is at edges[i].
+  std::vector<int64_t> edges{0};
+  for (const at::Tensor& tensor : tensors) {
+    edges.push_back(edges.back() + static_cast<int64_t>((tensor.nbytes() + 7) / 8));
+  }
+  const at::Tensor bounds = at::tensor(edges).to(options, /*non_blocking=*/true);
+  const at::Tensor totals = at::zeros({std::ssize(edges)}, options);
+  std::vector<at::Tensor> pieces;
+  int64_t start = 0;
+  // Adds to totals[i] the terms of the chunk that lie before edges[i]. Sums of integers wrap around
+  // alike in any sequence, so the difference of two totals is a tensor's sum.
+  const auto end_chunk = [&](int64_t end) {
+    const at::Tensor words = at::cat(std::exchange(pieces, {})).view(at::kLong);
+    const at::Tensor numbers = at::arange(start + 1, end + 1, options);
+    const at::Tensor owners = at::searchsorted(bounds, numbers).sub_(1);
+    words.add_(numbers.sub_(bounds.index_select(0, owners)), static_cast<int64_t>(kGolden));
+    const at::Tensor before = bounds.sub(start).clamp_(0, end - start);
+    const at::Tensor running = mix_each(words).cumsum(0);
+    totals.add_(running.index_select(0, before.sub(1).clamp_min_(0)).mul_(before.gt(0)));
+    start = end;
+  };
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const at::Tensor bytes = bytes_of(tensors[i]);
+    for (int64_t word = edges[i]; word < edges[i + 1];) {
+      const int64_t end = std::min(edges[i + 1], start + kChunkWords);
+      pieces.push_back(bytes.slice(0, 8 * (word - edges[i]), 8 * (end - edges[i])));
+      if (const int64_t odd = pieces.back().numel() % 8; odd != 0) {
+        pieces.push_back(padding.slice(0, odd));
+      }
+      word = end;
+      if (end == start + kChunkWords || end == edges.back()) {
+        end_chunk(end);
+      }
+    }
+  }
+  return totals.diff();
+}
+
 }  // namespace
 
 bool is_dense(const at::Tensor& tensor) {
@@ -95,30 +143,28 @@ at::Tensor bytes_of(const at::Tensor& tensor) {
 at::Tensor digest_on_device(const at::Tensor& tensor) {
   require_dense(tensor);
   const Unobserved unobserved;
-  constexpr int64_t kChunk = int64_t{1} << 26;  // Limits the size of the temporary tensors.
-  const at::Tensor bytes = bytes_of(tensor);
-  const auto options = bytes.options().dtype(at::kLong);
-  at::Tensor sum = at::zeros({}, options);
-  // This is sum_words() in tensor ops. Each chunk is copied into zeroed words, which aligns it and
-  // pads its last word.
-  for (int64_t start = 0; start < bytes.numel(); start += kChunk) {
-    const int64_t size = std::min(kChunk, bytes.numel() - start);
-    const at::Tensor words = at::zeros({(size + 7) / 8}, options);
-    words.view(at::kByte).narrow(0, 0, size).copy_(bytes.narrow(0, start, size));
-    const int64_t first = (start / 8) + 1;
-    words.add_(
-        at::arange(first, first + words.numel(), options).mul_(static_cast<int64_t>(kGolden)));
-    sum.add_(mix_each(words).sum());
+  return absorb_each(absorb_each(sums_of_words({tensor})[0], tensor.nbytes()), form_of(tensor));
+}
+
+std::vector<uint64_t> digest_together(const std::vector<at::Tensor>& tensors) {
+  std::ranges::for_each(tensors, require_dense);
+  const Unobserved unobserved;
+  std::vector<uint64_t> digests(tensors.size());
+  if (!tensors.empty()) {
+    // This copy is the one wait for the device.
+    at::from_blob(digests.data(), {std::ssize(digests)}, at::kLong).copy_(sums_of_words(tensors));
   }
-  return absorb_each(absorb_each(sum, static_cast<uint64_t>(bytes.numel())), form_of(tensor));
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    digests[i] = absorb(absorb(digests[i], tensors[i].nbytes()), form_of(tensors[i]));
+  }
+  return digests;
 }
 
 uint64_t digest(const at::TensorBase& tensor) {
   const at::Tensor whole(tensor);
   require_dense(whole);
   if (!whole.is_cpu()) {
-    const Unobserved unobserved;
-    return static_cast<uint64_t>(digest_on_device(whole).item<int64_t>());
+    return digest_together({whole})[0];
   }
   const at::Tensor bytes = is_plain_cpu(whole) && whole.is_contiguous() ? whole : bytes_of(whole);
   return absorb(hash_bytes(bytes.const_data_ptr(), bytes.nbytes()), form_of(whole));
@@ -144,6 +190,26 @@ uint64_t digest_any(const at::Tensor& tensor) {
   }
   const bool has_values = tensor.is_nested() || tensor.layout() != at::kStrided;
   return has_values ? absorb(form, digest_any(tensor.values())) : form;
+}
+
+std::vector<uint64_t> digest_each(const std::vector<at::Tensor>& tensors) {
+  std::vector<uint64_t> digests(tensors.size());
+  std::unordered_map<at::Device, std::vector<size_t>> on_devices;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (is_dense(tensors[i]) && !tensors[i].is_cpu()) {
+      on_devices[tensors[i].device()].push_back(i);
+    } else {
+      digests[i] = digest_any(tensors[i]);
+    }
+  }
+  for (const auto& [device, places] : on_devices) {
+    std::vector<at::Tensor> together(places.size());
+    std::ranges::transform(places, together.begin(), [&](size_t i) { return tensors[i]; });
+    for (size_t next = 0; const uint64_t one : digest_together(together)) {
+      digests[places[next++]] = one;
+    }
+  }
+  return digests;
 }
 
 uint64_t digest_as_stored(const at::Tensor& tensor) {

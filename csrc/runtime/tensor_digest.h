@@ -14,9 +14,16 @@ bool is_dense(const at::Tensor& tensor);
 /// std::invalid_argument unless is_dense(tensor).
 at::Tensor digest_on_device(const at::Tensor& tensor);
 
+/// The digest() of each of these dense tensors, which are on one device. They are computed there
+/// together, with one wait for the device.
+std::vector<uint64_t> digest_together(const std::vector<at::Tensor>& tensors);
+
 /// digest() for any tensor, since a trace cannot refuse one. A sparse or nested tensor is digested
 /// by its parts, one without readable data by its dtype and shape, and an undefined one is 0.
 uint64_t digest_any(const at::Tensor& tensor);
+
+/// digest_any() of each tensor, with one wait for each device rather than for each tensor.
+std::vector<uint64_t> digest_each(const std::vector<at::Tensor>& tensors);
 
 /// Like digest_any(), but reads a permuted CPU tensor as it lies in memory, which spares a copy. So
 /// equal tensors with different strides may get different digests.

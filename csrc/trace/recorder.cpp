@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "runtime/generators.h"
+#include "runtime/gpus.h"
 #include "runtime/launch.h"
 #include "runtime/settings.h"
 #include "runtime/tensor_digest.h"
@@ -48,6 +49,9 @@ Recorder& instance() {
   static Recorder* const recorder = [] {
     // A forked child, such as a loader's worker, must not write to its parent's files.
     pthread_atfork(nullptr, nullptr, [] {
+      // The thread that may hold the mutex does not exist in the child. Taking it before the fork
+      // could deadlock, since its holder runs ops, whose callbacks take the guard's.
+      std::construct_at(&instance().mutex);
       instance().active = instance().wants_ops = false;
       instance().files.clear();
     });
@@ -66,15 +70,18 @@ std::string join(const std::vector<at::Tensor>& tensors, Describe describe_one) 
   return out;
 }
 
-std::string hex_digest(const at::Tensor& tensor) {
-  return hex(digest_any(tensor));
+std::string hex_digests(const std::vector<at::Tensor>& tensors) {
+  const std::vector<uint64_t> all = digest_each(tensors);
+  return join(tensors, [&](const at::Tensor& tensor) {
+    return hex(all[static_cast<size_t>(&tensor - tensors.data())]);
+  });
 }
 
 /// A line of this `kind` with the digest of each tensor.
 Record digests(std::string kind, const std::vector<at::Tensor>& tensors) {
   Record line;
   line.add("kind", std::move(kind));
-  line.add("digests", join(tensors, hex_digest));
+  line.add("digests", hex_digests(tensors));
   return line;
 }
 
@@ -117,7 +124,7 @@ void close(const std::shared_ptr<TraceFile>& file, bool whole, const std::vector
     return;
   }
   finish_detected_update();
-  std::string finals = join(take_last_tensors(), hex_digest);
+  std::string finals = hex_digests(take_last_tensors());
   for (const uint64_t digest : last) {
     finals += (finals.empty() ? "" : " ") + hex(digest);
   }

@@ -1,6 +1,8 @@
 """The ranks that work together, and the device of this one."""
 
 import atexit
+import pickle
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -71,22 +73,25 @@ class Group:
 
     def gather(self, value: Any) -> list[Any]:
         """Returns every rank's value, by rank. Collective."""
-        values = [value] * self.size
-        if self.process_group is not None:
-            dist.all_gather_object(values, value, group=self.process_group)
-        return values
+        if self.process_group is None:
+            return [value] * self.size
+        # torch's own object collectives would use the current GPU, whichever the group is bound to.
+        return [pickle.loads(data) for data in self.swap([pickle.dumps(value)] * self.size)]
 
     def swap(self, outgoing: list[bytes]) -> list[bytes]:
         """Sends rank r `outgoing[r]`, and returns what each rank has sent. Collective."""
-        tensors = [torch.from_numpy(np.frombuffer(bytearray(data), np.uint8)) for data in outgoing]
+        # Bytes that go to several ranks are copied only once.
+        distinct = {id(data): data for data in outgoing}
+        copies = {key: np.frombuffer(bytearray(data), np.uint8) for key, data in distinct.items()}
+        tensors = [torch.from_numpy(copies[id(data)]) for data in outgoing]
         return [tensor.numpy().tobytes() for tensor in ops._swap_bytes(self.name, tensors)]
 
     def scatter(self, values: list[Any] | None) -> Any:
         """Gives rank r rank 0's `values[r]`; the other ranks pass None. Collective."""
-        own: list[Any] = values[:1] if values else [None]
-        if self.process_group is not None:
-            dist.scatter_object_list(own, values, group=self.process_group, group_src=0)
-        return own[0]
+        if self.process_group is None:
+            return values[0] if values else None
+        outgoing = [pickle.dumps(value) for value in values] if values else [b""] * self.size
+        return pickle.loads(self.swap(outgoing)[0])
 
 
 def _found_again(rank: int, size: int, name: str) -> Group:
@@ -99,7 +104,7 @@ def _found_again(rank: int, size: int, name: str) -> Group:
 
 
 def choose_device(wanted: Any) -> torch.device:
-    """Returns this rank's device, by the rule in csrc/distributed/launcher.h."""
+    """Returns this rank's device, by the rule in csrc/distributed/device.h."""
     try:
         device = None if wanted is None else torch.device(wanted)
     except (RuntimeError, TypeError):
@@ -122,28 +127,38 @@ def timeout_of(timeout: Any) -> timedelta | None:
 
 
 def _stop() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    """Ends all process groups, in order if it can. See csrc/distributed/shutdown.h."""
+    if not dist.is_initialized():
+        return
+    names = [str(name) for name in dist.distributed_c10d._world.pg_names.values()]
+    # The interpreter sets last_value when an exception ends the program.
+    timer = ops._shutdown_timer(names, hasattr(sys, "last_value"))
+    dist.destroy_process_group()
+    del timer
 
 
-def _start(rank: int, size: int, device: torch.device, timeout: timedelta) -> None:
+def _start(who: str, rank: int, size: int, device: torch.device, timeout: timedelta) -> None:
     """Starts torch's default process group, and has it destroyed when the process exits.
 
     It always has Gloo for CPU tensors, and on a GPU also NCCL.
     """
     store: dist.Store = dist.HashStore()
     if size > 1:
-        host, port, serves, prefix = ops._choose_store()
+        place = ops._meet(who, ops._gpu_identity(device), timeout // timedelta(milliseconds=1))
+        host, port, serves, prefix = place.store()
         store = dist.TCPStore(
             host, port, None, serves, timeout, wait_for_workers=False, multi_tenant=True
         )
         store = dist.PrefixStore(prefix, store)
-    backend = "gloo"
+    backend, gpu = "gloo", None
     if device.type == "cuda":
         torch.cuda.set_device(device)
         ops._note_nccl_group()
-        backend = "cpu:gloo,cuda:nccl"
-    dist.init_process_group(backend, timeout=timeout, world_size=size, rank=rank, store=store)
+        backend, gpu = "cpu:gloo,cuda:nccl", device
+    try:
+        dist.init_process_group(backend, None, timeout, size, rank, store, device_id=gpu)
+    except RuntimeError as error:
+        raise RuntimeError(ops._not_connected(who, str(error))) from error
     atexit.register(_stop)
 
 
@@ -156,11 +171,11 @@ def join(
     """Returns the Group of a process group or a device mesh, or by default that of all ranks.
 
     If a launcher started this process and torch has no process group, it starts one, which is
-    collective. `device` and `timeout` matter only then.
+    collective; `timeout` matters only then. NCCL is bound to `device` unless it is bound already.
     """
     if group is None:
         if not dist.is_initialized() and (launch := ops._launch()):
-            _start(*launch, device or choose_device(None), timeout or timedelta(minutes=10))
+            _start(who, *launch, device or choose_device(None), timeout or timedelta(minutes=10))
         if not dist.is_initialized():
             return Group()
         group = dist.group.WORLD
@@ -172,4 +187,7 @@ def join(
             f"{who}: group must be a process group or a mesh that holds this rank; got {group!r}. "
             "Pass this rank's own."
         )
-    return Group(group.rank(), group.size(), group if group.size() > 1 else None)
+    joined = Group(group.rank(), group.size(), group if group.size() > 1 else None)
+    if device is not None:
+        ops._bind_device(who, joined.name, device)
+    return joined

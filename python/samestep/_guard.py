@@ -39,6 +39,9 @@ class Finding:
     advice: str
 
 
+#: In the sequence of StandIns in C++.
+_STAND_INS = (None, "cuda", "all")
+
 #: The ids of the NCCL groups that existed when a guard ended. Each was either made under that guard
 #: or reported by it, so a later guard must not report it as having started too early.
 _guarded_groups: set[int] = set()
@@ -64,11 +67,11 @@ def _op_name(op: Any) -> str:
 class deterministic(ContextDecorator):
     """A context manager and decorator that turns on torch's, cuDNN's and cuBLAS's determinism.
 
-    Enter it before CUDA and the process group start; otherwise it warns, and lists that as a
-    finding. The switches belong to the process. Guards may nest: the newest decides mode and
-    exemptions, all collect findings, and the last to end restores the switches.
-    CUBLAS_WORKSPACE_CONFIG stays set, since cuBLAS may have read it. `print(guard)` shows the
-    findings as a table.
+    Enter it before a NCCL process group starts; otherwise it warns, and lists that as a finding.
+    The switches belong to the process. Guards may nest: the newest decides mode and exemptions,
+    all collect findings, and the last to end restores the switches. Unless CUDA has started or
+    CUBLAS_WORKSPACE_CONFIG is set, it sets that for good. `print(guard)` shows the findings as a
+    table.
 
     Args:
         mode: With "error", a nondeterministic kernel raises. With "warn", it executes and is
@@ -79,9 +82,12 @@ class deterministic(ContextDecorator):
             `torch.ops`.
         audit: Whether to list also the ops that would be nondeterministic on CUDA, so that a run on
             the CPU finds them. Those never raise.
+        stand_ins: With "cuda", deterministic stand-ins replace the CUDA kernels that have no
+            deterministic form, such as the backward passes of pooling, resizing and `grid_sample`.
+            They agree with those to rounding. "all" replaces the CPU's kernels too.
 
     Raises:
-        ValueError: If `mode` is unknown, or `threads` is out of range.
+        ValueError: If `mode` or `stand_ins` is unknown, or `threads` is out of range.
         TypeError: If `allow` holds something other than ops, or another argument has the wrong
             type.
 
@@ -97,7 +103,9 @@ class deterministic(ContextDecorator):
         threads: int | None = None,
         allow: Iterable[Any] = (),
         audit: bool = False,
+        stand_ins: Literal["cuda", "all"] | None = None,
     ) -> None:
+        choice("deterministic", "stand_ins", stand_ins, _STAND_INS)
         choice("deterministic", "mode", mode, ("error", "warn"))
         several = isinstance(allow, Iterable) and not isinstance(allow, (str, OpOverloadPacket))
         self._options = (
@@ -105,6 +113,7 @@ class deterministic(ContextDecorator):
             optional("deterministic", "threads", threads, 4096),
             [_op_name(op) for op in (allow if several else [allow])],
             flag("deterministic", "audit", audit),
+            _STAND_INS.index(stand_ins),
         )
         #: One entry for each `with` block that is open, since one object may be entered again.
         self._open: list[tuple[GuardHandle, ExitStack]] = []

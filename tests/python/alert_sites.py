@@ -41,7 +41,8 @@ class Library:
 
     def callers(self, words):
         """The functions that call the imported one with `words` in its name, once for each call."""
-        slot = re.search(rf"(\w+) .*JUMP_SLOT.*{words}", _output("readelf", "-rW", self.path))[1]
+        lines = _output("readelf", "-rW", self.path).splitlines()
+        (slot,) = [line.split()[0] for line in lines if words in line and "JUMP_SLOT" in line]
         (stub,) = self._referring(".plt", b"\xff\x25", int(slot, 16))
         symbols, names = self.sections[".symtab"][1].view(SYMBOL), self.sections[".strtab"][1]
         starts, ends = symbols["address"], symbols["address"] + symbols["size"]

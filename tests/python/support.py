@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import warnings
+from collections import namedtuple
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -22,6 +23,10 @@ from ranks import free_port
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("SAMESTEP_BUILD", ROOT / "build/default"))
 FROZEN = ROOT / "tests/data/v1"
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+#: The guard's table of nondeterministic kernels, by op.
+Alert = namedtuple("Alert", "site silent python_avoids stand_in")
+ALERTS = {op: Alert(*row) for op, *row in torch.ops.samestep._alerts()}
 
 
 def need(name):

@@ -1,6 +1,10 @@
-import re
+import json
+import os
+import signal
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -96,134 +100,116 @@ def test_bad_options_change_nothing():
     assert not torch.are_deterministic_algorithms_enabled()
 
 
-def resize(mode, dimensions, **options):
-    return dimensions, lambda x: F.interpolate(x, scale_factor=2, mode=mode, **options)
+gate = {}
 
 
-def zeros_like(x, *shape):
-    return torch.zeros(shape, dtype=torch.long, device=x.device)
+@torch.library.custom_op("planted::lingers", mutates_args=())
+def lingers(x: torch.Tensor) -> torch.Tensor:
+    gate["entered"].set()
+    gate["released"].wait(60)
+    put()
+    return x.clone()
 
 
-#: For each op of the table: its input's spatial dimensions, and a call that reaches it.
-CALLS = {
-    "avg_pool3d_backward": (3, lambda x: F.avg_pool3d(x, 2)),
-    "_adaptive_avg_pool2d_backward": (2, lambda x: F.adaptive_avg_pool2d(x, 3)),
-    "_adaptive_avg_pool3d_backward": (3, lambda x: F.adaptive_avg_pool3d(x, 3)),
-    "max_pool3d_with_indices_backward": (3, lambda x: F.max_pool3d(x, 2)),
-    "adaptive_max_pool2d_backward": (2, lambda x: F.adaptive_max_pool2d(x, 3)),
-    "fractional_max_pool2d_backward": (2, lambda x: F.fractional_max_pool2d(x, 2, 2)),
-    "fractional_max_pool3d_backward": (3, lambda x: F.fractional_max_pool3d(x, 2, 2)),
-    "max_unpool2d": (2, lambda x: F.max_unpool2d(x, zeros_like(x, *x.shape), 2)),
-    "max_unpool3d": (3, lambda x: F.max_unpool3d(x, zeros_like(x, *x.shape), 2)),
-    "upsample_linear1d_backward": resize("linear", 1),
-    "upsample_bilinear2d_backward": (
-        2,
-        lambda x: torch._C._nn.upsample_bilinear2d(x, (9, 9), False),
-    ),
-    "_upsample_bilinear2d_aa_backward": resize("bilinear", 2, antialias=True),
-    "upsample_bicubic2d_backward": (2, lambda x: torch._C._nn.upsample_bicubic2d(x, (9, 9), False)),
-    "_upsample_bicubic2d_aa_backward": resize("bicubic", 2, antialias=True),
-    "upsample_trilinear3d_backward": (
-        3,
-        lambda x: torch._C._nn.upsample_trilinear3d(x, (9, 9, 9), False),
-    ),
-    "reflection_pad1d_backward": (1, lambda x: torch._C._nn.reflection_pad1d(x, (1, 1))),
-    "reflection_pad2d_backward": (2, lambda x: torch._C._nn.reflection_pad2d(x, (1,) * 4)),
-    "reflection_pad3d_backward": (3, lambda x: torch._C._nn.reflection_pad3d(x, (1,) * 6)),
-    "nll_loss2d_forward": (2, lambda x: F.nll_loss(x, zeros_like(x, 2, 4, 4))),
-    "_ctc_loss_backward": (1, lambda x: F.ctc_loss(x, zeros_like(x, 2, 1) + 1, [2, 2], [1, 1])),
-    "_embedding_bag_dense_backward": (
-        0,
-        lambda x: F.embedding_bag(zeros_like(x, 1, 2), x, mode="max"),
-    ),
-    "put_": (0, lambda x: x.clone().put_(zeros_like(x, 2), x[0].detach())),
-    "histc": (0, lambda x: x.detach().histc()),
-    "bincount": (0, lambda x: zeros_like(x, 2).bincount(x[0].detach())),
-    "median": (0, lambda x: x.median(0).values),
-    "grid_sampler_2d_backward": (
-        2,
-        lambda x: F.grid_sample(x, x.new_zeros(2, 2, 2, 2), "nearest", align_corners=False),
-    ),
-    "grid_sampler_3d_backward": (
-        3,
-        lambda x: F.grid_sample(x, x.new_zeros(2, 2, 2, 2, 3), align_corners=False),
-    ),
-    "cumsum": (0, lambda x: x.detach().cumsum(0)),
-    "scatter_reduce": (
-        0,
-        lambda x: x.detach().scatter_reduce(0, zeros_like(x, 2, 2), x.detach(), "prod"),
-    ),
-    "scatter_reduce_": (
-        0,
-        lambda x: x.detach().clone().scatter_reduce_(0, zeros_like(x, 2, 2), x.detach(), "prod"),
-    ),
-    "resize_": (0, lambda x: torch.quantize_per_tensor(x.detach(), 0.1, 0, torch.qint8).resize_(9)),
-}
+@contextmanager
+def another_thread_in_an_allowed_op():
+    gate.update(entered=threading.Event(), released=threading.Event())
+    with samestep.deterministic(allow="planted::lingers") as guard, ThreadPoolExecutor() as pool:
+        result = pool.submit(lingers, torch.ones(()))
+        gate["entered"].wait(60)
+        assert torch.is_deterministic_algorithms_warn_only_enabled()
+        try:
+            yield guard
+        finally:
+            gate["released"].set()
+        assert result.result() == 1
 
 
-def findings_of(op, device, **options):
-    dimensions, call = CALLS[op.removeprefix("aten::")]
-    x = torch.rand(2, 2, *[4] * dimensions, device=device, requires_grad=True)
-    with samestep.deterministic("warn", **options) as guard:
-        if (out := call(x)).requires_grad:
-            out.sum().backward()
-    return [finding.op for finding in guard.findings]
+@pytest.mark.filterwarnings("ignore:.*quantize")
+def test_an_allowed_op_exempts_nothing_on_other_threads():
+    quantized = torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8)
+    with another_thread_in_an_allowed_op() as guard:
+        # torch gives some warnings only once.
+        for call in (put, unpool_in_backward, lambda: quantized.resize_(9)) * 2:
+            with pytest.raises(RuntimeError, match="does not have a deterministic"):
+                call()
+    assert [finding.count for finding in guard.findings] == [2, 2, 2]
 
 
-@pytest.mark.parametrize("op", sorted(ops._alerts()))
-def test_the_audit_sees_each_op_on_the_cpu(op):
-    assert op in findings_of(op, "cpu", audit=True)
-    assert op not in findings_of(op, "cpu", audit=True, allow=[op])
+def test_attention_waits_for_error_mode_to_return():
+    x = torch.ones(1, 1, 2, 8)
+    F.scaled_dot_product_attention(x, x, x)
+    with another_thread_in_an_allowed_op():
+        threading.Timer(0.2, gate["released"].set).start()
+        F.scaled_dot_product_attention(x, x, x)
+        assert gate["released"].is_set()
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("op", sorted(ops._alerts()))
-def test_each_op_of_the_audit_alerts_on_cuda(op):
-    assert op in findings_of(op, "cuda")
+def in_a_fork(check):
+    """The exit status of a child that runs `check`. One that hangs is ended by the alarm."""
+    if (child := os.fork()) == 0:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(20)
+        status = 1
+        try:
+            check()
+            status = 0
+        finally:
+            os._exit(status)
+    return os.waitpid(child, 0)[1]
 
 
-def test_the_audit_heeds_arguments():
-    x = torch.rand(3, 4, requires_grad=True)
-    with samestep.deterministic(audit=True) as guard:
-        F.cross_entropy(x, torch.tensor([0, 1, 2])).backward()
-        torch.tensor([1, 2]).cumsum(0).bincount()
-        F.embedding_bag(torch.tensor([[0, 1]]), x).sum().backward()
-    assert guard.findings == []
+def check_that_the_guard_holds():
+    assert not torch.is_deterministic_algorithms_warn_only_enabled()
+    with pytest.raises(RuntimeError, match="samestep guard"):
+        put()
 
 
-def test_the_table_matches_torchs_own_documentation():
-    text = torch.use_deterministic_algorithms.__doc__
-    listed = re.split(r"\n\s*In addition", text.split("operations will throw a")[1])[0]
-    entries = [" ".join(entry.split()) for entry in re.split(r"\n\s*\* ", listed)[1:]]
-    documented = set()
-    for entry in entries:
-        if "CUDA" in entry or not re.search("MPS|ROCm|XPU", entry):
-            documented |= {re.match(r":\w+:`([\w.]+)`", entry)[1].split(".")[-1]}
-            documented |= set(re.findall(r"- ``(\w+)``", entry))
-    assert len(documented) > 15
-    assert {name for names in ops._alerts().values() for name in names.split()} == documented
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_fork_inherits_no_lift_and_no_lock_from_other_threads():
+    with another_thread_in_an_allowed_op():
+        assert in_a_fork(check_that_the_guard_holds) == 0
+    done = threading.Event()
+
+    def hold_the_lock_often():
+        # With this many names to compare, the thread spends most of its time in the guard's mutex.
+        while not done.is_set():
+            torch.ones(2).sum()
+
+    with samestep.deterministic(allow=[f"op{i}" for i in range(20000)]):
+        (thread := threading.Thread(target=hold_the_lock_often)).start()
+        try:
+            assert all(in_a_fork(check_that_the_guard_holds) == 0 for _ in range(10))
+        finally:
+            done.set()
+            thread.join()
 
 
-@pytest.mark.parametrize(
-    ("workspace", "started", "nccl", "expected"),
-    [
-        (None, False, False, []),
-        (":16:8", True, False, []),
-        (None, True, False, ["is missing, and CUDA has started: it is too late"]),
-        (":1:1", True, True, ["is :1:1, not", "before the guard"]),
-    ],
-)
-def test_what_is_reported_of_the_gpu_setup(workspace, started, nccl, expected):
-    findings = [reason for _, reason, _, _ in ops._gpu_findings(workspace, started, nccl)]
-    assert all(words in reason for words, reason in zip(expected, findings, strict=True))
-
-
-def test_a_wrong_workspace_is_reported_and_replaced():
+@pytest.mark.parametrize(("given", "used"), [(None, ":4096:8"), (":1024:2", ":1024:2")])
+def test_any_cublas_workspace_will_do(given, used, monkeypatch):
     code = """import samestep
 with samestep.deterministic() as guard:
-    print(guard, samestep._native.ops._settings())"""
-    output = run(
-        sys.executable, "-c", code, CUBLAS_WORKSPACE_CONFIG=":1:1", PYTHONWARNINGS=""
-    ).stdout
-    assert "is :1:1" in output
-    assert '"cublas_workspace":":4096:8"' in output
+    print(guard.findings, samestep._native.ops._settings())"""
+    monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
+    variables = {"CUBLAS_WORKSPACE_CONFIG": given} if given else {}
+    output = run(sys.executable, "-c", code, **variables).stdout
+    assert output.startswith("[] ") and f'"cublas_workspace":"{used}"' in output
+
+
+def test_a_nccl_group_before_the_guard_is_a_finding_unless_nvls_is_off():
+    code = """import os, samestep
+for nvls in "01":
+    os.environ["NCCL_NVLS_ENABLE"] = nvls
+    samestep._native.ops._note_nccl_group()
+    with samestep.deterministic() as guard:
+        print([finding.op for finding in guard.findings])"""
+    assert run(sys.executable, "-c", code, PYTHONWARNINGS="").stdout.split() == ["[]", "['NCCL']"]
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="this torch has no CUDA libraries")
+def test_the_versions_of_the_gpu_libraries_are_those_that_torch_reports():
+    versions = json.loads(ops._gpu_libraries())
+    major, minor, patch = map(int, versions["cudnn"].split("."))
+    assert major * 10000 + minor * 100 + patch == torch._C._cudnn.getVersionInt()
+    assert versions["nccl"] == ".".join(map(str, torch.cuda.nccl.version()[:3]))
+    assert versions["cublas"].split(".")[0] == torch.version.cuda.split(".")[0]

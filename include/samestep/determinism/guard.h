@@ -20,6 +20,24 @@ enum class GuardMode : uint8_t {
   Warn,
 };
 
+/// Where a guard replaces the kernels that have no deterministic CUDA form. A stand-in is made of
+/// deterministic ops, and agrees with the kernel to rounding. docs/kernels.md lists them.
+///
+/// ```cpp
+/// const samestep::DeterministicGuard guard({.audit = true, .stand_ins = samestep::StandIns::All});
+/// const torch::Tensor image = torch::rand({1, 3, 8, 8}, torch::requires_grad());
+/// torch::adaptive_avg_pool2d(image, {3, 3}).sum().backward();
+/// assert(guard.findings().empty());
+/// ```
+enum class StandIns : uint8_t {
+  /// Nowhere: such a kernel is a finding.
+  None,
+  /// For CUDA tensors.
+  Cuda,
+  /// For CPU tensors too.
+  All,
+};
+
 /// Configures a DeterministicGuard.
 struct GuardOptions {
   /// Whether a nondeterministic kernel throws or runs.
@@ -33,12 +51,14 @@ struct GuardOptions {
   /// Whether to list also the ops that would be nondeterministic on CUDA, so that a run on the CPU
   /// finds them. The audit itself never makes an op throw.
   bool audit = false;
+  /// Where stand-ins replace nondeterministic kernels while the guard lives, on all threads. Of
+  /// several guards, the widest choice holds. An audit does not list the ops that they replace.
+  StandIns stand_ins = StandIns::None;
 };
 
 /// An op, or a part of the GPU's set-up, that can make two runs differ.
 struct Finding {
-  /// The name of the op, such as "aten::put_". For the set-up it is
-  /// "CUBLAS_WORKSPACE_CONFIG" or "NCCL".
+  /// The name of the op, such as "aten::put_". For the set-up it is "NCCL".
   std::string op;
   /// Why it is listed.
   std::string reason;
@@ -49,8 +69,8 @@ struct Finding {
 };
 
 /// While it lives, torch's deterministic algorithms and cuDNN's determinism are on, and cuDNN's
-/// benchmarking is off. It also sets CUBLAS_WORKSPACE_CONFIG. Make it before CUDA starts and before
-/// any NCCL group, because it cannot correct those afterwards.
+/// benchmarking is off. Make it before any NCCL group, because it cannot correct that afterwards.
+/// Unless CUDA has started or CUBLAS_WORKSPACE_CONFIG is set, it sets that to ":4096:8".
 ///
 /// The switches belong to the process, so a guard covers all threads but no other rank. Guards may
 /// nest, or overlap across threads: the newest decides the mode and the exemptions, all of them
@@ -63,7 +83,7 @@ struct Finding {
 /// ```
 class SAMESTEP_API DeterministicGuard {
  public:
-  /// Turns the guard on. A problem with the GPU's set-up gives a warning and a finding. Throws
+  /// Turns the guard on. An earlier NCCL group gives a warning and a finding. Throws
   /// std::invalid_argument if `options.threads` is out of range.
   explicit DeterministicGuard(GuardOptions options = {});
 

@@ -8,6 +8,10 @@
 #include <memory>
 #include <optional>
 
+namespace c10d {
+class Backend;
+}
+
 namespace samestep {
 
 struct Backends;
@@ -18,8 +22,8 @@ struct GroupOptions {
   /// GPU, and else to the CPU. CUDA without an index means the GPU of this rank's local number or,
   /// without a launcher, the current GPU.
   std::optional<at::Device> device = std::nullopt;
-  /// How long a rank waits for the others before it throws std::runtime_error, from 1
-  /// to 2^40 milliseconds.
+  /// How long a rank waits for the others, from 1 to 2^40 milliseconds. A wait for CPU tensors
+  /// then throws std::runtime_error. One for CUDA tensors cannot: NCCL's watchdog ends the process.
   std::chrono::milliseconds timeout = std::chrono::minutes(10);
 };
 
@@ -28,7 +32,10 @@ struct GroupOptions {
 ///
 /// Copies share the connections. Every rank must make the same collective calls in the same
 /// sequence, from one thread at a time. Each of them throws std::runtime_error if another rank has
-/// died or does not arrive within the timeout.
+/// died or does not arrive within the timeout, except that NCCL then ends the process.
+///
+/// The last copy shuts the connections down, so let it end before main() does. If it ends because
+/// of an exception, or the other ranks do not follow within 20 seconds, it aborts them instead.
 ///
 /// ```cpp
 /// const auto group = samestep::Group::from_env({.device = torch::kCPU});
@@ -42,14 +49,24 @@ class SAMESTEP_API Group {
   /// Makes a group of one on `device`, even if a launcher has started other ranks.
   explicit Group(at::Device device = at::kCPU);
 
-  /// Collective. Joins the ranks that torchrun, srun or mpirun started, over NCCL for CUDA and over
-  /// Gloo for the CPU. Without a launcher it returns a group of one. A CUDA device also becomes
+  /// Collective. Joins the ranks that torchrun, srun or mpirun started, over Gloo and, on GPUs,
+  /// also over NCCL. Without a launcher it returns a group of one. A CUDA device also becomes
   /// this thread's current device.
   ///
   /// Throws std::invalid_argument if an option or a launcher's variable is invalid or missing, if a
   /// local rank has no GPU of its own, or if the ranks chose different types of device. Throws
-  /// std::runtime_error if the ranks do not meet in time, or need NCCL in a build without it.
+  /// std::runtime_error if the port is in use, or if the ranks do not meet in time, or need NCCL in
+  /// a build without it.
   static Group from_env(const GroupOptions& options = {});
+
+  /// Makes a group of the ranks of your own c10d backend, such as a ProcessGroupGloo or a
+  /// ProcessGroupNCCL, which compute on `device`. NCCL is bound to that device unless it is bound
+  /// already. Shutting the backend down is left to you.
+  ///
+  /// Throws std::invalid_argument if `backend` is null or there is no such GPU, and
+  /// std::runtime_error if NCCL has started on another GPU.
+  static Group from_c10d(const c10::intrusive_ptr<c10d::Backend>& backend,
+                         at::Device device = at::kCPU);
 
   /// Returns this process's number in the group, from 0 to `size() - 1`.
   int64_t rank() const;

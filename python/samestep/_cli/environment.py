@@ -33,11 +33,6 @@ def _threats(threads: int, gpus: list[str]) -> Iterator[tuple[str, str, str]]:
     if os.environ.get("PYTHONHASHSEED", "random") in ("random", ""):
         reason = "is not fixed, so sets of strings iterate in another order in each run"
         yield "PYTHONHASHSEED", reason, "Sort such sets, or export PYTHONHASHSEED=0."
-    name = "CUBLAS_WORKSPACE_CONFIG"
-    workspace = os.environ.get(name) or None
-    if (gpus or workspace) and ops._gpu_findings(workspace, True, False):
-        advice = f"Export {name}=:4096:8, or enter samestep.deterministic() before CUDA starts."
-        yield name, f"is {workspace or 'not set'}, so cuBLAS may differ between runs", advice
     if len(set(gpus)) > 1:
         reason = "are of several models, whose kernels differ"
         yield "GPUs", reason, "Use one model, with CUDA_VISIBLE_DEVICES."
@@ -55,6 +50,7 @@ def describe() -> dict[str, Any]:
         "python": platform.python_version(),
         **{name: settings[name] for name in ("torch", "cpu", "threads")},
         "gpus": gpus,
+        **json.loads(ops._gpu_libraries()),
         "threats": [{"name": n, "reason": r, "advice": a} for n, r, a in threats],
     }
 

@@ -72,9 +72,8 @@ class StepLoader:
                 return
 
     def _settings(self) -> dict[str, Any]:
-        platform = json.loads(ops._settings())
         own = {"batch_size": self.loader.batch_size, "global batch": self._global_batch}
-        return {**{name: platform.get(name) for name in ("torch", "cpu", "gpu", "threads")}, **own}
+        return {**json.loads(ops._platform()), **own}
 
     def state_dict(self) -> dict[str, Any]:
         """Collective with lanes."""

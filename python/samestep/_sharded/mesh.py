@@ -59,8 +59,7 @@ def data_parallel(
 
 def with_cpu_backend(group: Group) -> Group:
     """Returns the same ranks with a backend for CPU tensors. Collective if it must make one."""
-    own: Any = group.process_group
-    if own is None or torch.device("cpu") in own._device_types:
+    if group.process_group is None or ops._has_host_backend(group.name):
         return group
     twin = dist.new_group(_ranks_of(group), backend="gloo", use_local_synchronization=True)
     return join(_WHO, twin)

@@ -1,0 +1,62 @@
+// What all guards of a process share, since torch's switches belong to the process.
+#pragma once
+
+#include <ATen/record_function.h>
+
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+
+#include "guard/overrides.h"
+#include "runtime/plain_scripts.h"
+
+namespace samestep {
+
+/// One guard's options and findings. The registry's mutex protects the findings.
+struct GuardState {
+  GuardOptions options;
+  std::vector<Finding> findings;
+  PlainScripts plain_scripts;
+};
+
+/// The live guards of the process, and what to restore when the last one ends.
+struct Registry {
+  std::mutex mutex;
+  /// From the oldest to the newest, which decides the mode and the exemptions.
+  std::vector<std::shared_ptr<GuardState>> guards;
+  /// Whether the newest guard allows any op. If not, ops outside the table of alerts
+  /// skip the mutex.
+  std::atomic<bool> any_allowed = false;
+  std::atomic<bool> early_nccl_group = false;
+  /// Whether the guards are Python's, whose torch.nn.functional avoids some ops on CUDA.
+  std::atomic<bool> in_python = false;
+  /// How many running ops, on all threads, need torch to be in warn-only mode, and how many need it
+  /// not to be. `turn` is notified when either count falls.
+  int lifts = 0;
+  int strict_ops = 0;
+  std::unique_ptr<std::condition_variable> turn = std::make_unique<std::condition_variable>();
+  at::CallbackHandle callback = at::INVALID_CALLBACK_HANDLE;
+  /// Whether `callback` is given the ops' arguments. That costs time, and only an audit needs them.
+  bool sees_inputs = false;
+  std::optional<Overrides> overrides;
+  /// torch's four switches as they were before the first guard.
+  bool algorithms = false;
+  bool warn_only = false;
+  bool cudnn = false;
+  bool benchmark = false;
+  /// The thread count from before a guard pinned it; nothing while none does.
+  std::optional<int> threads;
+
+  /// Sets torch to throw or to warn, as the newest guard and the running ops require.
+  void apply_mode() const;
+  StandIns stand_ins() const { return overrides ? overrides->stand_ins() : StandIns::None; }
+};
+
+/// The process's one Registry, which a fork leaves usable in the child.
+Registry& registry();
+
+/// Call this when a NCCL group is made. If deterministic mode is off at that moment, every later
+/// guard lists the group as a finding, since NCCL reads that mode only once.
+void note_nccl_group();
+
+}  // namespace samestep
