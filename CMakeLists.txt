@@ -10,6 +10,7 @@ set(SAMESTEP_SANITIZE "" CACHE STRING "A list of sanitizers, such as address;und
 set(SAMESTEP_GTEST_SOURCE "" CACHE PATH "GoogleTest's source, where it is not installed")
 option(SAMESTEP_EXAMPLES "Build the example trainer" OFF)
 option(SAMESTEP_TESTS "Build the tests and the example trainer" OFF)
+option(SAMESTEP_GTEST_REQUIRED "Without GoogleTest, fail rather than leave its tests out" ON)
 option(SAMESTEP_BENCHMARKS "Build the benchmarks" OFF)
 option(SAMESTEP_UNITY "Compile each folder as one file, since torch's headers take the time" ON)
 option(SAMESTEP_WERROR "Treat warnings as errors" $ENV{SAMESTEP_WERROR})

@@ -6,7 +6,12 @@ DEVICE ?= cpu
 NCCL ?= AUTO
 JOBS ?= $(shell nproc)
 
-ifdef PYTHON
+# A machine with a GPU is often offline, so test-gpu takes its own torch unless .venv is there.
+ifeq ($(MAKECMDGOALS)$(PYTHON)$(wildcard .venv),test-gpu)
+  PYTHON := $(shell python3 -c 'import pytest, torch' 2> /dev/null && echo python3)
+endif
+
+ifneq ($(PYTHON),)
   python := $(shell "$(PYTHON)" -c 'import sys; print(sys.executable)')
   ifeq ($(python),)
     $(error PYTHON=$(PYTHON) does not run. Pass a Python that has torch)
@@ -29,6 +34,9 @@ export CCACHE_BASEDIR := $(CURDIR)
 export CCACHE_NOHASHDIR := 1
 
 run := "$(python)"
+require_gpu := $(if $(REHEARSE),,SAMESTEP_REQUIRE_GPU=1)
+# $(call workers,COUNT): pytest's flags for so many processes, if it can start them.
+workers = $$($(run) -c 'import xdist' 2> /dev/null && echo --numprocesses $(1) --dist worksteal)
 cpp_files = $(shell find benchmarks csrc examples include tests -name '*.cpp' -o -name '*.h')
 
 # $(call configure,FOLDER,FLAGS)
@@ -58,22 +66,25 @@ demo: $(build_packages) $(if $(DATA),,build/digits)
 	  $(if $(DATA),--data "$(patsubst ~/%,$(HOME)/%,$(DATA))" --epochs 2 --batch-size 32 --global-batch 192 --save-every 17)
 
 build: $(dev_packages)
-	$(call configure,$(BUILD),-DSAMESTEP_TESTS=ON)
+	$(call configure,$(BUILD),-DSAMESTEP_TESTS=ON -DSAMESTEP_GTEST_REQUIRED=ON)
 	$(call compile,all)
 
 test: build
 	"$(BUILD)/tests/cpp/samestep_plain_tests" --gtest_brief=1
 	CUDA_VISIBLE_DEVICES= "$(BUILD)/tests/cpp/samestep_tests"
-	$(run) -m pytest $$($(run) -c 'import xdist' 2> /dev/null && echo --numprocesses $(JOBS) --dist worksteal) \
-	  -m 'not install' $(PYTEST_FLAGS)
+	CUDA_VISIBLE_DEVICES= SAMESTEP_TEST_STRICT=1 "$(BUILD)/tests/cpp/samestep_tests" --gtest_filter='Ranks.*:Reducer.*'
+	$(run) -m pytest $(call workers,$(JOBS)) -m 'not install' $(PYTEST_FLAGS)
 	$(if $(filter cuda,$(DEVICE)),$(MAKE) test-gpu)
 
 test-gpu: $(dev_packages)
-	@$(run) -c 'import sys, torch; torch.cuda.is_available() or sys.exit(\
-	  f"make test-gpu needs a CUDA device, and torch {torch.__version__} finds none.")'
-	$(MAKE) build
-	SAMESTEP_REQUIRE_GPU=1 "$(BUILD)/tests/cpp/samestep_tests" --gtest_filter='Gpu*'
-	SAMESTEP_REQUIRE_GPU=1 $(run) -m pytest -m gpu
+	@$(if $(REHEARSE),true,$(run) -c 'import sys, torch; torch.cuda.is_available() or sys.exit(\
+	  f"make test-gpu needs a CUDA device, and torch {torch.__version__} finds none.")')
+	$(call configure,$(BUILD),-DSAMESTEP_TESTS=ON -DSAMESTEP_GTEST_REQUIRED=OFF)
+	$(call compile,device_tests)
+	test ! -e "$(BUILD)/tests/cpp/samestep_tests" || $(require_gpu) "$(BUILD)/tests/cpp/samestep_tests" --gtest_filter='Gpu*'
+	$(require_gpu) $(run) -m pytest $(call workers,$$(( $(JOBS) < 6 ? $(JOBS) : 6 ))) $(PYTEST_FLAGS) \
+	  $(patsubst %,tests/python/test_%.py,gpu guard alerts stand_ins)
+	$(run) benchmarks/device_cost.py $(if $(REHEARSE),cpu,cuda)
 
 test-install: $(dev_packages)
 	$(run) -m pytest -m install $(PYTEST_FLAGS)

@@ -1,6 +1,5 @@
 """What the guard and traces add to a training step."""
 
-import os
 import random
 import statistics
 import tempfile
@@ -23,7 +22,7 @@ def _torchs_switch() -> Iterator[None]:
     torch.use_deterministic_algorithms(False)
 
 
-def _step_times(
+def step_times(
     model: nn.Module,
     loss: Callable[[], torch.Tensor],
     modes: dict[str, Callable[[], AbstractContextManager[Any]]],
@@ -49,7 +48,6 @@ def _step_times(
 def _determinism(device: str) -> list[Any]:
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     torch.set_num_threads(1)
     layer = nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
     encoder = nn.TransformerEncoder(layer, 2).to(device)
@@ -61,13 +59,13 @@ def _determinism(device: str) -> list[Any]:
             "guard": samestep.deterministic,
         }
         traces = {level: partial(samestep.trace, folder, level) for level in ("step", "op")}
-        times = _step_times(
+        times = step_times(
             encoder, lambda: encoder(inputs).square().mean(), {**modes, **traces}, 25
         )
     gpt = GPT2LMHeadModel(GPT2Config(n_positions=128, n_embd=64, n_layer=2, n_head=2)).to(device)
     tokens = torch.randint(50257, (2, 128), device=device)
     del modes["switch"]
-    gpt_times = _step_times(gpt, lambda: gpt(tokens, labels=tokens).loss, modes, 6)
+    gpt_times = step_times(gpt, lambda: gpt(tokens, labels=tokens).loss, modes, 6)
     return [
         costs(
             f"the guard's bookkeeping, {device}",

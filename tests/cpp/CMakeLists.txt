@@ -1,3 +1,12 @@
+# Python's tests load this too.
+add_library(strict_nccl SHARED strict/strict_nccl.cpp)
+target_include_directories(strict_nccl PRIVATE .)
+target_compile_options(strict_nccl PRIVATE -O0)
+target_link_libraries(strict_nccl PRIVATE samestep::samestep samestep_internal)
+
+# What `make test-gpu` runs.
+add_custom_target(device_tests DEPENDS strict_nccl train)
+
 if(SAMESTEP_GTEST_SOURCE)
   set(INSTALL_GTEST OFF)
   set(BUILD_GMOCK OFF)
@@ -5,7 +14,10 @@ if(SAMESTEP_GTEST_SOURCE)
   set(gtest gtest)
 else()
   find_package(GTest QUIET)
-  if(NOT GTest_FOUND)
+  if(NOT GTest_FOUND AND NOT SAMESTEP_GTEST_REQUIRED)
+    message(NOTICE "GoogleTest was not found, so the tests that need it are left out.")
+    return()
+  elseif(NOT GTest_FOUND)
     message(FATAL_ERROR "GoogleTest was not found. Install libgtest-dev, or pass its source: "
                         "make test GTEST_SOURCE=FOLDER")
   endif()
@@ -28,8 +40,9 @@ add_executable(soak_trainer soak_trainer.cpp)
 foreach(target IN ITEMS samestep_tests soak_trainer)
   target_include_directories(${target} PRIVATE .)
   target_compile_options(${target} PRIVATE -O0)
-  target_link_libraries(${target} PRIVATE samestep::samestep ${gtest} Threads::Threads)
+  target_link_libraries(${target} PRIVATE samestep::samestep strict_nccl ${gtest} Threads::Threads)
 endforeach()
+add_dependencies(device_tests samestep_tests)
 
 file(GLOB sources CONFIGURE_DEPENDS ../fuzz/*.cpp)
 add_library(fuzz_targets OBJECT ${sources})

@@ -31,6 +31,14 @@ def pytest_runtest_setup(item):
             )
 
 
+@pytest.fixture(params=["gloo", "strict"])
+def backend(request, monkeypatch):
+    """Runs a test that calls on_ranks() over Gloo, and again under NCCL's rules."""
+    if request.param == "strict":
+        monkeypatch.setenv("SAMESTEP_TEST_STRICT", "1")
+    return request.param
+
+
 @pytest.fixture(autouse=True)
 def _a_program_of_its_own():
     """Otherwise a shuffle without a seed would be compared with those of earlier tests."""

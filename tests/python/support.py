@@ -70,9 +70,10 @@ def torchrun(ranks, *flags):
 
 
 def on_ranks(ranks, *checks, folder=""):
-    """Runs functions of a test module, one after another, on each of so many torchrun processes."""
+    """Runs functions of a test module, one after another, on each of so many processes."""
     names = [f"{check.__module__}.{check.__name__}" for check in checks]
-    outcome = run(*torchrun(ranks), __file__, *names, FOLDER=str(folder))
+    launcher = Path(__file__).with_name("forked_ranks.py")
+    outcome = run(sys.executable, launcher, ranks, *names, FOLDER=str(folder))
     assert outcome.stdout.count("all passed") == ranks, outcome.stdout + outcome.stderr
 
 
@@ -195,10 +196,3 @@ def loss_of(model, batch):
 
 def digest_of(model):
     return [torch.ops.samestep.digest(tensor).item() for tensor in model.state_dict().values()]
-
-
-if __name__ == "__main__":
-    for name in sys.argv[1:]:
-        module, function = name.split(".")
-        getattr(importlib.import_module(module), function)()
-    print("all passed", flush=True)

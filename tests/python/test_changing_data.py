@@ -274,6 +274,7 @@ def check_a_copy_stays_in_its_group():
 @row("each rank holds other data of the same size")
 @row("a stream that splits itself by rank, under `dispatch_batches`")
 @row("a stream or a sampler that drifts apart between ranks")
+@pytest.mark.usefixtures("backend")
 def test_ranks_that_differ():
     on_ranks(
         3,

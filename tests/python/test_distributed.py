@@ -344,6 +344,7 @@ def check_a_buffer_that_grows_reaches_every_rank():
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
+@pytest.mark.usefixtures("backend")
 def test_ranks(ranks, tmp_path):
     checks = [
         check_the_same_weights,
@@ -366,6 +367,7 @@ def test_ranks(ranks, tmp_path):
     )
 
 
+@pytest.mark.usefixtures("backend")
 def test_resume_on_other_numbers_of_ranks(tmp_path):
     for ranks in (3, 1, 2):
         on_ranks(ranks, check_resume, folder=tmp_path)

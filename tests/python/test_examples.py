@@ -1,7 +1,6 @@
 import gzip
 import importlib.util
 import re
-import struct
 import subprocess
 import sys
 import time
@@ -56,38 +55,6 @@ def test_the_trainer_takes_gzip_no_warm_up_and_torchrun(digits, tmp_path):
     )
     assert "cut off" in run(TRAINER, *flags, status=1).stderr
     assert "--timeout must be" in run(TRAINER, "--timeout", "x", status=1).stderr
-
-
-@pytest.mark.gpu
-def test_the_trainers_repeat_on_a_gpu(tmp_path):
-    for split in ("train", "t10k"):  # Noise, so that it needs no scikit-learn.
-        for kind, shape in (("images-idx3", (300, 8, 8)), ("labels-idx1", (300,))):
-            header = struct.pack(f">HBB{len(shape)}I", 0, 8, len(shape), *shape)
-            values = bytes(torch.randint(10, shape).flatten().tolist())
-            (tmp_path / f"{split}-{kind}-ubyte").write_bytes(header + values)
-    cpp = [TRAINER, "--data", tmp_path, "--device", "cuda", "--out"]
-    assert digest(*cpp, tmp_path / "a") == digest(*cpp, tmp_path / "b")
-    python = [sys.executable, EXAMPLES / "any_world_size.py"]
-    assert digest(*python, tmp_path / "c", 2) == digest(*python, tmp_path / "d", 2)
-
-
-@pytest.mark.gpu
-def test_digests_and_loading_on_a_gpu():
-    for dtype in (torch.bool, torch.int16, torch.bfloat16, torch.float32, torch.complex128):
-        tensor = torch.randn(5, 7).to(dtype).t()
-        assert (
-            torch.ops.samestep.digest(tensor.cuda()).item()
-            == torch.ops.samestep.digest(tensor).item()
-        )
-    plain = torch.utils.data.DataLoader(
-        torch.utils.data.TensorDataset(torch.ones(64, 8)), 8, True, pin_memory=True
-    )
-    loader = samestep.prepare(plain)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        assert all(batch[0].is_cuda for batch in loader)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 def test_ddp_resumes(tmp_path):

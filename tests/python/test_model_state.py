@@ -379,6 +379,7 @@ def check_a_save_after_a_failure_on_one_rank():
 @row("a trained tensor that belongs to no reducer")
 @row("buffers once lane 0 has ended")
 @pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.usefixtures("backend")
 def test_on_ranks(ranks, tmp_path):
     on_ranks(
         ranks,

@@ -3,6 +3,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import reference
 import samestep
@@ -67,6 +68,45 @@ def test_digest_covers_every_dtype_on_both_paths(dtype):
     whole = raw.view(dtype)
     assert ops.digest(whole) == ops._digest_on_device(whole) != ops.digest(changed.view(dtype))
     assert ops.digest(whole[::2]) == ops.digest(raw[::2].contiguous().view(dtype))
+
+
+def test_digests_that_are_taken_together_are_those_of_each_tensor():
+    generator = torch.Generator().manual_seed(0)
+    # The large ones cross the chunks of 32 MiB, and one ends where a chunk does.
+    sizes = [0, 1, 7, 8, 9, 0, (32 << 20) - 40, 70 << 20, 3, 0]
+    tensors = [torch.randint(256, (n,), generator=generator, dtype=torch.uint8) for n in sizes]
+    tensors += [torch.randn(3, 5, generator=generator).t(), tensors[4][1:], torch.tensor(True)]
+    for some in (tensors, tensors[:1], tensors[:7], []):
+        assert ops._digest_together(some) == [ops.digest(tensor).item() for tensor in some]
+
+
+class Kernels(TorchDispatchMode):
+    """Lists the ops that are not views, each of which is at least one launch on a GPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, op, types, arguments=(), options=None):
+        if op.namespace == "samestep":
+            with self:
+                return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *arguments)
+        self.names += [] if op.is_view else [op.overloadpacket.__name__]
+        return op(*arguments, **options or {})
+
+
+def test_the_kernels_and_waits_of_digests_do_not_grow_with_the_tensors():
+    def kernels(count):
+        tensors = [torch.ones(5, i + 1) for i in range(count)]
+        with Kernels() as seen:
+            ops._digest_together(tensors)
+        return seen.names
+
+    few, many = kernels(2), kernels(300)
+    assert few == many and 10 < len(many) <= 40
+    # The host waits for a device where it reads a number, a size or a copy of a result.
+    waits = [name for name in many if name in ("_local_scalar_dense", "nonzero", "copy_")]
+    assert waits == ["copy_"] == many[-1:]
 
 
 def test_digest_sees_through_lazy_views():

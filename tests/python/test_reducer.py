@@ -402,20 +402,6 @@ def check_weights_that_stay_on_the_device():
     assert expected[1][2] is None and expected[0]["loss"].isfinite()
 
 
-@pytest.mark.gpu
-def test_a_step_waits_for_the_gpu_once(recwarn):
-    torch.testing.assert_close(weighted_step(None, "cuda"), weighted_step(None), check_device=False)
-    model, ones = nn.Linear(4, 1).cuda(), torch.ones(4, device="cuda")
-    reducer, step = samestep.GradientReducer(model), one_step(range(8))
-    torch.cuda.set_sync_debug_mode("warn")
-    try:
-        recwarn.clear()
-        reducer.backward(step, lambda _: {"loss": model(ones).sum(), "weight": ones.sum(), "n": 1})
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert sum("synchronizing" in str(warning.message) for warning in recwarn) == 1
-
-
 def check_buckets_give_the_bits_of_one_rank():
     def run(group, slots, call):
         model = Chain(CALLS[call])
@@ -516,6 +502,7 @@ def check_the_reducer_itself_runs_out_of_memory():
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.usefixtures("backend")
 def test_on_ranks(ranks):
     on_ranks(
         ranks,

@@ -452,6 +452,7 @@ CHECKS = {
 @row("FSDP2, HSDP and tensor parallelism")
 @row("torch's clipping, a fused optimizer, or one that takes norms, on shards")
 @pytest.mark.parametrize("ranks", CHECKS)
+@pytest.mark.usefixtures("backend")
 def test_sharded_training(ranks, tmp_path):
     on_ranks(ranks, *CHECKS[ranks], folder=tmp_path)
 

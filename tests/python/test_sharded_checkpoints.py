@@ -88,8 +88,8 @@ def check_a_chain_of_resumes():
     (folder() / f"done-{done}").touch()
 
 
+@pytest.mark.usefixtures("backend")
 def test_a_run_resumes_on_other_ranks_and_in_other_forms(tmp_path, monkeypatch):
-    # torchrun chooses a thread count only for several ranks.
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     for ranks in (3, 1, 4, 2):
         on_ranks(ranks, check_a_chain_of_resumes, folder=tmp_path)
@@ -248,6 +248,7 @@ CHECKS = {
 
 
 @pytest.mark.parametrize("ranks", CHECKS)
+@pytest.mark.usefixtures("backend")
 def test_on_several_ranks(ranks, tmp_path):
     on_ranks(ranks, *CHECKS[ranks], folder=tmp_path)
 

@@ -229,9 +229,9 @@ def test_env_lists_threats():
         output = run(sys.executable, "-m", "samestep", "env", "--json", **variables).stdout
         return {threat["name"] for threat in json.loads(output)["threats"]}
 
-    assert threats(PYTHONHASHSEED="", OMP_DYNAMIC="true", CUBLAS_WORKSPACE_CONFIG="1") >= {
+    assert threats(PYTHONHASHSEED="", OMP_DYNAMIC="true", NVIDIA_TF32_OVERRIDE="1") >= {
         "PYTHONHASHSEED",
         "OMP_DYNAMIC",
-        "CUBLAS_WORKSPACE_CONFIG",
+        "NVIDIA_TF32_OVERRIDE",
     }
     assert not threats(PYTHONHASHSEED="0", OMP_NUM_THREADS="1") & {"PYTHONHASHSEED", "threads"}

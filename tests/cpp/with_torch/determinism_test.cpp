@@ -183,15 +183,5 @@ TEST_F(Gpu, TheGuardMakesCudnnAndCublasRepeat) {
   });
 }
 
-TEST_F(Gpu, ALateGuardSaysSo) {
-  on_ranks(1, [] {
-    unsetenv("CUBLAS_WORKSPACE_CONFIG");
-    put(torch::kCUDA);
-    const DeterministicGuard guard;
-    ASSERT_EQ(guard.findings().size(), 1);
-    EXPECT_NE(guard.findings()[0].reason.find("too late"), std::string::npos);
-  });
-}
-
 }  // namespace
 }  // namespace samestep

@@ -172,9 +172,11 @@ Launcher mpirun(int per_machine) {
 /// The variables of srun's tasks, with `per_machine` on each machine. It sets no MASTER_ADDR.
 Launcher srun(int per_machine) {
   return [=](int rank, int ranks) {
-    return std::vector<std::string>{"SLURM_JOB_ID=7", "SLURM_STEP_ID=0",
+    return std::vector<std::string>{"SLURM_JOB_ID=7",
+                                    "SLURM_STEP_ID=0",
                                     "SLURM_PROCID=" + std::to_string(rank),
                                     "SLURM_NTASKS=" + std::to_string(ranks),
+                                    "SLURM_STEP_NUM_NODES=" + std::to_string(ranks / per_machine),
                                     "SLURM_LOCALID=" + std::to_string(rank % per_machine)};
   };
 }
@@ -221,15 +223,13 @@ TEST(Ranks, OfMpirunOnOneMachineMeetWithoutAnAddress) {
       [](int rank, int /*ranks*/) { return mpirun(/*per_machine=*/2)(rank, 2); });
 }
 
-TEST(Ranks, ThatMayBeOnSeveralMachinesNeedAnAddress) {
+TEST(Ranks, NeedAnAddressOnlyOnSeveralMachines) {
   const auto check_the_error = [] {
     EXPECT_TRUE(throws([] { cpu_group(); }, {"2 ranks need MASTER_ADDR", "not set"}));
   };
   on_ranks(2, check_the_error, srun(/*per_machine=*/1));
   on_ranks(2, check_the_error, mpirun(/*per_machine=*/1));
-  // Slurm's first task cannot tell from its variables that the other shares its machine.
-  on_ranks(1, check_the_error,
-           [](int rank, int /*ranks*/) { return srun(/*per_machine=*/2)(rank, 2); });
+  on_ranks(2, check_that_two_ranks_meet, srun(/*per_machine=*/2));
 }
 
 TEST(Ranks, ASlurmBatchScriptIsAGroupOfOne) {

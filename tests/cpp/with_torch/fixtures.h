@@ -6,6 +6,7 @@
 
 #include <atomic>
 
+#include "strict/strict_nccl.h"
 #include "support.h"
 
 using Example = torch::data::Example<>;
@@ -28,7 +29,8 @@ inline void append(Indices& all, const Indices& more) {
 }
 
 inline samestep::Group cpu_group(std::chrono::seconds timeout = std::chrono::seconds(120)) {
-  return samestep::Group::from_env({.device = torch::kCPU, .timeout = timeout});
+  const auto group = samestep::Group::from_env({.device = torch::kCPU, .timeout = timeout});
+  return std::getenv("SAMESTEP_TEST_STRICT") == nullptr ? group : strict_twin(group);
 }
 
 /// The target is the index, and the data is noise from the sample's generator.
