@@ -81,10 +81,7 @@ void broadcast_bucket(const Group& group, const std::vector<at::Tensor>& tensors
 
 }  // namespace
 
-Group group_named(const std::string& name) {
-  if (name.empty()) {
-    return Group();
-  }
+Backends backends_named(const std::string& name) {
   const auto group = c10d::resolve_process_group(name);
   Backends backends{.rank = group->getRank(), .size = group->getSize()};
   for (const at::Device& device : group->getDeviceTypes()) {
@@ -95,10 +92,20 @@ Group group_named(const std::string& name) {
       backends.gpu = share(backend);
     }
   }
-  require(backends.host || backends.gpu,
+  return backends;
+}
+
+Group group_named(const std::string& name) {
+  if (name.empty()) {
+    return Group();
+  }
+  Backends backends = backends_named(name);
+  if (!backends.host && !backends.gpu) {
+    fail(
           "samestep: the process group must serve CPU or CUDA tensors; got backend {}. "
           "Use gloo or nccl.",
-          group->getBackendName());
+c10d::resolve_process_group(name)->getBackendName());
+  }
   return Group(std::move(backends));
 }
 

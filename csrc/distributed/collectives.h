@@ -28,6 +28,9 @@ struct Backends {
 /// std::invalid_argument if the process group carries neither CPU nor CUDA tensors.
 Group group_named(const std::string& name);
 
+/// The backends of that process group, both of which may be null.
+Backends backends_named(const std::string& name);
+
 /// Tells the group's NCCL backend that this rank's GPU is `device`, unless it knows its GPU. Left
 /// to guess, it takes the wrong one under srun and mpirun. Throws std::runtime_error if it has
 /// already started on another one.

@@ -27,11 +27,11 @@ std::tuple<std::string, int64_t, bool, std::string> store_of(const Rendezvous& p
 auto timer_for(const std::vector<std::string>& names, bool failed) {
   std::vector<std::shared_ptr<c10d::Backend>> backends;
   for (const std::string& name : names) {
-    if (auto backend = group_named(name).backends().gpu) {
+    if (auto backend = backends_named(name).gpu) {
       backends.push_back(std::move(backend));
     }
   }
-  return handle<ShutdownTimer>(std::move(backends), failed);
+  return handle<std::unique_ptr<ShutdownTimer>>(std::make_unique<ShutdownTimer>(std::move(backends), failed));
 }
 
 }  // namespace
@@ -49,8 +49,8 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
   define(lib, "_not_connected(str who, str cause) -> str", not_connected);
   define(lib, "_bind_device(str who, str group, Device device) -> ()", bind_device);
   define(lib, "_has_host_backend(str group) -> bool",
-         [](const Group& group) { return group.backends().host != nullptr; });
-  const Class<ShutdownTimer> timer("_ShutdownTimer");
+         [](Text name) { return backends_named(name).host != nullptr; });
+  Class<std::unique_ptr<ShutdownTimer>>("_ShutdownTimer").method("stop", +[](std::unique_ptr<ShutdownTimer>& timer) { timer.reset(); });
   define(lib, "_shutdown_timer(str[] groups, bool failed)", timer_for, "_ShutdownTimer");
   define(lib, "_choose_device(str who, Device? wanted) -> Device", choose_device);
   define(lib, "_agree(str group, str who, Dict(str, str) fields, str remedy, str own) -> str[]",

@@ -134,7 +134,7 @@ def _stop() -> None:
     # The interpreter sets last_value when an exception ends the program.
     timer = ops._shutdown_timer(names, hasattr(sys, "last_value"))
     dist.destroy_process_group()
-    del timer
+    timer.stop()
 
 
 def _start(who: str, rank: int, size: int, device: torch.device, timeout: timedelta) -> None:

@@ -180,6 +180,8 @@ class RendezvousHandle(Protocol):
 class ShutdownTimerHandle(Protocol):
     """See csrc/distributed/shutdown.h."""
 
+    def stop(self) -> None: ...
+
 
 class HandedHandle(Protocol):
     """The batch or step that a loader handed out last; see csrc/data/metrics.h."""
@@ -347,7 +349,7 @@ class Ops(Protocol):
     def _bind_device(self, who: str, group: str, device: torch.device) -> None: ...
     def _has_host_backend(self, group: str) -> bool: ...
     def _shutdown_timer(self, groups: list[str], failed: bool) -> ShutdownTimerHandle:
-        """Aborts the groups' NCCL backends, at once if `failed`, and else unless dropped soon."""
+        """Aborts the groups' NCCL backends, at once if `failed`, and else unless stopped soon."""
 
     def _choose_device(self, who: str, wanted: torch.device | None) -> torch.device: ...
     def _agree(
