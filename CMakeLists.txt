@@ -82,6 +82,7 @@ endforeach()
 add_library(samestep_plain OBJECT ${samestep_plain_sources})
 target_link_libraries(samestep_plain PUBLIC samestep_internal)
 set_source_files_properties(csrc/base/hash.cpp csrc/order/permutation.cpp csrc/order/torch_order.cpp
+                            csrc/order/token_layout.cpp csrc/data/packed_rows.cpp
                             csrc/reduce/tree_sum.cpp csrc/reduce/clip.cpp PROPERTIES COMPILE_OPTIONS -O3)
 set_source_files_properties(csrc/trace/trace_file.cpp PROPERTIES
                             COMPILE_DEFINITIONS SAMESTEP_VERSION="${PROJECT_VERSION}")

@@ -14,6 +14,7 @@ import orders
 import reducer
 import sharded
 import stand_ins
+import token_files
 import training
 from measure import ROOT
 
@@ -49,14 +50,19 @@ SECTIONS = {
     "determinism": training.determinism,
     "stand-ins": stand_ins.kernels,
     "packing": language.packing,
+    "token-files": token_files.reading,
+    "mixing": token_files.mixing,
     "machine": machine,
 }
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(SECTIONS):
         sys.exit(f"There is no benchmark {', '.join(unknown)}. Choose from: {' '.join(SECTIONS)}")
-    for name in [*sys.argv[1:], "machine"] if sys.argv[1:] else SECTIONS:
+    for name in sys.argv[1:] or SECTIONS:
         print(f"\n{name}\n{(text := SECTIONS[name]())}", flush=True)
+        # The page names one machine for all, so a part that is measured alone may need its own.
+        if sys.argv[1:] and name != "machine" and machine() not in PAGE.read_text().split("##")[0]:
+            text += f"\n\nMeasured on {machine().split(';')[0]}."
         before, rest = PAGE.read_text().split(f"<!-- {name} -->")
         PAGE.write_text(
             f"{before}<!-- {name} -->\n{text}\n<!-- end -->{rest.split('<!-- end -->', 1)[1]}"

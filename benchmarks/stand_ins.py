@@ -1,10 +1,12 @@
 """Each stand-in beside the CPU kernel that it replaces."""
 
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from statistics import median
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -84,4 +86,6 @@ def _rows() -> list[Any]:
 
 
 def kernels() -> str:
-    return table(RATIOS, fresh(_rows))
+    # With freed memory kept, as a GPU's allocator keeps it, page faults do not decide the times.
+    with mock.patch.dict(os.environ, MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**32)):
+        return table(RATIOS, fresh(_rows))

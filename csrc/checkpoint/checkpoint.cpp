@@ -119,7 +119,7 @@ std::function<void()> plan_loader(Entries& entries, const std::string& name, Loa
           name);
   const Record record = Record::parse(json);
   const State state = State::from_json(record.get("loader"));
-  core.progress->check(state, identity_of(core.info()));
+  core.check(state);
   note_loader(entries, name, core.rules, /*unkeyed_draws=*/false);
   return [state, size = record.integer("global_batch"), &core] {
     core.progress->load(state, size);

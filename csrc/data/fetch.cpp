@@ -6,7 +6,7 @@
 #include <samestep/data/sample_generator.h>
 
 #include "base/error.h"
-#include "order/key.h"
+#include "order/skips.h"
 #include "runtime/error_text.h"
 #include "runtime/generators.h"
 #include "runtime/threads.h"
@@ -33,6 +33,20 @@ class KeyedRequest final : public detail::Request {
   void key_sample(size_t i) override {
     sample_ = static_cast<int64_t>(i);
     seeded_ = false;
+    tries_ = 0;
+  }
+
+  std::optional<int64_t> instead(const std::exception& error) override {
+    if (job_.spares.empty() || dynamic_cast<const std::bad_alloc*>(&error) != nullptr) {
+      return std::nullopt;
+    }
+    const auto i = static_cast<size_t>(sample_);
+    if (tries_ == 1) {
+      skipped.emplace_back(sample_, error_text(error));
+    }
+    seeded_ = false;
+    const std::vector<int64_t> all = retries(job_.indices[i], key(), *job_.spares[i]);
+    return tries_ < all.size() ? std::optional(all[tries_++]) : std::nullopt;
   }
 
   void key_batch() override {
@@ -40,10 +54,7 @@ class KeyedRequest final : public detail::Request {
     seeded_ = false;
   }
 
-  uint64_t key() const {
-    return sample_ < 0 ? make_key(Purpose::Batch, job_.seed, job_.epoch, job_.position)
-                       : sample_key(job_.seed, job_.epoch, job_.position, sample_, job_.batched);
-  }
+  uint64_t key() const { return sample_ < 0 ? job_.keys.of_batch() : job_.keys.of_sample(sample_); }
 
   /// Returns the generator for the current key. It is seeded only when first asked for, so a
   /// dataset that draws nothing does not pay for seeding at every sample.
@@ -59,14 +70,17 @@ class KeyedRequest final : public detail::Request {
 
   /// Returns an error that names the sample or the batch that was being fetched.
   DatasetError error(std::string_view what) const {
-    const int64_t position = job_.position + (job_.batched ? 0 : std::max<int64_t>(sample_, 0));
+    const auto [epoch, position] = job_.keys.place(std::max<int64_t>(sample_, 0));
     const std::string subject =
         sample_ < 0 ? "the batch"
                     : text("dataset index {}", job_.indices[static_cast<size_t>(sample_)]);
-    return {text("samestep: fetching {} at epoch {}, position {} failed: {}", subject, job_.epoch,
-                 position, what),
-            job_.epoch, position};
+    return {text("samestep: fetching {} at epoch {}, position {} failed: {}{}", subject, epoch,
+                 position,
+                 tries_ > 1 && sample_ >= 0 ? "so did all its spares, the last with: " : "", what),
+            epoch, position};
   }
+
+  decltype(Remarks::skipped) skipped;
 
  private:
   const Job& job_;
@@ -74,18 +88,20 @@ class KeyedRequest final : public detail::Request {
   /// The current sample's number in the batch, or -1 during work on the whole batch.
   int64_t sample_ = -1;
   bool seeded_ = false;
+  /// How often the fetch of the current sample has failed.
+  size_t tries_ = 0;
   at::Generator generator_;
 };
 
 }  // namespace
 
-detail::AnyBatch fetch_keyed(detail::Source& source, const Job& job, bool* has_gaps) {
+detail::AnyBatch fetch_keyed(detail::Source& source, const Job& job, Remarks* remarks) {
   const OneThread one_thread;
   KeyedRequest request(job);
   try {
     detail::AnyBatch batch = source.fetch(request);
-    if (has_gaps != nullptr) {
-      *has_gaps = request.has_gaps;
+    if (remarks != nullptr) {
+      *remarks = {.has_gaps = request.has_gaps, .skipped = std::move(request.skipped)};
     }
     return batch;
   } catch (const std::exception& error) {

@@ -4,23 +4,29 @@
 
 #include <samestep/data/loader_base.h>
 
+#include "order/key.h"
+
 namespace samestep {
 
 /// One batch to fetch: its dataset indices, and everything that its keys are derived from.
 struct Job {
-  uint64_t seed = 0;
-  int64_t epoch = 0;
-  /// The position at which the batch starts.
-  int64_t position = 0;
-  /// Whether the batch comes from an order of batches, so that all its samples share one position.
-  bool batched = false;
+  BatchKeys keys;
   std::vector<int64_t> indices;
+  /// With OnError::Skip, the spares of each sample; see order/skips.h.
+  std::vector<std::shared_ptr<const std::vector<int64_t>>> spares = {};
+};
+
+/// What a fetch has noticed.
+struct Remarks {
+  /// Whether a sample was empty.
+  bool has_gaps = false;
+  /// The number in the batch of each sample that was skipped, and what its fetch threw.
+  std::vector<std::pair<int64_t, std::string>> skipped = {};
 };
 
 /// Fetches the job's batch on the calling thread, with sample_generator() following the keys. It
 /// uses one intra-op thread, because the thread count changes the bits of CPU kernels. Whatever the
-/// dataset throws is nested in a DatasetError. If given, `has_gaps` tells whether a sample was
-/// empty.
-detail::AnyBatch fetch_keyed(detail::Source& source, const Job& job, bool* has_gaps = nullptr);
+/// dataset throws, and is not skipped, is nested in a DatasetError.
+detail::AnyBatch fetch_keyed(detail::Source& source, const Job& job, Remarks* remarks = nullptr);
 
 }  // namespace samestep

@@ -1,5 +1,6 @@
 // Implements LoaderBase by passing each call on to the part of LoaderCore that does the work.
 #include "base/error.h"
+#include "data/loader_agreement.h"
 #include "data/loader_core.h"
 #include "distributed/agreement.h"
 
@@ -30,13 +31,30 @@ void LoaderBase::set_epoch(int64_t epoch) {
   core_->workers.set_epoch(this->epoch());
 }
 
+void LoaderBase::seek(int64_t epoch, int64_t position) {
+  seek_together(group(), *core_->progress, epoch, position, core_->info().size);
+  core_->workers.set_epoch(this->epoch());
+}
+
+void LoaderBase::set_weights(const std::vector<double>& weights) {
+  set_weights_together(group(), *core_->progress, *core_->sampler.order(), weights);
+}
+
+void LoaderBase::set_global_batch(int64_t size) {
+  set_global_batch_together(group(), *core_->progress, core_->rules, size);
+}
+
+std::vector<std::string> LoaderBase::changes() const {
+  return History::parse(core_->progress->changes()).describe();
+}
+
 State LoaderBase::state_dict() const {
   warn_of(core_->progress->half_step());
-  return core_->progress->state(identity_of(core_->info()));
+  return core_->progress->state(core_->identity());
 }
 
 void LoaderBase::load_state_dict(const State& state) {
-  core_->progress->check(state, identity_of(core_->info()));
+  core_->check(state);
   core_->progress->load(state, /*global_batch=*/0);
   core_->workers.set_epoch(epoch());
 }
@@ -51,7 +69,10 @@ detail::AnyBatch LoaderBase::fetch_at(int64_t epoch, int64_t position,
   require(!core_->info().batched || count.value_or(1) == 1,
           "batch_at: a position of this sampler is a whole batch; got count {}. Leave count out.",
           count.value_or(1));
-  detail::AnyBatch batch = core_->workers.replay(core_->replay("batch_at", epoch, position, count));
+  const Job job = core_->replay("batch_at", epoch, position, count);
+  Remarks remarks;
+  detail::AnyBatch batch = core_->workers.replay(job, &remarks);
+  core_->note_skips(job, remarks, /*replay=*/true);
   core_->to_device(batch);
   return batch;
 }
@@ -64,15 +85,19 @@ at::Tensor LoaderBase::gather_for_metrics(const at::Tensor& rows) const {
                      (scalar ? rows.unsqueeze(0) : rows).narrow(0, 0, kept));
 }
 
-std::shared_ptr<detail::Pass> LoaderBase::begin_pass(std::optional<int64_t> micro_batches) const {
-  const Layout layout =
-      micro_batches ? step_layout(core_->rules, {}, micro_batches) : core_->layout;
-  warn_of(core_->progress->use_global_batch(layout.step_size()));
+std::shared_ptr<detail::Pass> LoaderBase::begin_pass(std::optional<int64_t> micro_batches,
+                                                     bool across_epochs) const {
+  Layout layout = micro_batches ? step_layout(core_->rules, {}, micro_batches) : core_->layout;
+  if (across_epochs) {
+    require(!core_->workers.source().follows_epochs(), "{}", kAcrossWithSetEpoch);
+    layout.tail = Tail::Across;
+  }
   return make_pass(core_, layout, micro_batches.has_value());
 }
 
 int64_t LoaderBase::count_steps(int64_t micro_batches) const {
-  return Plan(step_layout(core_->rules, {}, micro_batches), core_->info().size, 0).steps();
+  const Layout layout = step_layout(core_->rules, {}, micro_batches);
+  return Plan(resized(layout, core_->progress->steered_batch()), core_->info().size, 0).steps();
 }
 
 int64_t LoaderBase::micro_batches_of(int64_t global_batch_size) const {

@@ -53,13 +53,21 @@ LoaderCore::LoaderCore(std::unique_ptr<detail::Source> source, std::optional<siz
       workers(std::move(source), in_range("prepare", "workers", options.workers, 0, 1024),
               group.device()),
       habits(std::to_string(group.rank())),
-      unprobed(options.check) {
+      unprobed(options.check),
+      order_(sampler.order()),
+      past_(sampler.order()) {
+  if (options.on_error == OnError::Skip) {
+    require(!info().batched,
+            "prepare: skipping needs an order of single samples, since another could break a "
+            "batch's budget. Leave .on_error as it is.");
+    skips_.emplace(options.max_skipped, group.size());
+  }
   Steering& steering = *sampler.steering_;
   const std::scoped_lock lock(steering.mutex);
   const bool explicit_seed = options.seed || steering.explicit_seed;
-  const uint64_t seed =
-      agree_on_options(rules, group, options.seed.value_or(steering.seed), explicit_seed,
-                       Record().add("check", options.check ? 1 : 0));
+  const uint64_t seed = agree_on_options(
+      rules, group, options.seed.value_or(steering.seed), explicit_seed,
+      Record().add("check", options.check ? 1 : 0).add("on_error", skips_ ? "skip" : "raise"));
   layout = loader_layout(rules);
   progress = std::make_shared<Progress>(info().name, seed, explicit_seed);
   progress->seek(steering.start, info().size, steering.epoch);
@@ -68,8 +76,9 @@ LoaderCore::LoaderCore(std::unique_ptr<detail::Source> source, std::optional<siz
   // An order of the user's own may differ between ranks although its name, size and digest agree,
   // so the ranks also compare its first indices.
   if (group.size() > 1) {
-    const auto first = reader(seed, steering.epoch)->read(0, std::min<int64_t>(info().size, 64));
-    agree_on_order(group, progress->state(identity_of(info())),
+    const auto first =
+        order_.read(seed, steering.epoch, 0, std::min<int64_t>(info().size, 64), false);
+    agree_on_order(group, progress->state(identity()),
                    hex(hash_bytes(first.data(), first.size() * 8)));
   }
   workers.set_epoch(steering.epoch);
@@ -79,7 +88,7 @@ LoaderCore::LoaderCore(std::unique_ptr<detail::Source> source, std::optional<siz
 }
 
 void LoaderCore::compare_data(uint64_t seed, int64_t epoch) {
-  Job first = job(*reader(seed, epoch), 0, 1);
+  Job first = job(seed, epoch, 0, 1, /*across=*/false);
   first.indices.resize(1);
   std::string digest;
   try {
@@ -91,20 +100,57 @@ void LoaderCore::compare_data(uint64_t seed, int64_t epoch) {
   warn_of(compare_first_samples(group, digest));
 }
 
-Job LoaderCore::job(EpochReader& from, int64_t position, int64_t count) const {
-  return {.seed = from.seed,
-          .epoch = from.epoch,
-          .position = position,
-          .batched = info().batched,
-          .indices = from.read(position, count)};
+Identity LoaderCore::identity() const {
+  Identity own = identity_of(info());
+  own.data = workers.source().fingerprint();
+  return own;
+}
+
+void LoaderCore::check(const State& state) const {
+  progress->check(state, identity());
+  LiveOrder(order_.order()).follow(state.changes);
+}
+
+Job LoaderCore::job(uint64_t seed, int64_t epoch, int64_t position, int64_t count, bool across) {
+  LiveOrder& from = epoch == progress->next().epoch ? order_ : past_;
+  if (&from == &past_) {
+    past_.follow(progress->changes());
+  }
+  Job job{.keys = {.seed = seed,
+                   .epoch = epoch,
+                   .position = position,
+                   .batched = info().batched,
+                   .wrap = across ? info().size : 0},
+          .indices = from.read(seed, epoch, position, count, across)};
+  for (int64_t i = 0; skips_ && i < count; ++i) {
+    const auto [own_epoch, own] = job.keys.place(i);
+    job.spares.push_back(i > 0 && own % kSpares != 0 ? job.spares.back()
+                                                     : std::make_shared<std::vector<int64_t>>(
+                                                           from.spares(seed, own_epoch, own)));
+  }
+  return job;
 }
 
 Job LoaderCore::replay(std::string_view who, int64_t epoch, int64_t position,
                        std::optional<int64_t> count) {
   in_range(who, "epoch", epoch, 0, kMaxSize);
+  follow_changes();
+  const bool across = progress->across(epoch, position);
+  Layout shape = layout;
+  shape.tail = across ? Tail::Across : layout.tail;
   const int64_t found =
-      replay_count(layout, who, info().size, position, count.value_or(layout.batch_size));
-  return job(*reader(progress->seed(), epoch), position, found);
+      replay_count(shape, who, info().size, position, count.value_or(layout.batch_size));
+  return job(progress->seed(), epoch, position, found, across);
+}
+
+void LoaderCore::note_skips(const Job& job, const Remarks& remarks, bool replay) {
+  for (const auto& [i, cause] : remarks.skipped) {
+    if (skips_) {
+      const auto [epoch, position] = job.keys.place(i);
+      warn_of(skips_->note(epoch, position, info().size,
+                           std::to_string(job.indices[static_cast<size_t>(i)]), cause, replay));
+    }
+  }
 }
 
 void LoaderCore::to_device(const detail::AnyBatch& batch) const {

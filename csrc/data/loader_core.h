@@ -3,8 +3,8 @@
 
 #include "data/metrics.h"
 #include "data/workers.h"
-#include "order/epoch_reader.h"
 #include "order/habits.h"
+#include "order/live_order.h"
 #include "order/plan.h"
 #include "order/progress.h"
 
@@ -19,14 +19,18 @@ struct LoaderCore {
 
   const OrderInfo& info() const { return sampler.order()->info(); }
 
-  /// Returns a reader for that seed and epoch. The last one is kept, so that several passes over
-  /// one epoch shuffle it only once.
-  std::shared_ptr<EpochReader> reader(uint64_t seed, int64_t epoch) {
-    return EpochReader::reuse(reader_, sampler.order(), seed, epoch);
-  }
+  Identity identity() const;
+  /// Throws std::invalid_argument unless the loader can load `state`.
+  void check(const State& state) const;
 
-  /// Returns the job that fetches `count` positions of the reader's epoch.
-  Job job(EpochReader& from, int64_t position, int64_t count) const;
+  /// Brings the order in line with the changes that `progress` holds.
+  void follow_changes() { order_.follow(progress->changes()); }
+
+  /// Returns the job that fetches `count` positions, and with `across` those of later epochs too.
+  Job job(uint64_t seed, int64_t epoch, int64_t position, int64_t count, bool across);
+
+  /// Warns of the samples that a fetch has skipped, or throws if there have been too many.
+  void note_skips(const Job& job, const Remarks& remarks, bool replay);
 
   /// Returns the job for batch_at() or indices_at(), after checking their arguments. `who` names
   /// the caller in errors.
@@ -54,7 +58,12 @@ struct LoaderCore {
   /// Collective. Warns if the ranks' datasets differ in the sample at position 0.
   void compare_data(uint64_t seed, int64_t epoch);
 
-  std::shared_ptr<EpochReader> reader_;
+  /// The order for passes, and one for replays of other epochs, which thus do not make a pass
+  /// shuffle its own epoch again.
+  LiveOrder order_;
+  LiveOrder past_;
+  /// It is set with OnError::Skip.
+  std::optional<Skips> skips_;
 };
 
 /// Gives the warning, if there is one.

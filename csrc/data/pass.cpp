@@ -16,11 +16,9 @@ namespace {
 class PrefetchingPass final : public detail::Pass, NotCopyable {
  public:
   PrefetchingPass(std::shared_ptr<LoaderCore> core, const Layout& layout, bool steps)
-      : core_(std::move(core)), steps_(steps), plan_(layout, 0, 0) {
-    start(core_->progress->begin_pass(steps));
-    if (!over_) {
-      warn_of(core_->habits.begin_pass(leg_.epoch, leg_.start, layout.step_size()));
-    }
+      : core_(std::move(core)), steps_(steps), asked_(layout), plan_(layout, 0, 0) {
+    warn_of(core_->progress->use_global_batch(steered().step_size()));
+    begin();
   }
 
   ~PrefetchingPass() override {
@@ -36,7 +34,7 @@ class PrefetchingPass final : public detail::Pass, NotCopyable {
     while (!over_ && (next_ == length_ || !progress.owns(leg_.id))) {
       // A rank that has no batch in a short last step still reaches the epoch's end with the
       // others.
-      if (progress.owns(leg_.id)) {
+      if (progress.owns(leg_.id) && !across()) {
         if (leg_.start == 0 && plan_.steps() == 0) {
           warn_of(core_->habits.empty_epoch(plan_.size()));
         }
@@ -45,6 +43,9 @@ class PrefetchingPass final : public detail::Pass, NotCopyable {
       start(progress.follow(leg_, reached_));
       if (over_) {
         progress.end_pass(leg_.id, /*peeked=*/false);
+        if (across()) {
+          begin();
+        }
       }
     }
     return over_;
@@ -70,13 +71,14 @@ class PrefetchingPass final : public detail::Pass, NotCopyable {
         step.batches.push_back(core_->workers.wait(*ticket));
         core_->unprobed = false;
         warn_of(ticket->warning);
+        core_->note_skips(ticket->job, ticket->remarks, /*replay=*/false);
         const int64_t samples = std::ssize(ticket->job.indices);
         step.micro_batches.push_back(
             {.slot = part.slot,
              .position = part.position,
              .samples = samples,
              .key = make_key(Purpose::Step, leg_.seed, leg_.epoch, part.position),
-             .has_gaps = ticket->has_gaps});
+             .has_gaps = ticket->remarks.has_gaps});
         handed.samples += samples;
         // In an order of batches, `real` and `count` count batches and not samples. A batch there
         // is either all padding or has none.
@@ -116,11 +118,32 @@ class PrefetchingPass final : public detail::Pass, NotCopyable {
   }
 
  private:
+  bool across() const { return asked_.tail == Tail::Across; }
+
+  /// The layout that was asked for, under any global batch that has been set since.
+  Layout steered() const {
+    return steps_ ? resized(asked_, core_->progress->steered_batch()) : asked_;
+  }
+
+  /// Begins what Progress knows as a pass. Across epochs, one of those follows another for ever.
+  void begin() {
+    do {
+      start(core_->progress->begin_pass(steps_));
+    } while (over_ && across());
+    if (!over_) {
+      warn_of(core_->habits.begin_pass(leg_.epoch, leg_.start, plan_.layout().step_size()));
+    }
+  }
+
   /// Moves the cursor to `position`. At the epoch's end the dataset learns of the next epoch at
   /// once, so that a caller who sets another before the next pass has the last word.
   void advance(int64_t position) {
     reached_ = {.epoch = leg_.epoch, .position = position, .ended = position == plan_.size()};
-    core_->progress->advance(leg_.id, position, reached_.ended);
+    if (across()) {
+      core_->progress->advance_across(leg_.id, position, plan_.size());
+    } else {
+      core_->progress->advance(leg_.id, position, reached_.ended);
+    }
     if (reached_.ended) {
       core_->workers.set_epoch(core_->progress->next().epoch);
     }
@@ -136,8 +159,9 @@ class PrefetchingPass final : public detail::Pass, NotCopyable {
       reached_ = {.epoch = leg_.epoch, .position = leg_.start};
       // This does something only if the sampler, or a nested pass, has changed the epoch.
       core_->workers.set_epoch(leg_.epoch);
-      reader_ = core_->reader(leg_.seed, leg_.epoch);
-      plan_ = Plan(plan_.layout(), core_->info().size, leg_.start);
+      core_->follow_changes();
+      core_->progress->use_across(across());
+      plan_ = Plan(steered(), core_->info().size, leg_.start);
       length_ = steps_ ? plan_.steps() : plan_.steps_of(plan_.layout().rank);
       next_ = submitted_ = 0;
     }
@@ -151,8 +175,9 @@ class PrefetchingPass final : public detail::Pass, NotCopyable {
     const int64_t wanted = std::max(2 * core_->workers.threads(), own.end - own.begin);
     while (own.end > own.begin && submitted_ < length_ && std::ssize(tickets_) < wanted) {
       for (const Part& part : plan_.parts(submitted_)) {
-        tickets_.push_back(core_->workers.submit(core_->job(*reader_, part.position, part.count),
-                                                 core_->unprobed && tickets_.empty()));
+        tickets_.push_back(core_->workers.submit(
+            core_->job(leg_.seed, leg_.epoch, part.position, part.count, across()),
+            core_->unprobed && tickets_.empty()));
       }
       ++submitted_;
     }
@@ -177,12 +202,12 @@ class PrefetchingPass final : public detail::Pass, NotCopyable {
   std::shared_ptr<LoaderCore> core_;
   /// Whether this is a pass of steps() and not of plain iteration.
   bool steps_;
+  Layout asked_;
   Plan plan_;
   Leg leg_;
   /// How far the leg has come, and the steps that the whole pass has handed out.
   Cursor reached_;
   int64_t handed_ = 0;
-  std::shared_ptr<EpochReader> reader_;
   /// The number of steps that this rank gets in the leg.
   int64_t length_ = 0;
   /// How many of those steps have been handed out.

@@ -61,7 +61,7 @@ std::optional<std::string> probe(detail::Source& source, Job job) try {
            "samestep::sample_generator() to each random op.";
   }
   if (digest_batch(source, fetch_keyed(source, job)) != first) {
-    return unrepeatable(text("the dataset, at position {},", job.position));
+    return unrepeatable(text("the dataset, at position {},", job.keys.position));
   }
   return std::nullopt;
 } catch (const DatasetError&) {

@@ -65,20 +65,20 @@ void Workers::serve(Ticket& ticket, detail::Source* own) {
     in_turn.lock();
     own = source_.get();
   }
-  ticket.batch = fetch_keyed(*own, ticket.job, &ticket.has_gaps);
+  ticket.batch = fetch_keyed(*own, ticket.job, &ticket.remarks);
   ticket.warning = ticket.probes ? probe(*own, ticket.job) : std::nullopt;
 }
 
-detail::AnyBatch Workers::replay(const Job& job) {
-  if (job.epoch == epoch_) {
-    Ticket ticket{.job = job};
-    serve(ticket, nullptr);
-    return std::move(ticket.batch);
+detail::AnyBatch Workers::replay(const Job& job, Remarks* remarks) {
+  if (job.keys.epoch == epoch_) {
+    const std::shared_lock in_one_epoch(epoch_mutex_);
+    const std::scoped_lock in_turn(source_mutex_);
+    return fetch_keyed(*source_, job, remarks);
   }
   const std::scoped_lock alone(epoch_mutex_);
-  source_->set_epoch(job.epoch);
+  source_->set_epoch(job.keys.epoch);
   const auto back = c10::make_scope_exit([&] { source_->set_epoch(epoch_); });
-  return fetch_keyed(*source_, job);
+  return fetch_keyed(*source_, job, remarks);
 }
 
 void Workers::set_epoch(int64_t epoch) {

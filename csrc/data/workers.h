@@ -23,7 +23,7 @@ class Workers {
     bool probes = false;
     std::optional<std::string> warning = std::nullopt;
     /// See MicroBatch::has_gaps.
-    bool has_gaps = false;
+    Remarks remarks = {};
     bool ready = false;
     detail::AnyBatch batch = nullptr;
     std::exception_ptr error = nullptr;
@@ -48,7 +48,7 @@ class Workers {
 
   /// Fetches a batch from the original dataset on the calling thread, without using the queue. The
   /// dataset is in the job's epoch meanwhile.
-  detail::AnyBatch replay(const Job& job);
+  detail::AnyBatch replay(const Job& job, Remarks* remarks = nullptr);
 
   /// Calls set_epoch() on the dataset and its copies, if `epoch` is not the last one. It waits for
   /// the jobs that have started.

@@ -75,14 +75,20 @@ void Registry::apply_mode() const {
 Registry& registry() {
   static Registry* const all = [] {
     // A child must not inherit the mutex, or the condition, from a thread that it does not have.
-    pthread_atfork([] { registry().mutex.lock(); }, [] { registry().mutex.unlock(); },
-                   [] {
-                     // Destroying the old condition would wait for those threads.
-                     std::ignore = registry().turn.release();
-                     registry().turn = std::make_unique<std::condition_variable>();
-                     forget_other_threads();
-                     registry().mutex.unlock();
-                   });
+    const auto before = [] {
+      registry().mutex.lock();
+      // A thread's first op after the guard's callbacks have changed takes a lock of torch's, which
+      // in the child may be held for ever. Asking for the callbacks now spares the child that.
+      at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION);
+    };
+    const auto in_child = [] {
+      // Destroying the old condition would wait for those threads.
+      std::ignore = registry().turn.release();
+      registry().turn = std::make_unique<std::condition_variable>();
+      forget_other_threads();
+      registry().mutex.unlock();
+    };
+    pthread_atfork(before, [] { registry().mutex.unlock(); }, in_child);
     return new Registry();
   }();
   return *all;

@@ -107,4 +107,7 @@ class Class {
   torch::class_<Handle<Value>> class_;
 };
 
+/// Declares the Class of orders, which two files name, unless that is done already.
+void declare_orders();
+
 }  // namespace samestep::ops

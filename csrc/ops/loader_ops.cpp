@@ -3,6 +3,7 @@
 #include "data/loader_agreement.h"
 #include "ops/binding.h"
 #include "order/habits.h"
+#include "order/live_order.h"
 #include "runtime/generators.h"
 
 namespace samestep::ops {
@@ -46,17 +47,32 @@ auto lanes_at(const Layout& layout, int64_t lanes, bool steps, int64_t position)
   return out;
 }
 
-State state_of(const Progress& progress, Text order, int64_t size, Text digest) {
-  return progress.state({.order = order, .size = size, .digest = digest});
+State state_of(const Progress& progress, Text order, int64_t size, Text digest, Text data) {
+  return progress.state({.order = order, .size = size, .digest = digest, .data = data});
 }
 
-void check_fit(const Progress& progress, const State& state, Text order, int64_t size,
-               Text digest) {
-  progress.check(state, {.order = order, .size = size, .digest = digest});
+void check_fit(const Progress& progress, const State& state, Text order, int64_t size, Text digest,
+               Text data) {
+  progress.check(state, {.order = order, .size = size, .digest = digest, .data = data});
 }
 
 void seek(Progress& progress, int64_t position, int64_t size) {
   progress.seek(position, size);
+}
+
+void jump(Progress& progress, const Group& group, int64_t epoch, int64_t position, int64_t size) {
+  seek_together(group, progress, epoch, position, size);
+}
+
+void set_weights(Progress& progress, const Group& group,
+                 const c10::intrusive_ptr<Handle<LiveOrder>>& order,
+                 const std::vector<double>& weights) {
+  set_weights_together(group, progress, *order->value.order(), weights);
+}
+
+void set_global_batch(Progress& progress, const Group& group,
+                      const c10::intrusive_ptr<Handle<ShardRules>>& rules, int64_t size) {
+  set_global_batch_together(group, progress, rules->value, size);
 }
 
 auto follow(Progress& progress, int64_t leg, int64_t epoch, bool steps, int64_t position,
@@ -86,6 +102,7 @@ auto begin_shuffle(Habits& habits, uint64_t seed, int64_t epoch, Text order, int
 
 TORCH_LIBRARY_FRAGMENT(samestep, lib) {
   using Int = int64_t;
+  declare_orders();
   Class<ShardRules>("_Rules")
       .method("batch_layout", for_shard, "who")
       .method("loader_layout", loader_layout)
@@ -98,6 +115,7 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
   define(lib, "_agree_on_order(str group, str state, str sample) -> ()", agree_on_order);
 
   Class<Layout>("_Layout")
+      .method("resized", resized, "positions")
       .method("count_steps", count_steps, "size", "start")
       .method("plan_steps", plan_steps, "size", "start", "first", "count")
       .method("count_replay", replay_count, "who", "size", "position", "count")
@@ -109,7 +127,7 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
       .method("seed", &Progress::seed)
       .method("cursor", &Progress::cursor)
       .method("next", &Progress::next)
-      .method("state", state_of, "order", "size", "digest")
+      .method("state", state_of, "order", "size", "digest", "data")
       .method("begin_pass", &Progress::begin_pass, "steps")
       .method("owns", &Progress::owns, "leg")
       .method("advance", &Progress::advance, "leg", "position", "ended")
@@ -120,8 +138,16 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
       .method("release", &Progress::release)
       .method("set_epoch", &Progress::set_epoch, "epoch")
       .method("seek", seek, "position", "size")
+      .method("advance_across", &Progress::advance_across, "leg", "position", "size")
+      .method("jump", jump, "group", "epoch", "position", "size")
+      .method("set_weights", set_weights, "group", "order", "weights")
+      .method("set_global_batch", set_global_batch, "group", "rules", "size")
+      .method("use_across", &Progress::use_across, "across")
+      .method("across", &Progress::across, "epoch", "position")
+      .method("changes", &Progress::changes)
+      .method("steered_batch", &Progress::steered_batch)
       .method("seed_after", &Progress::seed_after, "state")
-      .method("check", check_fit, "state", "order", "size", "digest")
+      .method("check", check_fit, "state", "order", "size", "digest", "data")
       .method("load", &Progress::load, "state", "global_batch")
       .method("end_step", end_step, "epoch", "position", "succeeded")
       .method("half_step", &Progress::half_step)
@@ -139,6 +165,9 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
       .method("begin_shuffle", begin_shuffle, "seed", "epoch", "order", "size", "digest")
       .method("empty_epoch", &Habits::empty_epoch, "size");
   define(lib, "_habits(str shuffler)", handle_of<Habits, std::string>, "_Habits");
+  define(lib, "_describe_changes(str changes) -> str[]",
+         [](Text changes) { return History::parse(changes).describe(); });
+  define(lib, "_across_with_set_epoch() -> str", [] { return std::string(kAcrossWithSetEpoch); });
   define(lib, "_forget_shuffles() -> ()", Habits::forget_shuffles);
   define(lib, "_unrepeatable(str what) -> str", unrepeatable);
   define(lib, "_compare_first_samples(str group, str digest) -> str?", compare_first_samples);

@@ -13,6 +13,9 @@ struct Identity {
   int64_t size = 0;
   /// Stands for the order's other parameters; empty if it has none.
   std::string digest = {};
+  /// The fingerprint of the data, or empty. It has a word for each source, which only gets longer
+  /// when files are appended to that source.
+  std::string data = {};
 };
 
 /// The identity of a built-in order, with its digest in the form that a state stores.

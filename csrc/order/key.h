@@ -1,6 +1,8 @@
 // Keys: randomness as a pure function of seed, epoch, position and purpose. Not for cryptography.
 #pragma once
 
+#include <utility>
+
 #include "base/hash.h"
 
 namespace samestep {
@@ -24,6 +26,8 @@ enum class Purpose : uint8_t {
   Redraw = 10,
   /// Keys the initialization of one of a Python model's modules.
   Initial = 11,
+  /// Keys the choice of the samples that stand in for those whose fetch has failed.
+  Spare = 12,
 };
 
 /// Derives a key. `slot` tells apart several keys of one purpose at one position.
@@ -36,13 +40,31 @@ constexpr uint64_t make_key(Purpose purpose, uint64_t seed, int64_t epoch, int64
   return key;
 }
 
-/// The key of sample `i` of the batch at `position`. A sample normally has a position of its own,
-/// which makes its key independent of the batch size. If positions count whole batches (`batched`),
-/// the samples share one position and `i` tells them apart.
-constexpr uint64_t sample_key(uint64_t seed, int64_t epoch, int64_t position, int64_t i,
-                              bool batched) {
-  return make_key(Purpose::Sample, seed, epoch, batched ? position : position + i, batched ? i : 0);
-}
+/// All that the keys of a batch follow from. A sample normally has a position of its own, which
+/// makes its key independent of the batch size.
+struct BatchKeys {
+  uint64_t seed = 0;
+  int64_t epoch = 0;
+  /// The position at which the batch starts.
+  int64_t position = 0;
+  /// Whether the batch comes from an order of batches, so that all its samples share one position.
+  bool batched = false;
+  /// Across epochs, the size of an epoch; else 0. A sample past the end then has the key of its own
+  /// epoch and position, whichever step it falls into.
+  int64_t wrap = 0;
+
+  /// The epoch and the position of sample `i`.
+  constexpr std::pair<int64_t, int64_t> place(int64_t i) const {
+    const int64_t own = batched ? position : position + i;
+    return wrap == 0 ? std::pair(epoch, own) : std::pair(epoch + (own / wrap), own % wrap);
+  }
+  constexpr uint64_t of_sample(int64_t i) const {
+    return make_key(Purpose::Sample, seed, place(i).first, place(i).second, batched ? i : 0);
+  }
+  constexpr uint64_t of_batch() const {
+    return make_key(Purpose::Batch, seed, place(0).first, place(0).second);
+  }
+};
 
 /// An exactly uniform value below `range`, by Lemire's multiply-and-reject method (2019).
 constexpr uint64_t uniform_below(uint64_t key, uint64_t range) {

@@ -36,28 +36,62 @@ std::vector<int64_t> group_by(const std::vector<int64_t>& items, size_t groups, 
   return sorted;
 }
 
+void require_tokens(int64_t tokens, int64_t documents) {
+  require(tokens > 0,
+          "Packed: there must be a token to pack; got {} documents and no token. Check the column "
+          "and the tokenizer.",
+          documents);
+}
+
 }  // namespace
 
 PackingPlan::PackingPlan(std::span<const int64_t> lengths, int64_t length,
-                         std::string_view strategy)
-    : length_(in_range("Packed", "length", length, 1, 1 << 24)), concat_(strategy == "concat") {
-  require(concat_ || strategy == "best_fit",
-          R"(Packed: there is no strategy "{}". Use "best_fit" or "concat".)", printable(strategy));
+                         std::string_view strategy, std::string_view too_long)
+    : documents_(std::ssize(lengths)),
+      length_(in_range("Packed", "length", length, 1, 1 << 24)),
+      concat_(strategy == "concat") {
+  const bool whole = strategy == "whole";
+  require(concat_ || whole || strategy == "best_fit",
+          R"(Packed: there is no strategy "{}". Use "best_fit", "concat" or "whole".)",
+          printable(strategy));
+  require(
+      too_long == "error" || (whole && (too_long == "truncate" || too_long == "drop")),
+      R"(Packed: too_long may be "truncate" or "drop" with the strategy "whole"; got "{}" with )"
+      R"("{}". Leave it out.)",
+      printable(too_long), strategy);
+  std::vector<int64_t> kept;
   starts_.reserve(lengths.size() + 1);
   for (size_t i = 0; i < lengths.size(); ++i) {
-    require(lengths[i] >= 0 && lengths[i] <= kMaxSize - tokens(),
+    int64_t own = lengths[i];
+    require(own >= 0 && own <= kMaxSize - starts_.back(),
             "Packed: lengths must not be negative, nor sum to over 2^62; document {} has length "
             "{}. Pass token counts.",
-            i, lengths[i]);
-    starts_.push_back(tokens() + lengths[i]);
+            i, own);
+    if (whole && own > length_) {
+      require(too_long != "error",
+              R"(Packed: document {} has {} tokens, and a row holds {}. Use longer rows, or pass )"
+              R"(too_long="truncate" or "drop".)",
+              i, own, length_);
+      own = too_long == "drop" ? 0 : length_;
+    }
+    if (whole) {
+      kept.push_back(own);
+    }
+    starts_.push_back(starts_.back() + own);
   }
-  require(tokens() > 0,
-          "Packed: there must be a token to pack; got {} documents and no token. Check the column "
-          "and the tokenizer.",
-          lengths.size());
+  require_tokens(tokens(), documents_);
   if (!concat_) {
-    fit_remainders(lengths);
+    fit_remainders(whole ? kept : lengths);
   }
+}
+
+PackingPlan::PackingPlan(int64_t documents, std::function<int64_t(int64_t)> start, int64_t length)
+    : documents_(in_range("Packed", "documents", documents, 0, kMaxSize)),
+      start_(std::move(start)),
+      length_(in_range("Packed", "length", length, 1, 1 << 24)),
+      concat_(true) {
+  require(static_cast<bool>(start_), "Packed: start must be a function; got none. Pass one.");
+  require_tokens(tokens(), documents_);
 }
 
 // A document's remainder is what is left of it after its full rows. This puts each remainder into a
@@ -120,11 +154,21 @@ std::vector<Segment> PackingPlan::row(int64_t index) const {
   std::vector<Segment> segments;
   if (concat_) {
     const int64_t end = std::min(tokens(), (index + 1) * length_);
-    for (int64_t token = index * length_; token < end; token += segments.back().length) {
-      const size_t document = locate(starts_, token);
-      segments.push_back({.document = static_cast<int64_t>(document),
-                          .offset = token - starts_[document],
-                          .length = std::min(end, starts_[document + 1]) - token});
+    int64_t token = index * length_;
+    // The search keeps start(document) <= token < start(past).
+    int64_t document = 0;
+    for (int64_t past = documents_; past - document > 1;) {
+      const int64_t middle = std::midpoint(document, past);
+      (start(middle) <= token ? document : past) = middle;
+    }
+    for (int64_t first = start(document); token < end; ++document) {
+      const int64_t next = start(document + 1);
+      if (next > token) {
+        segments.push_back(
+            {.document = document, .offset = token - first, .length = std::min(end, next) - token});
+        token += segments.back().length;
+      }
+      first = next;
     }
   } else if (index < full_rows_.back()) {
     const size_t document = locate(full_rows_, index);

@@ -85,6 +85,18 @@ Layout step_layout(const ShardRules& rules, std::optional<int64_t> global_batch_
           .tail = rules.drop_last ? Tail::Drop : Tail::Keep};
 }
 
+Layout resized(Layout layout, std::optional<int64_t> positions) {
+  if (positions) {
+    in_range("set_global_batch", "the global batch", *positions, 1, layout.batch_size * kMaxSlots);
+    require(*positions % layout.batch_size == 0,
+            "set_global_batch: the global batch must be a multiple of batch_size; got {} and {}. "
+            "Set it to {}, or use a batch_size that divides it.",
+            *positions, layout.batch_size, multiples_near(*positions, layout.batch_size));
+    layout.slots = *positions / layout.batch_size;
+  }
+  return layout;
+}
+
 SlotRange slots_of(int64_t slots, int64_t ranks, int64_t rank) {
   // Rounding up is what gives slot 0 to rank 0 when there are more ranks than slots.
   const auto edge = [&](int64_t r) { return ((r * slots) + ranks - 1) / ranks; };
@@ -113,7 +125,7 @@ int64_t Plan::steps_of(int64_t rank) const {
   if (steps_ == 0 || share.count == 0) {
     return 0;
   }
-  const bool in_last = layout_.tail == Tail::Pad ||
+  const bool in_last = layout_.tail == Tail::Pad || layout_.tail == Tail::Across ||
                        position(steps_ - 1) + (share.first * layout_.batch_size) < size_;
   return in_last ? steps_ : steps_ - 1;
 }
@@ -124,7 +136,9 @@ std::vector<Part> Plan::parts(int64_t step) const {
   for (int64_t i = 0; i < share.count; ++i) {
     const int64_t slot = share.slot(i);
     const int64_t first = position(step) + (slot * layout_.batch_size);
-    const int64_t real = std::clamp<int64_t>(size_ - first, 0, layout_.batch_size);
+    const int64_t real = layout_.tail == Tail::Across
+                             ? layout_.batch_size
+                             : std::clamp<int64_t>(size_ - first, 0, layout_.batch_size);
     const int64_t count = layout_.tail == Tail::Pad ? layout_.batch_size : real;
     if (count > 0) {
       parts.push_back({.slot = slot, .position = first, .count = count, .real = real});
@@ -135,6 +149,9 @@ std::vector<Part> Plan::parts(int64_t step) const {
 
 int64_t replay_count(const Layout& layout, std::string_view who, int64_t size, int64_t position,
                      int64_t count) {
+  if (layout.tail == Tail::Across) {
+    size = kMaxSize;
+  }
   const int64_t end = size + (layout.tail == Tail::Pad ? layout.step_size() - 1 : 0);
   require<std::out_of_range>(position >= 0 && position < end,
                              "{}: position must be from 0 to {}; got {}. "

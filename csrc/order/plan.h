@@ -9,9 +9,10 @@
 
 namespace samestep {
 
-/// What becomes of a last step that the order does not fill: it is kept short, dropped, or padded
-/// with samples from the start of the order.
-enum class Tail : uint8_t { Keep, Drop, Pad };
+/// What becomes of a last step that the order does not fill: it is kept short, dropped, padded
+/// with samples from the start of the order, or filled from the next epoch. In that last case a
+/// position past the epoch's end counts on into the next.
+enum class Tail : uint8_t { Keep, Drop, Pad, Across };
 
 /// A step is `slots` batches of `batch_size` positions. Plain iteration has one slot for each rank.
 struct Layout {
@@ -58,6 +59,14 @@ Layout loader_layout(ShardRules rules);
 /// The layout of steps(), which pads nothing. Exactly one of the two sizes is given.
 Layout step_layout(const ShardRules& rules, std::optional<int64_t> global_batch_size,
                    std::optional<int64_t> micro_batches = std::nullopt);
+
+inline constexpr std::string_view kAcrossWithSetEpoch =
+    "steps: a step across epochs holds samples of two, and a dataset with set_epoch() can be in "
+    "only "
+    "one. Leave across_epochs off, or let the dataset draw from its keyed generators instead.";
+
+/// The layout of a pass of steps() whose global batch was set to `positions`, if it was.
+Layout resized(Layout layout, std::optional<int64_t> positions);
 
 /// The lane that fills `slot` of the step at `position`. In plain iteration the lanes take turns,
 /// whereas in steps() each lane has the same range of slots in every step.
@@ -111,8 +120,10 @@ class Plan {
   /// The first position of `step`.
   int64_t position(int64_t step) const { return start_ + (step * layout_.step_size()); }
   /// Where the cursor stands once `step` is handed out. After the last step that is the end of the
-  /// epoch, even if a tail was dropped.
-  int64_t end(int64_t step) const { return step + 1 >= steps_ ? size_ : position(step + 1); }
+  /// epoch, even if a tail was dropped, or across epochs a position that may lie past that end.
+  int64_t end(int64_t step) const {
+    return step + 1 >= steps_ && layout_.tail != Tail::Across ? size_ : position(step + 1);
+  }
 
   /// The number of steps in which `rank` has a part: all, all but a short last one, or none if the
   /// rank has no slot.

@@ -29,7 +29,9 @@ State Progress::state(const Identity& identity) const {
           .size = now.ended ? now.position : identity.size,
           .seed = seed_,
           .order = identity.order,
-          .digest = identity.digest};
+          .digest = identity.digest,
+          .changes = history_.text(),
+          .data = identity.data};
 }
 
 std::optional<Leg> Progress::begin_pass(bool steps) {
@@ -65,6 +67,14 @@ void Progress::advance(int64_t leg, int64_t position, bool ended) {
     held_ = failed_ = succeeded_ = std::nullopt;
     next_pass_empty_ = false;
   }
+}
+
+void Progress::advance_across(int64_t leg, int64_t position, int64_t size) {
+  const std::scoped_lock lock(mutex_);
+  // A step that ends exactly with an epoch leaves the cursor at that end, as any other pass does.
+  const int64_t epochs = std::max<int64_t>(position - 1, 0) / size;
+  advance(leg, position - (epochs * size), position == (epochs + 1) * size);
+  cursor_.epoch += leg == owner_ ? epochs : 0;
 }
 
 std::optional<Leg> Progress::follow(const Leg& last, const Cursor& reached) {
@@ -121,6 +131,54 @@ int64_t Progress::seek(int64_t position, int64_t size, std::optional<int64_t> ep
   return cursor_.epoch;
 }
 
+void Progress::change(Change change) {
+  const std::scoped_lock lock(mutex_);
+  change.epoch = next().epoch;
+  change.position = next().position;
+  if (change.kind == Change::Kind::Batch) {
+    global_batch_ = change.numbers.at(0);
+    global_batch_loaded_ = false;
+  }
+  if (history_.add(std::move(change))) {
+    steered_at_ = ++owner_;
+  }
+}
+
+void Progress::jump(int64_t epoch, int64_t position, int64_t size) {
+  in_range("seek", "epoch", epoch, 0, kMaxSize);
+  in_range("seek", "position", position, 0, size < 0 ? kMaxSize : size);
+  const std::scoped_lock lock(mutex_);
+  if (next() != Cursor{.epoch = epoch, .position = position}) {
+    change({.kind = Change::Kind::Seek, .numbers = {epoch, position}});
+  }
+  seek(position, size, epoch);
+}
+
+void Progress::use_across(bool across) {
+  const std::scoped_lock lock(mutex_);
+  if (history_.across(next().epoch, next().position) != across) {
+    history_.add({.kind = Change::Kind::Across,
+                  .epoch = next().epoch,
+                  .position = next().position,
+                  .numbers = {across ? 1 : 0}});
+  }
+}
+
+std::string Progress::changes() const {
+  const std::scoped_lock lock(mutex_);
+  return history_.text();
+}
+
+std::optional<int64_t> Progress::steered_batch() const {
+  const std::scoped_lock lock(mutex_);
+  return history_.global_batch();
+}
+
+bool Progress::across(int64_t epoch, int64_t position) const {
+  const std::scoped_lock lock(mutex_);
+  return history_.across(epoch, position);
+}
+
 uint64_t Progress::seed_after(const State& state) const {
   return explicit_seed_ ? seed() : state.seed;
 }
@@ -131,6 +189,7 @@ void Progress::check(const State& state, const Identity& identity) const {
 
 void Progress::load(const State& state, int64_t global_batch) {
   const std::scoped_lock lock(mutex_);
+  history_ = History::parse(state.changes);
   seek(state.position, state.size, state.epoch, state.seed);
   held_by_load_ = ever_loaded_ = true;
   if (global_batch > 0) {

@@ -4,6 +4,7 @@
 
 #include <mutex>
 
+#include "order/history.h"
 #include "order/identity.h"
 
 namespace samestep {
@@ -66,6 +67,8 @@ class Progress {
   /// Records that the leg has handed out everything before `position`. If the leg no longer owns
   /// the cursor, nothing changes.
   void advance(int64_t leg, int64_t position, bool ended);
+  /// Does the same for a step that may have run on into later epochs, which have `size` positions.
+  void advance_across(int64_t leg, int64_t position, int64_t size);
   /// The leg that follows `last`, or nothing if the pass is over. `reached` is how far `last` came.
   /// The new leg starts at the cursor, if that is still in the pass's epoch. But if only a nested
   /// evaluation pass has moved the cursor, it is first put back to `reached`.
@@ -82,6 +85,18 @@ class Progress {
   /// it is the epoch of the next batch, and the seed stays.
   int64_t seek(int64_t position, int64_t size, std::optional<int64_t> epoch = std::nullopt,
                std::optional<uint64_t> seed = std::nullopt);
+
+  /// Records a change that takes effect with the next batch, and so sets its epoch and position.
+  /// Unless it repeats the one in force, a pass drops what it has fetched ahead.
+  void change(Change change);
+  /// Does seek(), and records that as a change.
+  void jump(int64_t epoch, int64_t position, int64_t size);
+  /// Tells whether the steps of the leg that has just begun run across epochs.
+  void use_across(bool across);
+  /// History::text(), History::global_batch() and History::across().
+  std::string changes() const;
+  std::optional<int64_t> steered_batch() const;
+  bool across(int64_t epoch, int64_t position) const;
 
   /// The seed that the loader would have after loading `state`.
   uint64_t seed_after(const State& state) const;
@@ -128,6 +143,7 @@ class Progress {
   mutable std::recursive_mutex mutex_;
   uint64_t seed_;
   Cursor cursor_;
+  History history_;
   /// Where a load or a seek put the cursor, until the next batch is handed out.
   std::optional<Cursor> held_;
   bool held_by_load_ = false;

@@ -3,10 +3,16 @@
 #include "base/error.h"
 #include "base/hash.h"
 #include "base/record.h"
+#include "order/history.h"
 #include "order/identity.h"
+
+#include <sstream>
 
 namespace samestep {
 namespace {
+
+/// The version of a state with changes, which a release that would ignore them must refuse.
+constexpr int64_t kWithChanges = 3;
 
 /// Whether an epoch of this order may have no known size. Only such orders have states of version
 /// 2, which adds that for samplers, and running digests for streams.
@@ -38,11 +44,29 @@ void check_ranges(const State& state) {
   check("position", state.position, 0, state.size < 0 ? kMaxSize : state.size);
 }
 
+/// Refuses a state whose data is not the start of the loader's.
+void check_data(const State& state, const Identity& own) {
+  std::istringstream saved(own.data.empty() ? "" : state.data);
+  std::istringstream mine(own.data);
+  int source = 0;
+  for (std::string before; saved >> before; ++source) {
+    std::string now;
+    mine >> now;
+    require(
+        now.starts_with(before),
+        "load_state_dict: the token files of source {}, or their packing, are not those that the "
+        "state was saved with, so it would repeat and skip data. Restore them, in the same "
+        R"(sequence, or remove the state's field "data" to accept that.)",
+        source);
+  }
+}
+
 }  // namespace
 
 std::string State::to_json() const {
   Record record;
-  record.add("version", size < 0 && order.ends_with("sampler") ? 2 : 1)
+  const int64_t unchanged = size < 0 && order.ends_with("sampler") ? 2 : 1;
+  record.add("version", changes.empty() ? unchanged : kWithChanges)
       .add("epoch", epoch)
       .add("position", position)
       .add("size", size);
@@ -50,6 +74,12 @@ std::string State::to_json() const {
   record.add("seed", std::to_string(seed)).add("order", order);
   if (!digest.empty()) {
     record.add("digest", digest);
+  }
+  if (!changes.empty()) {
+    record.add("changes", changes);
+  }
+  if (!data.empty()) {
+    record.add("data", data);
   }
   return record.json();
 }
@@ -64,6 +94,7 @@ State State::from_json(std::string_view json) {
     // Another version may have other fields. It gets its own error below, and is
     // not called damaged.
     newest = may_be_endless(record.get("order")) ? 2 : 1;
+    newest = record.has("changes") ? kWithChanges : newest;
     if (version >= 1 && version <= newest) {
       require(record.has("order"), "it has no field order");
       state = {.epoch = record.integer("epoch"),
@@ -71,7 +102,9 @@ State State::from_json(std::string_view json) {
                .size = record.integer("size"),
                .seed = seed_of(record),
                .order = record.get("order"),
-               .digest = record.get("digest")};
+               .digest = record.get("digest"),
+               .changes = History::parse(record.get("changes")).text(),
+               .data = record.get("data")};
     }
   } catch (const std::invalid_argument& reason) {
     fail("load_state_dict: the state is damaged: {}. Load a state as state_dict() gave it.",
@@ -102,12 +135,17 @@ void check_state(const State& state, const Identity& own, uint64_t seed) {
   };
   same("order", state.order, own.order, "Use the sampler and order that the state was saved with.");
   same("seed", std::to_string(state.seed), std::to_string(seed), "Pass the state's seed, or none.");
+  check_data(state, own);
   // A stream does not know its own size before its end, so it accepts that of the state.
   same("size", std::to_string(state.size), std::to_string(own.size < 0 ? state.size : own.size),
        "Use the dataset that the state was saved with.");
   same("digest", state.digest, own.digest,
-       "Use the data and sampler settings that the state was saved with; the sampler's order must "
-       "depend on seed and epoch alone.");
+       own.order == "mixture" ? "Make the sampler with the weights that the run began with and, if "
+                                "its sources have grown, with initial_sizes. Change them with the "
+                                "loader's set_weights()."
+                              : "Use the data and sampler settings that the state was saved with; "
+                                "the sampler's order must "
+                                "depend on seed and epoch alone.");
 }
 
 std::string changed_setting(std::string_view name, std::string_view saved, std::string_view now) {

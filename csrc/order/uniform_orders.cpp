@@ -1,10 +1,11 @@
-// The orders that treat all samples alike: sequential, "torch" and "stateless".
+// The orders that treat all samples alike: sequential, "torch", "stateless" and "block".
 #include <samestep/order/order.h>
 
 #include <algorithm>
 
 #include "base/error.h"
 #include "base/memory.h"
+#include "order/block_order.h"
 #include "order/key.h"
 #include "order/permutation.h"
 #include "order/pointwise.h"
@@ -47,19 +48,22 @@ class StatelessPermutations final : public EpochOrder {
   int64_t epoch_;
 };
 
-/// The "torch" and "stateless" orders, with or without replacement.
+/// The orders of random_order().
 class RandomOrder final : public Order {
  public:
-  RandomOrder(OrderInfo info, bool stateless, bool replacement)
-      : Order(std::move(info)), stateless_(stateless), replacement_(replacement) {}
+  RandomOrder(OrderInfo info, RandomOrderOptions options)
+      : Order(std::move(info)), options_(std::move(options)) {}
 
   std::unique_ptr<EpochOrder> open(uint64_t seed, int64_t epoch) const override {
     const int64_t size = info().dataset_size;
-    if (!stateless_) {
-      const uint64_t sum = seed + static_cast<uint64_t>(epoch);
-      return replacement_ ? torch_draws(size, sum) : torch_permutations(size, sum);
+    if (options_.order == "block") {
+      return block_permutations(size, options_.block_size, options_.window_blocks, seed, epoch);
     }
-    if (!replacement_) {
+    if (options_.order == "torch") {
+      const uint64_t sum = seed + static_cast<uint64_t>(epoch);
+      return options_.replacement ? torch_draws(size, sum) : torch_permutations(size, sum);
+    }
+    if (!options_.replacement) {
       return std::make_unique<StatelessPermutations>(size, seed, epoch);
     }
     return pointwise([=](int64_t position) {
@@ -69,8 +73,7 @@ class RandomOrder final : public Order {
   }
 
  private:
-  bool stateless_;
-  bool replacement_;
+  RandomOrderOptions options_;
 };
 
 /// Returns a dataset's size if it is in range. An empty dataset gets an error with its own remedy.
@@ -90,11 +93,13 @@ std::shared_ptr<const Order> sequential_order(int64_t size) {
 std::shared_ptr<const Order> random_order(int64_t size, const RandomOrderOptions& options) {
   constexpr std::string_view kWho = "SeedableRandomSampler";
   checked_size(kWho, size);
-  const bool stateless = options.order == "stateless";
-  require(stateless || options.order == "torch",
-          R"({}: there is no order "{}". Use "torch" or "stateless".)", kWho,
+  const bool block = options.order == "block";
+  require(!block || !options.replacement,
+          R"({}: the order "block" is a shuffle, and has no replacement. Use "stateless".)", kWho);
+  require(block || options.order == "stateless" || options.order == "torch",
+          R"({}: there is no order "{}". Use "torch", "stateless" or "block".)", kWho,
           printable(options.order));
-  if (!stateless && !options.replacement) {
+  if (options.order == "torch" && !options.replacement) {
     require_memory(kWho, size, torch_index_bytes(size),
                    R"(Use order="stateless", which needs no table.)");
   }
@@ -107,7 +112,14 @@ std::shared_ptr<const Order> random_order(int64_t size, const RandomOrderOptions
   if (info.size != size) {
     info.digest = absorb(0, static_cast<uint64_t>(size));
   }
-  return std::make_shared<RandomOrder>(std::move(info), stateless, options.replacement);
+  if (block) {
+    for (const int64_t value :
+         {in_range(kWho, "block_size", options.block_size, 1, 1 << 30),
+          in_range(kWho, "window_blocks", options.window_blocks, 1, 1 << 30)}) {
+      info.digest = absorb(info.digest.value_or(0), static_cast<uint64_t>(value));
+    }
+  }
+  return std::make_shared<RandomOrder>(std::move(info), options);
 }
 
 }  // namespace samestep

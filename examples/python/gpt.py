@@ -1,14 +1,19 @@
-"""Trains a small GPT on packed text, with the same weights on any number of ranks.
+"""Pre-trains or fine-tunes a small GPT, with the same weights on any number of ranks.
 
 python gpt.py --out a --steps 20
 torchrun --nproc-per-node 3 gpt.py --out b --steps 7 && python gpt.py --out b --steps 20
 torchrun --nproc-per-node 2 gpt.py --out c --steps 20 --fsdp
+python gpt.py --out d --tokens corpus.bin
+python gpt.py --out e --chats chats.jsonl --init d/checkpoint.samestep
 python gpt.py --out a --replay 0 48
+python gpt.py --out a --steps 30 --skip 0 264 --window 120
 """
 
 import argparse
+import json
 import os
 import sys
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -48,23 +53,43 @@ def tokenized(files: list[Path], tokenizer: Any) -> Any:
     return text.map(tokenize, batched=True, remove_columns=text.column_names)
 
 
-def logits_of(model: Any, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-    """A token attends only to the earlier tokens of its own document."""
-    segments = batch["segment_ids"]
-    visible = (segments[:, :, None] == segments[:, None, :]).tril()
-    mask = torch.where(visible, 0.0, torch.finfo(torch.float32).min)[:, None]
-    output = model(
-        batch["input_ids"], position_ids=batch["position_ids"], attention_mask=mask, use_cache=False
-    )
-    logits: torch.Tensor = output.logits
-    return logits
+def chats(file: Path, tokenizer: Any) -> list[dict[str, list[int]]]:
+    """Reads lines such as {"messages": [{"role": "user", "content": "Hi"}]}. Only what the
+    assistant says gets labels."""
+    documents = []
+    for line in filter(str.strip, file.read_text("utf-8-sig").split("\n")):
+        tokens: list[int] = []
+        labels: list[int] = []
+        for message in json.loads(line)["messages"]:
+            role = tokenizer.encode(f"{message['role']}:\n")
+            said = [*tokenizer.encode(message["content"]), tokenizer.eos_token_id]
+            tokens += role + said
+            labels += [-100] * len(role) + (
+                said if message["role"] == "assistant" else [-100] * len(said)
+            )
+        documents.append({"input_ids": tokens, "labels": labels})
+    return documents
 
 
-def loss_of(model: Any, batch: dict[str, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
-    """The mean loss, weighted by its tokens."""
-    labels = batch["labels"][:, 1:].flatten()
-    loss = torch.nn.functional.cross_entropy(logits_of(model, batch)[:, :-1].flatten(0, 1), labels)
-    return loss, (labels != -100).sum()
+def rows_of(options: argparse.Namespace, tokenizer: Any) -> samestep.Packed:
+    if options.tokens:
+        files = samestep.TokenFiles(options.tokens, options.dtype)
+        return samestep.Packed(files, options.length, strategy="concat")
+    if options.chats:
+        return samestep.Packed(
+            chats(options.chats, tokenizer),
+            options.length,
+            strategy="whole",
+            too_long="truncate",
+            pad_id=tokenizer.eos_token_id,
+        )
+    texts = options.data or [python_docs_as_parquet(options.out / "python-docs.parquet")]
+    return samestep.Packed(tokenized(texts, tokenizer), options.length)
+
+
+def loss_of(model: Any, batch: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+    """The mean loss, weighted by the tokens that have labels."""
+    return model(**batch).loss, (batch["labels"] != -100).sum()
 
 
 def make_model(tokenizer: Any, length: int) -> Any:
@@ -87,12 +112,14 @@ def shard(model: Any) -> None:
 def replay(loader: Any, tokenizer: Any, epoch: int, position: int, count: int | None) -> None:
     batch = loader.batch_at(epoch, position, count)
     for i, row in enumerate(loader.indices_at(epoch, position, count)):
-        for number, segment in enumerate(loader.dataset.segments(row), 1):
+        segments = loader.dataset.segments(row)
+        ends = accumulate(segment.length for segment in segments)
+        for segment, end in zip(segments, ends, strict=True):
             print(
                 f"--- position {position + i}, document {segment.document}, from token "
                 f"{segment.offset}"
             )
-            print(tokenizer.decode(batch["input_ids"][i][batch["segment_ids"][i] == number]))
+            print(tokenizer.decode(batch["input_ids"][i, end - segment.length : end]))
 
 
 def train(loader: Any, model: Any, options: argparse.Namespace) -> None:
@@ -104,10 +131,21 @@ def train(loader: Any, model: Any, options: argparse.Namespace) -> None:
     objects = {"model": model, "optimizer": optimizer, "loader": loader}
     if checkpoint.exists():
         done = samestep.load_checkpoint(checkpoint, **objects)["steps"]
+    elif options.init:
+        samestep.load_checkpoint(options.init, model=model)
     speaks = not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
 
+    # Pre-training counts steps and not epochs, so there every step is whole.
+    steps = loader.steps(
+        options.global_batch, interleaved=options.fsdp, across_epochs=bool(options.tokens)
+    )
     while done < options.steps:
-        for step in loader.steps(options.global_batch, interleaved=options.fsdp):
+        for step in steps:
+            if [step.epoch, step.position] == options.skip:
+                loader.seek(
+                    loader.epoch, min(loader.position + options.window, len(loader.dataset))
+                )
+                continue
             loss = reducer.backward(step, lambda batch: loss_of(model, batch))
             samestep.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
@@ -129,7 +167,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--data", type=Path, nargs="+", help="Parquet files with a text column")
+    data = parser.add_mutually_exclusive_group()
+    data.add_argument("--data", type=Path, nargs="+", help="Parquet files with a text column")
+    data.add_argument("--tokens", type=Path, nargs="+", help="token files to pre-train on")
+    data.add_argument("--chats", type=Path, help="a JSON Lines file of chats to fine-tune on")
+    parser.add_argument("--dtype", help="that of raw token files, such as uint16")
+    parser.add_argument(
+        "--init", type=Path, help="a checkpoint whose weights a new run starts from"
+    )
     parser.add_argument("--out", type=Path, default=Path("build/gpt"))
     parser.add_argument("--tokenizer", default="openai-community/gpt2", help="a name or a folder")
     parser.add_argument("--steps", type=int, default=20)
@@ -140,20 +185,30 @@ def main() -> None:
     parser.add_argument(
         "--replay", type=int, nargs=2, metavar=("EPOCH", "POSITION"), help="print that step's text"
     )
+    parser.add_argument(
+        "--skip", type=int, nargs=2, metavar=("EPOCH", "POSITION"), help="leave that step out"
+    )
+    parser.add_argument("--window", type=int, default=0, help="rows to leave out after that step")
     options = parser.parse_args()
 
     options.out.mkdir(parents=True, exist_ok=True)
     tokenizer = AutoTokenizer.from_pretrained(options.tokenizer)
-    files = options.data or [python_docs_as_parquet(options.out / "python-docs.parquet")]
-    rows = samestep.Packed(tokenized(files, tokenizer), options.length)
+    plain = DataLoader(
+        rows_of(options, tokenizer),
+        options.batch_size,
+        shuffle=True,
+        collate_fn=samestep.PackedCollator(),
+    )
 
     samestep.set_seed(0)
     with samestep.deterministic(threads=1):
-        loader = samestep.prepare(DataLoader(rows, options.batch_size, shuffle=True), seed=0)
-        if options.replay:
-            replay(loader, tokenizer, options.replay[0], options.replay[1], options.global_batch)
-        else:
+        loader = samestep.prepare(plain, seed=0, order="block" if options.tokens else "torch")
+        if not options.replay:
             train(loader, make_model(tokenizer, options.length).to(loader.device), options)
+            return
+        if (checkpoint := options.out / "checkpoint.samestep").exists():
+            samestep.load_checkpoint(checkpoint, loader=loader)  # It holds the run's changes.
+        replay(loader, tokenizer, options.replay[0], options.replay[1], options.global_batch)
 
 
 if __name__ == "__main__":

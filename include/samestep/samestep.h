@@ -14,6 +14,7 @@
 #include <samestep/data/prepare.h>
 #include <samestep/data/sample_generator.h>
 #include <samestep/data/samplers.h>
+#include <samestep/data/token_files.h>
 #include <samestep/determinism/digest.h>
 #include <samestep/determinism/guard.h>
 #include <samestep/determinism/trace.h>

@@ -26,6 +26,7 @@ The examples are for one process, and assume these imports:
 import torch as _torch  # noqa: F401
 
 from samestep._checkpoint.checkpoint import load_checkpoint, save_checkpoint
+from samestep._collator import PackedCollator
 from samestep._front import LightningStrategy, prepare
 from samestep._guard import Finding, deterministic
 from samestep._loader.loader import PreparedLoader
@@ -46,6 +47,7 @@ from samestep._samplers.samplers import (
 from samestep._samplers.shard import BatchSamplerShard
 from samestep._sharded.initialize import initialize
 from samestep._sharded.serving import evaluating
+from samestep._token_files import TokenFiles
 from samestep._trace.context import trace
 from samestep._warning import ReproducibilityWarning
 
@@ -59,6 +61,7 @@ __all__ = [
     "LightningStrategy",
     "MixtureSampler",
     "Packed",
+    "PackedCollator",
     "PreparedLoader",
     "ReproducibilityWarning",
     "SeedableRandomSampler",
@@ -66,6 +69,7 @@ __all__ = [
     "Step",
     "Steps",
     "TokenBudgetBatchSampler",
+    "TokenFiles",
     "WeightedSampler",
     "clip_grad_norm_",
     "cmake_prefix_path",

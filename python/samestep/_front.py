@@ -20,6 +20,7 @@ from samestep._model import prepare_model
 from samestep._prepare.build import build_loader
 from samestep._prepare.loaders import LoaderMaker, checked_options
 from samestep._prepare.refusals import check_passed_through
+from samestep._samplers.samplers import OrderName
 from samestep._warning import warn
 
 _WHO = "prepare"
@@ -33,7 +34,7 @@ class _Keywords(TypedDict, total=False):
     """The options of prepare(), for its overloads. A test keeps them equal to its signature."""
 
     seed: int | None
-    order: Literal["torch", "stateless"]
+    order: OrderName
     use_seedable_sampler: bool
     split_batches: bool
     even_batches: bool
@@ -50,6 +51,8 @@ class _Keywords(TypedDict, total=False):
     lanes: int | None
     check: bool
     global_batch_size: int | None
+    on_error: Literal["raise", "skip"]
+    max_skipped: float
 
 
 def _simulated_group(size: Any, rank: Any, conflicts: dict[str, Any]) -> Group:
@@ -132,7 +135,7 @@ def prepare(*objects: Any, **options: Unpack[_Keywords]) -> tuple[Any, ...]: ...
 def prepare(
     *objects: Any,
     seed: int | None = None,
-    order: Literal["torch", "stateless"] = "torch",
+    order: OrderName = "torch",
     use_seedable_sampler: bool = True,
     split_batches: bool = False,
     even_batches: bool = True,
@@ -149,6 +152,8 @@ def prepare(
     lanes: int | None = None,
     check: bool = True,
     global_batch_size: int | None = None,
+    on_error: Literal["raise", "skip"] = "raise",
+    max_skipped: float = 0.05,
 ) -> Any:
     """Makes loaders and models ready for this rank. Collective.
 
@@ -165,7 +170,8 @@ def prepare(
             `torch.initial_seed()`. A loader with a `seed` or `data_seed` refuses a state that has
             another seed; any other loader takes the state's.
         order: The shuffle behind `shuffle=True`. "torch" equals `torch.randperm` under seed +
-            epoch. "stateless" needs no memory, and reaches any position at once.
+            epoch. "stateless" needs no memory, and reaches any position at once. So does "block",
+            which also keeps reads local.
         use_seedable_sampler: Whether a plain RandomSampler is replaced by a
             `SeedableRandomSampler`. If not, it is treated like a sampler of your own: it is read
             once an epoch, under keyed generators, and its indices are held in memory.
@@ -205,6 +211,11 @@ def prepare(
             ranks. The Trainer must be the only object. This replaces gradient accumulation, and the
             Trainer is changed in place to give the same weights on any number of ranks. The options
             about loading apply to its training data.
+        on_error: With "skip", a sample whose fetch raises twice is replaced by another of the
+            epoch, which its key chooses, and a warning names the index and the cause. It needs a
+            map-style dataset, and no batch sampler other than a plain BatchSampler.
+        max_skipped: The share of an epoch's samples that may be skipped, from 0 to 1. Past it, the
+            loader raises RuntimeError.
 
     Returns:
         The prepared objects as a tuple, in the sequence given. A single object comes back alone.
@@ -238,6 +249,8 @@ def prepare(
         device=device,
         lanes=lanes,
         check=check,
+        on_error=on_error,
+        max_skipped=max_skipped,
     )
     if global_batch_size is not None:
         theirs = {
@@ -279,11 +292,13 @@ def LightningStrategy(
     global_batch_size: int,
     *,
     seed: int | None = None,
-    order: Literal["torch", "stateless"] = "torch",
+    order: OrderName = "torch",
     rng: Literal["sample", "batch"] | None = "sample",
     lanes: int | None = None,
     dispatch_batches: bool = False,
     check: bool = True,
+    on_error: Literal["raise", "skip"] = "raise",
+    max_skipped: float = 0.05,
     **options: Any,
 ) -> Any:
     """Makes a strategy with which Lightning gives the same weights on any number of ranks.
@@ -302,6 +317,8 @@ def LightningStrategy(
         lanes: As for `prepare`.
         dispatch_batches: As for `prepare`.
         check: As for `prepare`.
+        on_error: As for `prepare`.
+        max_skipped: As for `prepare`.
         **options: For Lightning's DDPStrategy, such as `timeout` or `process_group_backend`.
 
     Returns:
@@ -327,6 +344,8 @@ def LightningStrategy(
         lanes=lanes,
         dispatch_batches=dispatch_batches,
         check=check,
+        on_error=on_error,
+        max_skipped=max_skipped,
         device="cpu",
     )
     from samestep._frameworks.lightning_strategy import Strategy

@@ -4,15 +4,20 @@
 #include <samestep/determinism/trace_diff.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <fstream>
 #include <sstream>
 
+#include <samestep/order/packing.h>
 #include "base/error.h"
 #include "base/hash.h"
 #include "base/record.h"
 #include "checkpoint/entry_file.h"
 #include "idx.h"
+#include "order/live_order.h"
+#include "order/token_layout.h"
 
 namespace {
 
@@ -31,6 +36,31 @@ void state(std::string_view input) {
   if (State::from_json(parsed.to_json()) != parsed) {
     std::abort();
   }
+  LiveOrder order(mixture_order(std::vector<int64_t>{12, 9, 5}, std::vector<double>{2, 1}, 23,
+                                std::vector<int64_t>{8, 9}));
+  order.follow(parsed.changes);
+  if (std::ranges::max(order.read(parsed.seed, 0, 0, 69, /*across=*/true)) >= 26) {
+    std::abort();
+  }
+}
+
+/// Reads every document, and packs them, as TokenFiles and Packed do.
+void read_all(const TokenLayout& layout) {
+  const PackingPlan plan(layout.documents(), [&](int64_t d) { return layout.start(d); }, 7);
+  std::array<int64_t, 7> row{};
+  for (int64_t i = 0; i < plan.rows(); ++i) {
+    for (const Segment& piece : plan.row(i)) {
+      if (piece.offset >= 0 && piece.offset + piece.length <= layout.length(piece.document)) {
+        layout.copy(layout.start(piece.document) + piece.offset, piece.length, row.data());
+      }
+    }
+  }
+}
+
+/// The first byte gives the size of the .bin. The rest is the index.
+void megatron(std::string_view input) {
+  const std::vector<char> data(input.empty() ? 0 : static_cast<uint8_t>(input[0]));
+  read_all(TokenLayout::megatron(input.substr(input.empty() ? 0 : 1), {data.data(), data.size()}));
 }
 
 void checkpoint(std::string_view input) {
@@ -95,6 +125,10 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
       checkpoint(input);
     } else if (reader == "trace") {
       trace(input);
+    } else if (reader == "megatron") {
+      megatron(input);
+    } else if (reader == "npy") {
+      read_all(TokenLayout::npy(input));
     } else {
       read_idx(scratch("idx", input), 1 + (size % 3));
     }

@@ -1,21 +1,22 @@
-"""Runs `module.function`s on ranks that have torchrun's variables: forked_ranks.py COUNT NAME...
+"""Starts ranks that have torchrun's variables.
 
-Importing torch takes seconds, so the ranks are forked from a process that has done that once.
+    forked_ranks.py COUNT MODULE,MODULE SCRIPT ARGUMENT...
+    forked_ranks.py COUNT MODULE,MODULE --functions MODULE.FUNCTION...
+
+Imports take seconds, so the ranks are forked from a process that has imported torch and the modules.
 """
 
+import gc
 import importlib
 import os
+import runpy
 import signal
 import sys
 
 from ranks import free_port
 
-os.environ.setdefault("OMP_NUM_THREADS", "1")
-for heavy in ("torch", "torch._dynamo", "torch.distributed.fsdp"):
-    importlib.import_module(heavy)
 
-
-def be_rank(rank, names):
+def be_rank(rank, command):
     import numpy as np
     import torch
 
@@ -25,19 +26,34 @@ def be_rank(rank, names):
     np.random.seed()
     if "SAMESTEP_TEST_STRICT" in os.environ:
         importlib.import_module("strict").install()
-    for name in names:
+    if command[0] != "--functions":
+        sys.argv[:], sys.path[0] = command, os.path.dirname(command[0])
+        runpy.run_path(command[0], run_name="__main__")
+        return
+    for name in command[1:]:
         module, function = name.split(".")
         getattr(importlib.import_module(module), function)()
     print("all passed", flush=True)
 
 
-def main(count, *names):
-    os.environ.update(WORLD_SIZE=count, LOCAL_WORLD_SIZE=count)
+def main(count, modules, *command):
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    # The collector would go through all that is imported, again and again, and once more at exit.
+    gc.disable()
+    for name in filter(
+        None,
+        ["torch._dynamo", "torch._inductor.config", "torch.distributed.fsdp", *modules.split(",")],
+    ):
+        importlib.import_module(name)
+    gc.freeze()
+    gc.enable()
+    os.environ.update(WORLD_SIZE=count, LOCAL_WORLD_SIZE=count, GROUP_RANK="0")
+    os.environ["TORCHELASTIC_RUN_ID"] = "none"
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
     children = set()
     for rank in range(int(count)):
         if (child := os.fork()) == 0:
-            return be_rank(rank, names)
+            return be_rank(rank, command)
         children.add(child)
     while children:
         child, status = os.wait()
@@ -45,7 +61,10 @@ def main(count, *names):
         if status != 0:
             for other in children:
                 os.kill(other, signal.SIGKILL)
-            sys.exit(f"A rank ended with the status {status}.")
+            print(f"A rank ended with the status {status}.", file=sys.stderr, flush=True)
+            os._exit(1)
+    # Unloading torch takes a second, and this process has nothing to clean up.
+    os._exit(0)
 
 
 if __name__ == "__main__":

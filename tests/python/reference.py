@@ -127,6 +127,67 @@ def mixture(seed, epoch, positions, sizes, weights, num_samples):
     return [index(epoch * num_samples + p, heap[0]) for p in positions]
 
 
+def block(seed, epoch, positions, size, block_size=64, window_blocks=1024):
+    def index(turn, position):
+        window, whole = block_size * window_blocks, size // block_size
+        first = position - position % window
+        within = key(SHUFFLE, seed, epoch, turn, 3 + first // window)
+        place = first + permute(min(window, size - first), within, position - first)
+        if (number := place // block_size) < whole:
+            place = (
+                permute(whole, key(SHUFFLE, seed, epoch, turn, 1), number) * block_size
+                + place % block_size
+            )
+        return (place + below(key(SHUFFLE, seed, epoch, turn, 2), size)) % size
+
+    return [index(*divmod(position, size)) for position in positions]
+
+
+class LiveMixture:
+    """A mixture that makes one draw after another, and whose weights and sizes may change."""
+
+    def __init__(self, seed, sizes, weights):
+        self.seed, self.draws = seed, 0
+        #: For each source: its size, how often that has changed, its passes since, and what is left.
+        self.sizes, self.growths, self.passes, self.left = [], [], [], []
+        self.change(sizes, weights)
+
+    def _shuffled(self, source, items, number):
+        key_ = key(SOURCE, self.seed, number, source, self.growths[source])
+        return [items[permute(len(items), key_, i)] for i in range(len(items))]
+
+    def _refill(self, source):
+        if not self.left[source]:
+            self.left[source] = self._shuffled(
+                source, range(self.sizes[source]), self.passes[source]
+            )
+            self.passes[source] += 1
+
+    def change(self, sizes, weights):
+        self.weights = weights
+        for source, size in enumerate(sizes):
+            if source == len(self.sizes):
+                for values, value in zip(
+                    (self.sizes, self.growths, self.passes, self.left),
+                    (size, 0, 0, []),
+                    strict=True,
+                ):
+                    values.append(value)
+            elif size != self.sizes[source]:
+                self._refill(source)
+                items = [*self.left[source], *range(self.sizes[source], size)]
+                self.sizes[source], self.passes[source] = size, 0
+                self.growths[source] += 1
+                self.left[source] = self._shuffled(source, items, -1)
+
+    def draw(self):
+        """The next draw's source, and its sample's number in that."""
+        (source,) = mixture(0, 0, [self.draws], [1] * len(self.weights), self.weights, 1)
+        self.draws += 1
+        self._refill(source)
+        return source, self.left[source].pop(0)
+
+
 def token_budget(seed, epoch, positions, lengths, max_tokens):
     def floor(length):
         spare = max(0, length.bit_length() - 6)

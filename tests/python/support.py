@@ -69,11 +69,15 @@ def torchrun(ranks, *flags):
     ]
 
 
+def launcher(ranks, *modules):
+    """Starts a script as torchrun does, but sooner: the ranks share one import of `modules`."""
+    return [sys.executable, Path(__file__).with_name("forked_ranks.py"), ranks, ",".join(modules)]
+
+
 def on_ranks(ranks, *checks, folder=""):
     """Runs functions of a test module, one after another, on each of so many processes."""
     names = [f"{check.__module__}.{check.__name__}" for check in checks]
-    launcher = Path(__file__).with_name("forked_ranks.py")
-    outcome = run(sys.executable, launcher, ranks, *names, FOLDER=str(folder))
+    outcome = run(*launcher(ranks), "--functions", *names, FOLDER=str(folder))
     assert outcome.stdout.count("all passed") == ranks, outcome.stdout + outcome.stderr
 
 

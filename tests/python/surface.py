@@ -31,6 +31,8 @@ def instances():
         samestep.GradientReducer(torch.nn.Linear(1, 1)).accumulate(next(iter(loader.steps(2)))),
         samestep.MixtureSampler([2, 2], [1, 1], 4),
         samestep.Packed([[1]], 2),
+        samestep.PackedCollator(),
+        samestep.TokenFiles(__file__, "uint8"),
         samestep.ReproducibilityWarning(),
         samestep.SeedableRandomSampler(range(4)),
         samestep.Segment(0, 0, 1),

@@ -1,19 +1,21 @@
 import gzip
-import importlib.util
+import importlib
+import json
 import re
 import subprocess
 import sys
 import time
 from pydoc_data.topics import topics
 
+import numpy as np
 import pytest
-import torch
 
-import samestep
 from demo import Result, report
-from support import BUILD, ROOT, need, run, torchrun
+from samestep._cli.inspect import describe
+from support import BUILD, ROOT, launcher, need, run, torchrun
 
 EXAMPLES = ROOT / "examples/python"
+GPT_IMPORTS = "transformers.models.gpt2.modeling_gpt2", "datasets"
 TRAINER = BUILD / "examples/cpp/train"
 
 
@@ -58,14 +60,14 @@ def test_the_trainer_takes_gzip_no_warm_up_and_torchrun(digits, tmp_path):
 
 
 def test_ddp_resumes(tmp_path):
-    script = [*torchrun(2), EXAMPLES / "ddp.py"]
+    script = [*launcher(2), EXAMPLES / "ddp.py"]
     assert "of 1000 correct" in run(*script, tmp_path / "resumed", 1).stdout
     assert digest(*script, tmp_path / "resumed", 2) == digest(*script, tmp_path / "whole", 2)
 
 
 def test_any_world_size(tmp_path):
     script = EXAMPLES / "any_world_size.py"
-    halfway = digest(*torchrun(3), script, tmp_path / "resumed", 1)
+    halfway = digest(*launcher(3), script, tmp_path / "resumed", 1)
     assert (
         digest(sys.executable, script, tmp_path / "resumed", 2)
         == digest(sys.executable, script, tmp_path / "whole", 2)
@@ -77,12 +79,12 @@ def test_any_world_size(tmp_path):
 def test_equal_weights_on_any_ranks_and_across_a_kill(name, tmp_path):
     script, killed = EXAMPLES / name, tmp_path / "killed"
     whole = digest(sys.executable, script, tmp_path / "whole", 3)
-    assert digest(*torchrun(2), script, tmp_path / "two", 3) == whole
+    assert digest(*launcher(2), script, tmp_path / "two", 3) == whole
     with subprocess.Popen([sys.executable, script, killed, "3"]) as process:
         while not killed.exists() and process.poll() is None:
             time.sleep(0.001)
         process.kill()
-    resumed = run(*torchrun(3), script, killed, 3).stdout
+    resumed = run(*launcher(3), script, killed, 3).stdout
     assert "epoch 3" in resumed and set(re.findall(r"digest (\w{16})", resumed)) == {whole}
 
 
@@ -97,7 +99,12 @@ def test_equal_weights_on_any_ranks_and_across_a_kill(name, tmp_path):
 def test_each_frameworks_example_resumes_on_other_ranks(name, package, halfway, end, tmp_path):
     need(package)
     script = EXAMPLES / f"with_{name}.py"
-    output = run(*torchrun(2), script, tmp_path / "resumed", halfway).stdout
+    output = run(
+        *launcher(2, package + ".trainer" * (name == "trainer")),
+        script,
+        tmp_path / "resumed",
+        halfway,
+    ).stdout
     assert name != "accelerate" or "101 samples, 101 distinct" in output
     whole = digest(sys.executable, script, tmp_path / "whole", end)
     assert (
@@ -107,7 +114,7 @@ def test_each_frameworks_example_resumes_on_other_ranks(name, package, halfway, 
 
 def test_a_prepared_loader_resumes_under_lightnings_own_strategy(tmp_path):
     need("lightning")
-    script = [*torchrun(2), ROOT / "tests/python/programs/lightning_recipe.py"]
+    script = [*launcher(2, "lightning"), ROOT / "tests/python/programs/lightning_recipe.py"]
     run(*script, tmp_path / "resumed", 13)
     assert digest(*script, tmp_path / "resumed", 27) == digest(*script, tmp_path / "whole", 27)
 
@@ -136,9 +143,8 @@ def test_gpt_runs_resumed_differently_end_alike_and_replay(gpt, tmp_path):
     _, texts, flags = gpt
 
     def train(ranks, name, steps, *more):
-        launcher = [sys.executable] if ranks == 1 else torchrun(ranks)
         return digest(
-            *launcher,
+            *launcher(ranks, *GPT_IMPORTS),
             EXAMPLES / "gpt.py",
             *flags,
             "--out",
@@ -165,11 +171,32 @@ def test_gpt_runs_resumed_differently_end_alike_and_replay(gpt, tmp_path):
     )
 
 
-def test_gpts_attention_does_not_cross_documents(gpt):
-    spec = importlib.util.spec_from_file_location("gpt", EXAMPLES / "gpt.py")
-    spec.loader.exec_module(example := importlib.util.module_from_spec(spec))
-    model, documents = example.make_model(gpt[0], 16).eval(), [[5, 6, 7, 8, 9], [10, 11, 12, 13]]
-    row = {name: value[None] for name, value in samestep.Packed(documents, 16)[0].items()}
-    alone = torch.cat([model(torch.tensor([document])).logits for document in documents], 1)
-    torch.testing.assert_close(example.logits_of(model, row)[:, :9], alone)
-    assert not torch.allclose(model(row["input_ids"]).logits[:, :9], alone, atol=1e-4)
+def test_gpt_pretrains_on_token_files_and_fine_tunes_on_chats(gpt, tmp_path):
+    tokenizer, texts, flags = gpt
+    np.save(
+        tmp_path / "tokens.npy", np.array(tokenizer.encode("".join(texts[:12]))[:700], np.uint16)
+    )
+    turns = [[("user", text[:40]), ("assistant", text[40:90])] for text in texts[:30]]
+    lines = [
+        json.dumps({"messages": [{"role": r, "content": c} for r, c in chat]}) for chat in turns
+    ]
+    (tmp_path / "chats.jsonl").write_text("\ufeff" + "\r\n".join(lines) + "\r\n\r\n", "utf-8")
+    script = EXAMPLES / "gpt.py", *flags[2:], "--length", 64, "--global-batch", 4
+
+    def pretrain(ranks, name):
+        options = "--tokens", tmp_path / "tokens.npy", "--steps", 4, "--skip", 0, 4, "--window", 2
+        return digest(
+            *launcher(ranks, *GPT_IMPORTS),
+            *script,
+            *options,
+            "--out",
+            tmp_path / name,
+        )
+
+    assert pretrain(1, "a") == pretrain(2, "b")
+    start = tmp_path / "a/checkpoint.samestep"
+    state = describe(start)["loaders"]["loader"]
+    assert (state["epoch"], state["position"]) == (1, 11)
+    assert state["changes"][1] == "epoch 0, position 8: seek to epoch 0, position 10"
+    options = "--chats", tmp_path / "chats.jsonl", "--init", start, "--steps", 2
+    assert "step 2 " in run(sys.executable, *script, *options, "--out", tmp_path / "c").stdout

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 import samestep
 from programs import frameworks
 from samestep._frameworks import trainer as adapter
-from support import ROOT, Rows, flat, loud, need, on_ranks, run, shuffled, torchrun, world
+from support import ROOT, Rows, flat, launcher, loud, need, on_ranks, run, shuffled, world
 
 row = pytest.mark.row
 assert_equal = partial(torch.testing.assert_close, rtol=0, atol=0)
@@ -36,10 +36,17 @@ CASES = {
 }
 
 
+SLOW_IMPORTS = {
+    "trainer": ["transformers.trainer", "trl.trainer.sft_trainer"],
+    "lightning": ["lightning"],
+    "accelerate": ["accelerate"],
+}
+
+
 def launch(ranks, folder, framework, cases, status=0):
     words = [json.dumps({"name": name, "with": framework, **case}) for name, case in cases.items()]
-    launcher = [sys.executable] if ranks == 1 else torchrun(ranks)
-    run(*launcher, frameworks.__file__, folder, *words, status=status, OMP_NUM_THREADS="1")
+    start = [sys.executable] if ranks == 1 else launcher(ranks, *SLOW_IMPORTS[framework])
+    run(*start, frameworks.__file__, folder, *words, status=status, OMP_NUM_THREADS="1")
     return {name: torch.load(folder / name / "result.pt") for name in cases if status == 0}
 
 

@@ -111,7 +111,17 @@ auto samples_or_batch(Dataset& dataset, Request& request) {
     samples.reserve(indices.size());
     for (size_t i = 0; i < indices.size(); ++i) {
       request.key_sample(i);
-      samples.push_back(sample(dataset, static_cast<size_t>(indices[i])));
+      for (std::optional<int64_t> index = indices[i]; index;) {
+        try {
+          samples.push_back(sample(dataset, static_cast<size_t>(*index)));
+          index.reset();
+        } catch (const std::exception& error) {
+          index = request.instead(error);
+          if (!index) {
+            throw;
+          }
+        }
+      }
       if constexpr (requires { samples.back().reset(), samples.back().has_value(); }) {
         request.has_gaps = request.has_gaps || !samples.back().has_value();
       }
@@ -232,6 +242,19 @@ class DatasetSource final : public Source {
         left_at_ = shown_epoch();
       }
     }
+  }
+
+  bool follows_epochs() const override {
+    return requires { innermost(own(dataset_)).set_epoch(int64_t{0}); };
+  }
+
+  std::string fingerprint() const override {
+    if constexpr (requires {
+                    { innermost(own(dataset_)).fingerprint() } -> std::convertible_to<std::string>;
+                  }) {
+      return innermost(own(dataset_)).fingerprint();
+    }
+    return "";
   }
 
  private:

@@ -12,6 +12,15 @@
 
 namespace samestep {
 
+/// What a prepared loader does when the fetch of a sample throws.
+enum class OnError : uint8_t {
+  /// It throws a DatasetError.
+  Raise,
+  /// It tries once more, and then warns and takes another sample of the epoch, which the failed
+  /// one's key chooses. That needs a dataset that is fetched sample by sample.
+  Skip,
+};
+
 /// Says how prepare() orders, batches and fetches a dataset. All ranks must pass the same options,
 /// except for `workers`.
 struct PrepareOptions {
@@ -40,12 +49,17 @@ struct PrepareOptions {
   /// Whether `batch_size` counts the samples of all ranks together. The number of ranks must then
   /// divide it. It cannot be combined with steps() or with an order of batches.
   bool split_batches = false;
-  /// The algorithm that `shuffle` uses: "torch" or "stateless", as in RandomOrderOptions. Choosing
-  /// "stateless" without `shuffle` is an error.
+  /// The algorithm that `shuffle` uses: "torch", "stateless" or "block", as in RandomOrderOptions.
+  /// Choosing another than "torch" without `shuffle` is an error.
   std::string order = "torch";
   /// Probes the dataset, and warns of what would make its samples irreproducible. The first few
   /// samples are fetched twice more, and on several ranks prepare() compares one sample.
   bool check = true;
+  /// Whether a sample that cannot be fetched is an error, or is replaced.
+  OnError on_error = OnError::Raise;
+  /// The share of an epoch's samples that may be skipped, from 0 to 1. Past it, the loader throws
+  /// std::runtime_error.
+  double max_skipped = 0.05;
 };
 
 /// What a prepared loader throws when a dataset or a transform has thrown. std::rethrow_if_nested
@@ -94,6 +108,10 @@ class SAMESTEP_API Request {
   /// Puts this thread under the key of the whole batch, as collation needs.
   virtual void key_batch() = 0;
 
+  /// Hears that the fetch of the current sample has thrown. Returns the dataset index to try next,
+  /// or nothing if the error must go on.
+  virtual std::optional<int64_t> instead(const std::exception& /*error*/) { return std::nullopt; }
+
   /// The Source sets this if a sample is an empty optional.
   bool has_gaps = false;
 };
@@ -114,6 +132,12 @@ class SAMESTEP_API Source {
 
   /// Passes the epoch on to a dataset that has set_epoch().
   virtual void set_epoch(int64_t epoch) = 0;
+
+  /// Returns whether the dataset has set_epoch().
+  virtual bool follows_epochs() const { return false; }
+
+  /// Returns the dataset's fingerprint(), or nothing if it has none.
+  virtual std::string fingerprint() const { return ""; }
 };
 
 /// One loop over a loader, from the cursor to the end of its epoch. In plain iteration, each step
@@ -136,7 +160,7 @@ class SAMESTEP_API Pass {
 /// from one thread at a time.
 ///
 /// The loader's cursor is the epoch and position that were handed out. It never counts what was
-/// only fetched ahead, and it is equal on all ranks. Of these methods only gather_for_metrics() is
+/// only fetched ahead, and it is equal on all ranks. Only the methods that say so are
 /// collective, but move the cursor alike on every rank.
 ///
 /// ```cpp
@@ -175,12 +199,39 @@ class SAMESTEP_API LoaderBase {
   /// interval, comes before the loaded state's epoch.
   void set_epoch(int64_t epoch);
 
+  /// Collective. Moves the cursor to `position` of `epoch`, forwards or back, and records that in
+  /// the state. A running pass follows it as it follows a load.
+  ///
+  /// Throws std::invalid_argument on all ranks if they pass other arguments or have other cursors,
+  /// or if `position` is not from 0 to the epoch's size.
+  void seek(int64_t epoch, int64_t position);
+
+  /// Collective. Gives the sources of the loader's MixtureSampler new weights from the next batch
+  /// on, and records that in the state. No source repeats or skips a sample. Sources that have
+  /// grown or were added are used in full from here; see mixture_order().
+  ///
+  /// Throws std::invalid_argument on all ranks if they pass other weights or have other cursors, if
+  /// the order is no mixture, or if mixture_order() would refuse the weights.
+  void set_weights(const std::vector<double>& weights);
+
+  /// Collective. Makes each step hold `size` samples from the next on, or so many batches in an
+  /// order of batches, and records that in the state. It overrides the size that steps() is given.
+  ///
+  /// Throws std::invalid_argument on all ranks if they pass other sizes or have other cursors, or
+  /// if steps() would refuse the size.
+  void set_global_batch(int64_t size);
+
+  /// Returns a line for each change that the state records, such as "epoch 0, position 64: global
+  /// batch 128".
+  std::vector<std::string> changes() const;
+
   /// Returns the cursor, the seed and what identifies the order. It is equal on all ranks.
   State state_dict() const;
 
-  /// Takes the cursor and the seed from `state`, which may come from another number of ranks or
-  /// another batch size. Throws std::invalid_argument, and changes nothing, if the state is out of
-  /// range, belongs to another order, or has another seed than the one you chose.
+  /// Takes the cursor, the seed and the changes from `state`, which may come from another number of
+  /// ranks or another batch size. Throws std::invalid_argument, and changes nothing, if the state
+  /// is out of range, belongs to another order or other token files, or has another seed than the
+  /// one you chose.
   void load_state_dict(const State& state);
 
   /// Returns the dataset indices of `count` positions from `position` of `epoch`, without moving
@@ -210,7 +261,8 @@ class SAMESTEP_API LoaderBase {
 
   /// Begins a pass whose steps have `micro_batches` slots or, without that number, a pass
   /// of plain batches.
-  std::shared_ptr<detail::Pass> begin_pass(std::optional<int64_t> micro_batches) const;
+  std::shared_ptr<detail::Pass> begin_pass(std::optional<int64_t> micro_batches,
+                                           bool across_epochs = false) const;
 
   /// Returns how many steps of `micro_batches` slots a whole epoch has.
   int64_t count_steps(int64_t micro_batches) const;

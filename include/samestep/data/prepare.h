@@ -71,6 +71,14 @@ struct MicroBatches {
   int64_t micro_batches = 1;
 };
 
+/// Configures Loader::steps().
+struct StepsOptions {
+  /// Whether a step that reaches the end of an epoch is filled from the next. Every step is then
+  /// whole, and the range never ends. Its positions past the end count on into the next epoch, also
+  /// for Loader::batch_at(). A pass throws std::invalid_argument if the dataset has set_epoch().
+  bool across_epochs = false;
+};
+
 template <typename Batch>
 class Steps;
 
@@ -121,14 +129,16 @@ class Loader : public LoaderBase {
   ///
   /// Throws std::invalid_argument unless `global_batch_size` is `batch_size` times a number from 1
   /// to 2^20. It also throws that with `split_batches`, and for an order of batches.
-  Steps<Batch> steps(int64_t global_batch_size) const {
-    return Steps<Batch>(*this, micro_batches_of(global_batch_size));
+  Steps<Batch> steps(int64_t global_batch_size, StepsOptions options = {}) const {
+    return Steps<Batch>(*this, micro_batches_of(global_batch_size), options);
   }
 
   /// Returns a range over steps of `count.micro_batches` micro-batches. This form works for
   /// an order of batches too. Throws std::invalid_argument if the count is out of range,
   /// and with `split_batches`.
-  Steps<Batch> steps(MicroBatches count) const { return Steps<Batch>(*this, count.micro_batches); }
+  Steps<Batch> steps(MicroBatches count, StepsOptions options = {}) const {
+    return Steps<Batch>(*this, count.micro_batches, options);
+  }
 
   /// Fetches the batch of `count` positions from `position` of `epoch`, with the augmentation that
   /// it has in a pass. Any rank can fetch any batch alone, and the cursor does not move.
@@ -163,23 +173,26 @@ class Steps {
   /// steps, and throws, as that of Loader::begin() does for batches.
   auto begin() const {
     return detail::PassIterator<Step<Batch>, detail::step_of<Batch>>(
-        loader_.begin_pass(micro_batches_));
+        loader_.begin_pass(micro_batches_, options_.across_epochs));
   }
 
   /// Returns the sentinel that an iterator equals once its pass has ended.
   std::default_sentinel_t end() const { return {}; }
 
   /// Returns the number of steps in a whole epoch, which is the same for any number of ranks.
-  int64_t size() const { return size_; }
+  int64_t size() const { return loader_.count_steps(micro_batches_); }
 
  private:
   friend class Loader<Batch>;
-  Steps(const Loader<Batch>& loader, int64_t micro_batches)
-      : loader_(loader), micro_batches_(micro_batches), size_(loader.count_steps(micro_batches)) {}
+  Steps(const Loader<Batch>& loader, int64_t micro_batches, StepsOptions options)
+      : loader_(loader), micro_batches_(micro_batches), options_(options) {
+    // Counting checks the size, so that steps() throws and not the first pass.
+    size();
+  }
 
   Loader<Batch> loader_;
   int64_t micro_batches_;
-  int64_t size_;
+  StepsOptions options_;
 };
 
 /// Collective. Returns a loader that gives this rank of `group` its share of `dataset`. The
@@ -193,7 +206,8 @@ class Steps {
 ///
 /// A dataset that overrides get_batch(), or a transform that overrides apply_batch(), gets whole
 /// batches instead, under the batch's key. A dataset with set_epoch() is told when the loader's
-/// epoch changes. The result is a Loader of the batch's type.
+/// epoch changes, and a state records the fingerprint() of one that has it, as Packed does. The
+/// result is a Loader of the batch's type.
 ///
 /// Throws std::invalid_argument if the dataset is empty or smaller than the sampler needs, or if
 /// the options are out of range or contradict each other. If the ranks disagree on the options, the

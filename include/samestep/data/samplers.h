@@ -153,6 +153,13 @@ class MixtureSampler : public OrderSampler {
   MixtureSampler(const std::vector<int64_t>& sizes, const std::vector<double>& weights,
                  int64_t num_samples, std::optional<uint64_t> seed = std::nullopt)
       : OrderSampler(mixture_order(sizes, weights, num_samples), seed) {}
+
+  /// Makes the sampler of a run that began with `initial_sizes` and `weights`, and whose sources
+  /// have since grown to `sizes`.
+  MixtureSampler(const std::vector<int64_t>& sizes, const std::vector<double>& weights,
+                 int64_t num_samples, std::optional<uint64_t> seed,
+                 const std::vector<int64_t>& initial_sizes)
+      : OrderSampler(mixture_order(sizes, weights, num_samples, initial_sizes), seed) {}
 };
 
 /// A sampler that makes batches of samples of similar length, each within a budget of

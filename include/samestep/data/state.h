@@ -33,6 +33,11 @@ struct SAMESTEP_API State {
   std::string order;
   /// A digest of the order's other parameters, such as its weights. It is empty if there are none.
   std::string digest;
+  /// The changes that were made to the live run, such as LoaderBase::seek(), in the form that
+  /// docs/formats.md gives. It is empty if there were none.
+  std::string changes = {};
+  /// The fingerprint of the dataset's token files. It is empty if it has none.
+  std::string data = {};
 
   /// Returns the state as JSON, with the fields of the dict that Python's `state_dict()` gives.
   std::string to_json() const;

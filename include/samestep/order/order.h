@@ -105,8 +105,13 @@ struct RandomOrderOptions {
   std::optional<int64_t> num_samples = std::nullopt;
   /// The algorithm. "torch" shuffles as torch.randperm does with the seed `seed + epoch`, and needs
   /// a table of the dataset's size for that. "stateless" computes each position by itself, and
-  /// needs no table. docs/orders.md compares them.
+  /// needs no table. Nor does "block", which keeps reads local and excludes `replacement`.
+  /// docs/orders.md compares them.
   std::string order = "torch";
+  /// "block" shuffles blocks of `block_size` neighbours, and then the samples within each window of
+  /// `window_blocks` blocks. Both are from 1 to 2^30.
+  int64_t block_size = 64;
+  int64_t window_blocks = 1024;
 };
 
 /// Returns the order 0, 1, 2, ... over `size` samples, for every seed and epoch. Throws
@@ -153,9 +158,14 @@ SAMESTEP_API std::shared_ptr<const Order> weighted_order(std::span<const float> 
 /// joined one after another. Counted from the start of epoch 0, every prefix holds each source's
 /// share to within 1.7 samples, and any other stretch holds it to within 3.4.
 ///
-/// Throws std::invalid_argument unless each source has one weight, the weights are finite, not
-/// negative and not all 0, empty sources have weight 0, and the sizes are not negative and sum to
-/// at most kMaxSize. Opening an epoch throws it if `(epoch + 1) * num_samples` exceeds kMaxSize.
+/// To go on with a run whose sources have grown, pass the present `sizes`, and as `initial_sizes`
+/// those that the run began with. `weights` are then the initial ones too, and sources that were
+/// added come last and have neither. The new samples are used from LoaderBase::set_weights() on.
+///
+/// Throws std::invalid_argument if a source has shrunk, and unless each source has one weight, the
+/// weights are finite, not negative and not all 0, empty sources have weight 0, and the sizes are
+/// not negative and sum to at most kMaxSize. Opening an epoch throws it if `(epoch + 1) *
+/// num_samples` exceeds kMaxSize.
 ///
 /// ```cpp
 /// const std::vector<int64_t> sizes{900, 100};
@@ -166,6 +176,10 @@ SAMESTEP_API std::shared_ptr<const Order> weighted_order(std::span<const float> 
 SAMESTEP_API std::shared_ptr<const Order> mixture_order(std::span<const int64_t> sizes,
                                                         std::span<const double> weights,
                                                         int64_t num_samples);
+SAMESTEP_API std::shared_ptr<const Order> mixture_order(std::span<const int64_t> sizes,
+                                                        std::span<const double> weights,
+                                                        int64_t num_samples,
+                                                        std::span<const int64_t> initial_sizes);
 
 /// Returns an order of batches, each of which holds samples of similar length. In every batch, the
 /// longest length times the number of samples is at most `max_tokens`. Each sample comes once in an

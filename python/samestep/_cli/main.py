@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import samestep
-from samestep._cli import environment
+from samestep._cli import environment, inspect
 from samestep._cli.check import check
 from samestep._cli.verdict import Verdict, compare
 
@@ -35,7 +35,9 @@ def _parser() -> argparse.ArgumentParser:
     diff.add_argument("a", type=Path, metavar="A")
     diff.add_argument("b", type=Path, metavar="B")
     env = commands.add_parser("env", help="list what in this set-up threatens reproducibility")
-    for command in (run, diff, env):
+    show = commands.add_parser("inspect", help="show what a checkpoint or a state's JSON holds")
+    show.add_argument("file", type=Path, metavar="FILE")
+    for command in (run, diff, env, show):
         command.add_argument("--json", action="store_true", help="print one JSON object")
     return parser
 
@@ -66,6 +68,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if options.name == "env":
         description = environment.describe()
         print(json.dumps(description) if options.json else environment.as_text(description))
+        return 0
+    if options.name == "inspect":
+        try:
+            description = inspect.describe(options.file)
+        except (OSError, ValueError) as error:
+            parser.exit(
+                2, inspect.printable(f"samestep: cannot inspect {options.file}: {error}") + "\n"
+            )
+        print(json.dumps(description) if options.json else inspect.as_text(description))
         return 0
     verdict = compare(options.a, options.b) if options.name == "diff" else _check(parser, options)
     print(verdict.as_json() if options.json else verdict.as_text())

@@ -1,11 +1,12 @@
 """What lies between a prepared loader's cursor and its data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
 from samestep._group import Group
 from samestep._loader.step import Delivery
+from samestep._native import OrderHandle
 from samestep._samplers.layout import Layout
 
 #: The remedy for ranks whose cursors differ.
@@ -41,6 +42,9 @@ class Feed(ABC):
     #: Whether it seeds the global generators of the caller's process for each batch.
     borrows_generators: bool
 
+    #: The fingerprint of the dataset's token files, if it has any.
+    data = ""
+
     @abstractmethod
     def deliver(self, leg: Leg) -> Generator[Delivery, None, None]:
         """Yields the epoch's steps from `leg.start`. The last delivery has `ended` set."""
@@ -74,6 +78,21 @@ class Feed(ABC):
 
     def follow(self, seed: int, epoch: int) -> None:  # noqa: B027
         """Hears of the loader's epoch whenever that may have changed, and for whatever reason."""
+
+    def plan_changes(self, changes: str) -> Callable[[], None]:
+        """Checks that a state's changes fit the order, and returns the function that applies them."""
+        return lambda: None
+
+    def computed_order(self, who: str) -> OrderHandle:
+        """Returns the order in C++. Raises ValueError, in the name of `who`, if there is none."""
+        raise ValueError(
+            f"{who} needs one of samestep's orders; got {self.order!r}. Use a map-style dataset, "
+            "with shuffle=True, no sampler, or one of samestep's samplers."
+        )
+
+    def check_across(self) -> None:
+        """Raises ValueError unless a step can hold samples of two epochs."""
+        self.computed_order("steps: across_epochs")
 
     def shuffles(self, seed: int, epoch: int) -> bool:
         """Tells whether the seed decides the order of an epoch that is being handed out."""

@@ -2,6 +2,8 @@
 
 from array import array
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
 from operator import length_hint
 from typing import Any
 
@@ -16,6 +18,7 @@ from torch.utils.data import (
 )
 
 from samestep._checks import keeps
+from samestep._loader.skipping import Skipped, fetch_instead
 from samestep._loader.step import has_gaps
 from samestep._loader.tables import class_named
 from samestep._loader.workers import raise_at
@@ -23,8 +26,9 @@ from samestep._native import ops
 from samestep._objects.generators import PrivateGenerators, SavedStates
 from samestep._rng import current, key_fetch
 
-#: What is needed to fetch a batch: the seed, the epoch, its first position and its indices.
-Request = tuple[int, int, int, list[Any]]
+#: What is needed to fetch a batch: the seed, the epoch, its first position and its indices; across
+#: epochs the size of one, else 0; and under on_error="skip" each sample's spares.
+Request = tuple[int, int, int, list[Any], int, list[list[Any]] | None]
 
 
 def _own_batches(dataset: Any) -> Callable[[Any, list[Any]], Any] | None:
@@ -74,6 +78,8 @@ class Fetcher:
         self._batched = batched
         #: A fetch sets this if a sample is None. Whoever asks must clear it first.
         self.saw_gaps = False
+        #: The samples that the last fetch has skipped.
+        self.skipped: Skipped = []
         default = self.collates and self.collate is default_collate
         self._whole = _whole_batch(self.dataset) if default else None
         self.keys = rng is not None and self._whole is None
@@ -83,7 +89,8 @@ class Fetcher:
             dataset=None if self.inert else self.dataset, collate=self.collate
         )
         one_by_one = getattr(type(self.dataset), "__getitem__", Dataset.__getitem__)
-        if rng == "sample" and one_by_one is Dataset.__getitem__:
+        self._gets_one = one_by_one is not Dataset.__getitem__
+        if rng == "sample" and not self._gets_one:
             raise TypeError(
                 f"prepare: rng='sample' needs __getitem__, which {type(self.dataset).__name__} "
                 "lacks. Add it, or pass rng='batch' to use __getitems__."
@@ -132,9 +139,10 @@ class Fetcher:
         self, request: Request, key: Callable[[int], None] | None, look: Callable[[Any], Any] | None
     ) -> Any:
         """Fetches and collates, and has `key` seed the generators on the way."""
-        seed, epoch, position, indices = request
-        dataset = self.dataset
-        keys = ops._batch_keys(seed, epoch, position, len(indices), self._batched) if key else []
+        seed, epoch, position, indices, wrap, spares = request
+        dataset, count = self.dataset, len(indices)
+        needed = key or spares
+        keys = ops._batch_keys(seed, epoch, position, count, self._batched, wrap) if needed else []
         each = key if self.rng == "sample" else None
         #: While samples are fetched one by one, this holds the indices still to come. Their number
         #: tells which sample raised an error, at no cost to the loop that fetches them.
@@ -142,9 +150,15 @@ class Fetcher:
         try:
             if key and not (each and self.collates):
                 key(keys[0] if each else keys[-1])
-            if not self.collates:
+            bulk = getattr(dataset, "__getitems__", None) and (not each or _draws_nothing(dataset))
+            if spares:
+                samples = self._fetch_whole(indices) if bulk and self.collates else None
+                if samples is None:
+                    samples = self._fetch_or_skip(rest := iter(indices), keys, spares, key)
+                    samples, rest = samples if self.collates else samples[0], None
+            elif not self.collates:
                 samples = dataset[indices if self._batched else indices[0]]
-            elif getattr(dataset, "__getitems__", None) and (not each or _draws_nothing(dataset)):
+            elif bulk:
                 samples = dataset.__getitems__(indices)
             else:
                 samples = self._fetch_each(rest := iter(indices), keys, each)
@@ -158,8 +172,43 @@ class Fetcher:
                 raise_at(error, f"fetching the batch at epoch {epoch}, position {position}")
             offset = len(indices) - length_hint(rest) - 1
             position += 0 if self._batched else offset
+            if wrap:
+                epoch, position = epoch + position // wrap, position % wrap
             what = f"dataset index {indices[offset]!r}"
             raise_at(error, f"fetching {what} at epoch {epoch}, position {position}")
+
+    def _fetch_whole(self, indices: list[Any]) -> Any:
+        """Returns the samples, or None if that fails, so that they are fetched one by one."""
+        self.skipped = []
+        with suppress(Exception):
+            return self.dataset.__getitems__(indices)
+        return None
+
+    def _fetch_or_skip(
+        self,
+        indices: Iterator[Any],
+        keys: list[int],
+        spares: list[list[Any]],
+        key: Callable[[int], None] | None,
+    ) -> list[Any]:
+        def fetch(own: int, index: Any) -> Any:
+            if key and self.rng == "sample":
+                key(own)
+            elif key:
+                current.key = own
+            return self.dataset[index] if self._gets_one else self.dataset.__getitems__([index])[0]
+
+        samples, self.skipped = [], []
+        for i, index in enumerate(indices):
+            try:
+                sample, cause = fetch(keys[i], index), None
+            except Exception:
+                sample, cause = fetch_instead(partial(fetch, keys[i]), index, keys[i], spares[i])
+            samples.append(sample)
+            self.skipped += [(i, cause)] if cause else []
+        if key:
+            current.key = keys[-1]
+        return samples
 
     def _fetch_each(
         self, indices: Iterator[Any], keys: list[int], each: Callable[[int], None] | None

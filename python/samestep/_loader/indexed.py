@@ -1,7 +1,8 @@
 """The feed of a map-style dataset."""
 
-from collections.abc import Generator, Iterable, Iterator, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from contextlib import closing
+from functools import partial
 from itertools import islice, tee
 from typing import Any, NamedTuple
 
@@ -12,15 +13,17 @@ from samestep._group import Group
 from samestep._loader.dataset_epoch import DatasetEpoch, Told, WorkerEpoch
 from samestep._loader.feed import Feed, Leg
 from samestep._loader.fetch import Fetcher, Request
+from samestep._loader.fingerprint import fingerprint_of
 from samestep._loader.options import Options
 from samestep._loader.orders import ComputedOrder, Epoch, Order
 from samestep._loader.probe import PROBED, first_sample, probed
+from samestep._loader.skipping import Skipped, Skips, spares_of
 from samestep._loader.step import Batch, Delivery
 from samestep._loader.witness import Witness
 from samestep._loader.workers import Workers, serving_here
-from samestep._native import ops
+from samestep._native import OrderHandle, ops
 from samestep._rng import Purpose, make_key
-from samestep._samplers.layout import Layout
+from samestep._samplers.layout import ACROSS, Layout
 from samestep._warning import Warner
 
 #: The steps that are planned at a time while the epoch's end is not in sight.
@@ -30,11 +33,12 @@ _FIRST_SAMPLE = -1
 
 
 class _Remarked(NamedTuple):
-    """A batch with a probe's warning, or with samples that were None. Any other travels bare."""
+    """A batch with a probe's warning, or samples that were None or skipped. Others travel bare."""
 
     value: Any
     warning: str
     has_gaps: bool
+    skipped: Skipped
 
 
 class _Server:
@@ -50,15 +54,12 @@ class _Server:
             self.epoch.catch_up(told)
         if probes == _FIRST_SAMPLE:
             return first_sample(self.fetcher, request)
-        self.fetcher.saw_gaps = False
+        self.fetcher.saw_gaps, self.fetcher.skipped = False, []
         batch, warning = (
             probed(self.fetcher, request, probes) if probes else (self.fetcher(request), "")
         )
-        return (
-            _Remarked(batch, warning, self.fetcher.saw_gaps)
-            if warning or self.fetcher.saw_gaps
-            else batch
-        )
+        remarks = warning, self.fetcher.saw_gaps, self.fetcher.skipped
+        return _Remarked(batch, *remarks) if any(remarks) else batch
 
 
 def _plan(epoch: Epoch, layout: Layout, start: int) -> Iterator[tuple[int, int, Any]]:
@@ -76,8 +77,16 @@ class IndexedFeed(Feed):
     """Reads each batch's indices from an order, and has the workers fetch them."""
 
     def __init__(
-        self, loader: DataLoader[Any], order: Order, options: Options, witness: Witness
+        self,
+        loader: DataLoader[Any],
+        order: Order,
+        options: Options,
+        witness: Witness,
+        readers: int,
     ) -> None:
+        """`readers` is the number of ranks that fetch."""
+        self.data = fingerprint_of(loader.dataset)
+        self._skips = Skips(options.max_skipped, readers) if options.on_error == "skip" else None
         self.order = order.name
         self._loader, self._order, self._witness, self._warn = loader, order, witness, Warner()
         self._fetcher = Fetcher(loader, options.rng, order.batched)
@@ -124,7 +133,7 @@ class IndexedFeed(Feed):
         if dispatched:
             return
         indices = self._order.epoch(seed, epoch).read(_span(0, 1))[0]
-        request = seed, epoch, 0, indices[:1] if self._fetcher.collates else indices
+        request = seed, epoch, 0, indices[:1] if self._fetcher.collates else indices, 0, None
         message = request, self._dataset_epoch.for_workers()[0], _FIRST_SAMPLE
         # A dataset that expects workers may open a file at its first sample, which they must not
         # inherit, or may need its worker_init_fn. So it is asked in a worker too.
@@ -140,6 +149,26 @@ class IndexedFeed(Feed):
 
     def follow(self, seed: int, epoch: int) -> None:
         self._dataset_epoch.follow(seed, epoch)
+
+    def computed_order(self, who: str) -> OrderHandle:
+        order = self._order
+        return order.live if isinstance(order, ComputedOrder) else super().computed_order(who)
+
+    def plan_changes(self, changes: str) -> Callable[[], None]:
+        if self.order != "mixture":
+            return super().plan_changes(changes)
+        return partial(setattr, self._order, "live", self.computed_order("").under_changes(changes))
+
+    def check_across(self) -> None:
+        super().check_across()
+        if self._server.epoch.datasets:
+            raise ValueError(ops._across_with_set_epoch())
+
+    def _across(self, leg: Leg, epoch: Epoch) -> tuple[Epoch, int]:
+        """Returns the epoch as the leg reads it, and its size if the leg runs across epochs."""
+        if leg.layout.tail == ACROSS and isinstance(self._order, ComputedOrder):
+            return self._order.across(leg.seed, leg.epoch), epoch.size
+        return epoch, 0
 
     def _begin(self, leg: Leg) -> tuple[Epoch, Told]:
         """Checks the dataset and the order, and returns the leg's epoch and the dataset's."""
@@ -167,6 +196,7 @@ class IndexedFeed(Feed):
 
     def deliver(self, leg: Leg) -> Generator[Delivery, None, None]:
         epoch, told = self._begin(leg)
+        (epoch, wrap), skips = self._across(leg, epoch), self._skips
         end, size, unprobed = leg.start, epoch.size, self._unprobed
         # The workers take requests ahead of the loop below, so each needs its own view of the plan.
         plan, ahead = tee(_plan(epoch, leg.layout, leg.start))
@@ -175,7 +205,8 @@ class IndexedFeed(Feed):
             seed, number = leg.seed, leg.epoch
             for _, _, parts in ahead:
                 for part, indices in parts:
-                    yield (seed, number, part[1], indices), told, probes
+                    spares = skips and spares_of(epoch, part[1], len(indices), wrap)
+                    yield (seed, number, part[1], indices, wrap, spares), told, probes
                     probes = probes and max(0, probes - len(indices))
 
         key = make_key(Purpose.EPOCH, leg.seed, leg.epoch, leg.start, -1 - leg.layout.rank)
@@ -188,8 +219,10 @@ class IndexedFeed(Feed):
                     if unprobed:
                         self._unprobed = unprobed = max(0, unprobed - len(indices))
                     if type(value) is _Remarked:
-                        value, warning, gaps = value
+                        value, warning, gaps, skipped = value
                         self._warn("probe", warning)
+                        if skips:
+                            skips.note(leg.epoch, first, size, indices, skipped, wrap)
                     # Without automatic batching, an index may itself be a list of them.
                     listed = not collates and isinstance(indices[0], list)
                     samples = len(indices[0] if listed else indices)
@@ -201,7 +234,7 @@ class IndexedFeed(Feed):
                 if size < 0:
                     epoch.release(position)
                     size = epoch.reach(end) or -1
-                yield Delivery(position, end, end == size, batches)
+                yield Delivery(position, end, end >= size >= 0, batches)
         # If no step reached the epoch's end, because none was left or drop_last dropped it, an
         # empty delivery must still move the cursor there.
         size = epoch.reach(end) or end
@@ -227,20 +260,32 @@ class IndexedFeed(Feed):
                 return
             count *= 2
 
-    def _indices(self, who: str, leg: Leg, count: int | None) -> list[Any]:
+    def _replay(self, who: str, leg: Leg, count: int | None) -> tuple[Request, int]:
+        """Returns the request for some positions from `leg.start`, and the size of their epoch."""
         wanted = count or leg.layout.batch_size
         with self._order.replayed(leg.seed, leg.epoch, leg.start) as epoch:
             size = epoch.reach(leg.start + wanted) or leg.start + wanted
             found = leg.layout.handle().count_replay(who, size, leg.start, wanted)
-            return epoch.read(_span(leg.start, found))[0]
+            epoch, wrap = self._across(leg, epoch)
+            indices = epoch.read(_span(leg.start, found))[0]
+            fetches = self._skips and who == "batch_at"
+            spares = spares_of(epoch, leg.start, found, wrap) if fetches else None
+            return (leg.seed, leg.epoch, leg.start, indices, wrap, spares), size
 
     def indices_at(self, leg: Leg, count: int | None) -> list[Any]:
-        return self._indices("indices_at", leg, count)
+        return self._replay("indices_at", leg, count)[0][3]
 
     def batch_at(self, leg: Leg, count: int | None) -> Any:
-        request = leg.seed, leg.epoch, leg.start, self._indices("batch_at", leg, count)
+        request, size = self._replay("batch_at", leg, count)
+        self._fetcher.skipped = []
         with self._dataset_epoch.replaying(leg.seed, leg.epoch), serving_here(self._server):
-            return self._fetcher(request)
+            batch = self._fetcher(request)
+        if self._skips:
+            skipped = self._fetcher.skipped
+            self._skips.note(
+                leg.epoch, leg.start, size, request[3], skipped, request[4], replay=True
+            )
+        return batch
 
 
 def _span(position: int, length: int) -> torch.Tensor:

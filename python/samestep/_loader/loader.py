@@ -18,12 +18,13 @@ from samestep._loader.metrics import gather_for_metrics
 from samestep._loader.options import Options
 from samestep._loader.progress import Progress, Receipt
 from samestep._loader.state import parse_state
+from samestep._loader.steerable import Steerable
 from samestep._loader.step import Batch, Delivery, Step, Steps
 from samestep._loader.threads import AHEAD, SHARED, Threads
 from samestep._native import HabitsHandle, ops
 from samestep._nested import to_device
 from samestep._rng import Purpose, key_caller, make_key
-from samestep._samplers.layout import Layout, Rules
+from samestep._samplers.layout import ACROSS, Layout, Rules
 from samestep._warning import Warner, warn
 
 #: Functions that are called with a step's batches, epoch and position as it is handed out. A trace
@@ -31,7 +32,11 @@ from samestep._warning import Warner, warn
 observers: list[Callable[[Any, int, int], None]] = []
 
 
-class PreparedLoader(DataLoader[Any]):
+def _no_length() -> int:
+    raise TypeError("len: steps across epochs never end. Count them, and leave the loop yourself.")
+
+
+class PreparedLoader(Steerable, DataLoader[Any]):
     """A DataLoader that yields this rank's batches, from a cursor that is equal on all ranks.
 
     Get one from `prepare`; the constructor is private. It has the settings of the loader that it
@@ -77,7 +82,7 @@ class PreparedLoader(DataLoader[Any]):
         # Copy the settings instead of calling DataLoader's constructor. A finished loader has both
         # a batch_sampler and a batch_size, for example, which the constructor refuses together.
         # A subclass may have attributes, such as `steps`, that would hide this class's methods.
-        own = vars(PreparedLoader)
+        own = {*vars(PreparedLoader), *vars(Steerable)}
         vars(self).update({key: item for key, item in vars(loader).items() if key not in own})
         self._iterator = None
         self.device, self.end_of_dataloader = options.device, False
@@ -168,10 +173,6 @@ class PreparedLoader(DataLoader[Any]):
         self._feed.set_epoch(epoch)
         self._follow()
 
-    def _follow(self) -> None:
-        """Tells the feed the next batch's epoch."""
-        self._feed.follow(self._progress.handle.seed(), self.epoch)
-
     def _size(self) -> int:
         return self._feed.size(self._progress.handle.seed(), self.epoch)
 
@@ -201,6 +202,7 @@ class PreparedLoader(DataLoader[Any]):
         *,
         micro_batches: int | None = None,
         interleaved: bool = False,
+        across_epochs: bool = False,
     ) -> Steps:
         """Cuts the epoch into steps whose micro-batches do not depend on the number of ranks.
 
@@ -215,6 +217,9 @@ class PreparedLoader(DataLoader[Any]):
             interleaved: Whether micro-batch k goes to rank k mod the number of ranks instead, as a
                 sharded model needs. That changes no sample, key or weight. With lanes, batches are
                 then sent from the rank that reads them, so they must be picklable.
+            across_epochs: Whether a step that reaches the end of an epoch is filled from the next.
+                Every step is then whole, and the loop never ends by itself. It needs one of
+                samestep's orders, and a dataset without `set_epoch`.
 
         Returns:
             An iterable of `Step`s for `GradientReducer.backward`. It moves this loader's cursor.
@@ -222,7 +227,8 @@ class PreparedLoader(DataLoader[Any]):
         Raises:
             TypeError: Unless exactly one of the two sizes is given, as an integer.
             ValueError: If the size is out of range or does not suit the batches, if `lanes` does
-                not divide the number of micro-batches, or if the loader has `split_batches`.
+                not divide the number of micro-batches, if the loader has `split_batches`, or if it
+                cannot run across epochs.
 
         Example:
             >>> loader = samestep.prepare(DataLoader(range(6), batch_size=2))
@@ -240,7 +246,21 @@ class PreparedLoader(DataLoader[Any]):
         count = optional("steps", "micro_batches", micro_batches)
         fields = self._rules.handle().step_layout(size, count)
         self._steps_layout = layout = Layout(*fields, flag("steps", "interleaved", interleaved))
-        return Steps(partial(self._pass, layout, True), lambda: layout.count_steps(self._size())[0])
+        if flag("steps", "across_epochs", across_epochs):
+            self._feed.check_across()
+            return Steps(partial(self._endless, layout._replace(tail=ACROSS)), _no_length)
+        return Steps(
+            partial(self._pass, layout, True),
+            lambda: self._steered(layout).count_steps(self._size())[0],
+        )
+
+    def _steered(self, layout: Layout) -> Layout:
+        """Returns the layout of steps() under any global batch that has been set."""
+        return layout.resized(self._progress.handle.steered_batch())
+
+    def _endless(self, layout: Layout) -> Iterator[Step]:
+        while True:
+            yield from self._pass(layout, steps=True)
 
     def _deliveries(self, leg: Leg) -> Generator[Delivery, None, None]:
         if self._options.dispatch_batches:
@@ -249,7 +269,8 @@ class PreparedLoader(DataLoader[Any]):
 
     def _pass(self, layout: Layout, steps: bool) -> Iterator[Any]:
         """Yields the batches or steps of one pass, a leg at a time; see csrc/order/progress.h."""
-        progress, threads = self._progress, self._threads
+        progress, threads, asked = self._progress, self._threads, layout
+        layout, across = self._steered(layout) if steps else layout, layout.tail == ACROSS
         warn(progress.handle.use_global_batch(layout.step_size))
         if (fields := progress.handle.begin_pass(steps)) is None:
             return
@@ -262,6 +283,8 @@ class PreparedLoader(DataLoader[Any]):
             warn(self._habits.begin_pass(*fields[2:], layout.step_size))
             while fields is not None:
                 leg_id, seed, epoch, end = fields
+                layout = self._steered(asked) if steps else asked
+                progress.handle.use_across(across)
                 leg, ended = Leg(seed, epoch, end, layout, steps, self._place_at(epoch, end)), False
                 self._feed.follow(seed, epoch)
                 even = steps or layout.ranks == 1 or self._feed.is_even(leg)
@@ -282,7 +305,10 @@ class PreparedLoader(DataLoader[Any]):
                             self._habits.handed(count, ended)
                         # Move the cursor before yielding, so that a state taken in the loop's body
                         # counts this step as done.
-                        progress.advance(leg_id, end, ended)
+                        if across and ended:
+                            progress.handle.advance_across(leg_id, end, self._size())
+                        else:
+                            progress.advance(leg_id, end, ended)
                         self._place_before, self._place = self._place, (epoch, end, place)
                         self.end_of_dataloader = ended
                         if ended:
@@ -354,13 +380,14 @@ class PreparedLoader(DataLoader[Any]):
         """Returns the state without a stream's place, as JSON. C++ loaders have the same fields."""
         progress = self._progress.handle
         identity = self._feed.identity(progress.seed(), progress.cursor()[0])
-        return progress.state(self._feed.order, *identity)
+        return progress.state(self._feed.order, *identity, self._feed.data)
 
     def _state(self, gather: bool) -> dict[str, Any]:
         self._warn("ahead", AHEAD if self._threads.runs_ahead() else None)
         warn(self._progress.handle.half_step())
         place = self._place_at(*self._progress.handle.cursor())
-        return {**json.loads(self._state_json()), **self._feed.save_place(place, gather)}
+        fields, more = json.loads(self._state_json()), self._feed.save_place(place, gather)
+        return {**fields, **more, "version": max(fields["version"], more.get("version", 1))}
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the cursor and what identifies the order. It never communicates.
@@ -403,10 +430,12 @@ class PreparedLoader(DataLoader[Any]):
         That takes the stream's place, and a checkpoint's global batch or 0.
         """
         identity = self._feed.identity(self._progress.handle.seed_after(text), fields["epoch"])
-        self._progress.handle.check(text, self._feed.order, *identity)
+        self._progress.handle.check(text, self._feed.order, *identity, self._feed.data)
+        apply_changes = self._feed.plan_changes(fields.get("changes", ""))
 
         def move(place: Any, global_batch: int) -> None:
             self._progress.handle.load(text, global_batch)
+            apply_changes()
             self._place_before, self._place = None, (fields["epoch"], fields["position"], place)
             self._follow()
 
@@ -423,8 +452,9 @@ class PreparedLoader(DataLoader[Any]):
     def load_state_dict(self, state: Mapping[str, Any] | str | bytes) -> None:
         """Moves the cursor to that of a state. It never communicates: load it on every rank.
 
-        A loader without an explicit seed also takes the state's seed. A state cannot tell that the
-        dataset holds other samples, if their number is the same.
+        A loader without an explicit seed also takes the state's seed, and any loader takes its
+        changes. Except for `TokenFiles`, a state cannot tell that the dataset holds other samples,
+        if their number is the same.
 
         Args:
             state: What `state_dict` or `gather_state_dict` gave, on any number of ranks, or its
@@ -456,7 +486,10 @@ class PreparedLoader(DataLoader[Any]):
         # tell which was used, so assume the last steps() call if there was one.
         stepped = self._steps_layout if self._options.lanes is not None else None
         seed = self._progress.handle.seed()
-        leg = Leg(seed, epoch, position, stepped or self._layout, stepped is not None)
+        layout = stepped or self._layout
+        if self._progress.handle.across(epoch, position):
+            layout = layout._replace(tail=ACROSS)
+        leg = Leg(seed, epoch, position, layout, stepped is not None)
         return leg, optional(who, "count", count)
 
     def indices_at(self, epoch: int, position: int, count: int | None = None) -> list[Any]:
@@ -468,7 +501,8 @@ class PreparedLoader(DataLoader[Any]):
             count: How many positions; by default, those of one batch.
 
         Returns:
-            The indices, cut short where the epoch ends. A single batch includes its padding.
+            The indices, cut short where the epoch ends, unless the run's steps went across epochs
+                there. A single batch includes its padding.
 
         Raises:
             IndexError: If `position` is outside the epoch.

@@ -5,7 +5,8 @@ from typing import Any, Protocol
 
 import torch
 
-from samestep._samplers.samplers import NativeOrder
+from samestep._native import OrderHandle
+from samestep._samplers.samplers import NativeOrder, read_spans
 
 
 class Epoch(Protocol):
@@ -22,6 +23,9 @@ class Epoch(Protocol):
 
     def read(self, spans: torch.Tensor) -> list[list[Any]]:
         """Returns the indices of each row of `spans`, a position and a length."""
+
+    def spares(self, epochs_later: int, first: int) -> list[Any]:
+        """Returns the spares of the stretch that starts at `first`; see csrc/order/skips.h."""
 
     def release(self, position: int) -> None:
         """Hears that nothing before `position` is needed, other than the start for padding."""
@@ -48,16 +52,21 @@ class Order(Protocol):
 
 
 class _ComputedEpoch:
-    def __init__(self, order: NativeOrder, seed: int, epoch: int) -> None:
+    def __init__(
+        self, order: NativeOrder, live: OrderHandle, seed: int, epoch: int, across: bool
+    ) -> None:
         self.size, self.digest = order.positions, order.digest
         self.shuffled = order.name != "sequential"
-        self._order, self._seed, self._epoch = order, seed, epoch
+        self._live, self._seed, self._epoch, self._across = live, seed, epoch, across
 
     def reach(self, position: int) -> int:
         return self.size
 
     def read(self, spans: torch.Tensor) -> list[list[Any]]:
-        return self._order.read(self._seed, self._epoch, spans)
+        return read_spans(self._live, self._seed, self._epoch, self._across, spans)
+
+    def spares(self, epochs_later: int, first: int) -> list[Any]:
+        return self._live.spares(self._seed, self._epoch + epochs_later, first)
 
     def release(self, position: int) -> None:
         pass
@@ -71,9 +80,15 @@ class ComputedOrder:
 
     def __init__(self, order: NativeOrder) -> None:
         self.name, self.batched, self._order = order.name, order.batched, order
+        #: The order under the run's changes.
+        self.live = order.handle
+
+    def across(self, seed: int, epoch: int) -> Epoch:
+        """Returns the epoch, in which positions past the end count on into the next."""
+        return _ComputedEpoch(self._order, self.live, seed, epoch, True)
 
     def epoch(self, seed: int, epoch: int, start: int | None = None) -> Epoch:
-        return _ComputedEpoch(self._order, seed, epoch)
+        return _ComputedEpoch(self._order, self.live, seed, epoch, False)
 
     def replayed(self, seed: int, epoch: int, position: int) -> AbstractContextManager[Epoch]:
         return nullcontext(self.epoch(seed, epoch))

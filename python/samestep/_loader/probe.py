@@ -101,7 +101,9 @@ def probed(fetcher: Fetcher, request: Request, count: int) -> tuple[Any, str]:
         return batch
 
     batch = fetcher(request, look)
+    skipped = fetcher.skipped
     what = _first_difference(fetcher, request, count, first) or "collate_fn" * collate_differs[0]
+    fetcher.skipped = skipped
     if what:
         text = what.encode(errors="backslashreplace")
         return batch, _UNKEYED.format(what) if fetcher.rng is None else ops._unrepeatable(text)
@@ -110,10 +112,10 @@ def probed(fetcher: Fetcher, request: Request, count: int) -> tuple[Any, str]:
 
 def _first_difference(fetcher: Fetcher, request: Request, count: int, first: list[str]) -> str:
     """Fetches the first samples again, and names the first that is not as in `first`."""
-    seed, epoch, position, indices = request
+    indices = request[3]
     if fetcher.inert:
         return ""
-    few = seed, epoch, position, indices[:count] if fetcher.collates else indices
+    few = (*request[:3], indices[:count] if fetcher.collates else indices, *request[4:])
     saved = _saved_private(fetcher, request)
     outside = module_level(fetcher.dataset)
     before = SavedStates(outside)

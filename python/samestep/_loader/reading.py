@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from samestep._native import ops
 from samestep._nested import digest_text
 from samestep._objects.generators import SavedStates
 from samestep._rng import (
@@ -75,6 +76,7 @@ class Reading:
         seed: int,
         epoch: int,
     ) -> None:
+        self._seed, self._epoch = seed, epoch
         self._batched, self._key = batched, make_key(Purpose.EPOCH, seed, epoch, 0)
         # A sampler's own generator depends on how many epochs it has served, which a resumed run
         # cannot repeat. A keyed one stands in for it while the sampler is read.
@@ -182,6 +184,12 @@ class Reading:
 
     def read(self, spans: torch.Tensor) -> list[list[Any]]:
         return [self._span(position, length) for position, length in spans.tolist()]
+
+    def spares(self, epochs_later: int, first: int) -> list[Any]:
+        # Only the first chunk is always held. It is the whole epoch unless that may be endless.
+        size = len(self._first) if self.size >= 0 else _CHUNK
+        positions = ops._spare_positions(self._seed, self._epoch, first, size)
+        return [self._span(position, 1)[0] for position in positions]
 
     def contents(self) -> str:
         return digest_text(self._first)

@@ -8,7 +8,7 @@ from typing import Any
 
 from samestep._native import ops
 
-_CHECKED = ("version", "epoch", "position", "size", "seed", "order", "digest")
+_CHECKED = ("version", "epoch", "position", "size", "seed", "order", "digest", "changes", "data")
 
 
 def damaged(problem: str) -> ValueError:

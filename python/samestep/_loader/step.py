@@ -112,6 +112,6 @@ class Steps:
         """Returns the number of steps in a whole epoch, which is the same on any number of ranks.
 
         Raises:
-            TypeError: For lanes, and for a stream without a `len()`.
+            TypeError: For lanes, for a stream without a `len()`, and across epochs.
         """
         return self._count()

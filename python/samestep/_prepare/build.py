@@ -28,7 +28,7 @@ from samestep._streams.lanes import LaneFeed
 from samestep._streams.stream import StreamFeed
 
 #: The options that ranks must share besides the rules for sharding.
-_AGREED = ("dispatch_batches", "rng", "seed_steps", "check")
+_AGREED = ("dispatch_batches", "rng", "seed_steps", "check", "on_error")
 #: The generators that have given a loader its seed. They are kept so that no other takes their id.
 _seeders: dict[int, torch.Generator] = {}
 
@@ -86,6 +86,12 @@ def _rules_of(loader: DataLoader[Any], options: Options, group: Group) -> tuple[
     if batched and options.slice_fn is not None:
         raise ValueError(
             "prepare: slice_fn_for_dispatch cannot cut a batch sampler's batches. Leave it out."
+        )
+    if options.on_error == "skip" and (batched or isinstance(loader.dataset, IterableDataset)):
+        raise ValueError(
+            "prepare: on_error='skip' needs a map-style dataset and batches of one size. A stream "
+            "that has raised cannot go on, and another sample could break a batch sampler's "
+            "budget. Catch the error in the dataset."
         )
     flags = bool(getattr(batches, "drop_last", False)), options.even_batches, options.split_batches
     size = 1 if batched else size
@@ -146,7 +152,10 @@ def assemble(
     elif isinstance(loader.dataset, IterableDataset):
         feed = StreamFeed(loader, options, witness)
     else:
-        feed = IndexedFeed(loader, _order_of(sampler, loader, options, rules), options, witness)
+        order = _order_of(sampler, loader, options, rules)
+        feed = IndexedFeed(
+            loader, order, options, witness, 1 if options.dispatch_batches else group.size
+        )
     progress = Progress(feed.order, seed, explicit_seed)
     remake = assemble, (loader, options, group, seed, explicit_seed, f"{token}'")
     prepared = PreparedLoader(loader, feed, rules, options, group, progress, habits, remake)

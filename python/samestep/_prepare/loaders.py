@@ -1,7 +1,8 @@
 """Checks the options for loading, and applies them to the loaders of a framework."""
 
 from dataclasses import dataclass
-from typing import Any
+from numbers import Real
+from typing import Any, get_args
 
 import torch
 from torch.utils.data import DataLoader
@@ -11,6 +12,7 @@ from samestep._group import choose_device, join
 from samestep._loader.loader import PreparedLoader
 from samestep._loader.options import Options
 from samestep._prepare.build import build_loader
+from samestep._samplers.samplers import OrderName
 
 
 def checked_options(
@@ -28,9 +30,16 @@ def checked_options(
     even_batches: Any = True,
     slice_fn_for_dispatch: Any = None,
     seed_steps: Any = False,
+    on_error: Any = "raise",
+    max_skipped: Any = 0.05,
 ) -> Options:
     """Checks the options of prepare() that are about loading."""
-    choice(who, "order", order, ("torch", "stateless"))
+    choice(who, "order", order, get_args(OrderName))
+    choice(who, "on_error", on_error, ("raise", "skip"))
+    if isinstance(max_skipped, bool) or not isinstance(max_skipped, Real):
+        raise TypeError(
+            f"{who}: max_skipped must be a number; got {max_skipped!r:.80}. Pass 0.05 for 5%."
+        )
     choice(who, "rng", rng, ("sample", "batch", None))
     options = Options(
         seed=None if seed is None else seed_of(who, "seed", seed),
@@ -45,6 +54,8 @@ def checked_options(
         device=choose_device(device),
         lanes=optional(who, "lanes", lanes, 2**20),
         check=flag(who, "check", check),
+        on_error=on_error,
+        max_skipped=float(max_skipped),
     )
     if options.slice_fn is not None and not (dispatch_batches and callable(options.slice_fn)):
         raise ValueError(
@@ -83,6 +94,7 @@ class LoaderMaker:
             device,
             seed_steps=False,
             order="torch",
+            on_error="raise",
             lanes=None,
             dispatch_batches=False,
         )

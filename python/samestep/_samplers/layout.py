@@ -12,6 +12,8 @@ from samestep._native import LayoutHandle, RulesHandle, ops
 
 #: Roughly the most positions that plan() reads for this rank at once, unless one step has more.
 _CHUNK = 8192
+#: The tail of a layout whose steps run on into the next epoch; see Tail in csrc/order/plan.h.
+ACROSS = 3
 
 
 class Part(NamedTuple):
@@ -27,7 +29,7 @@ class Layout(NamedTuple):
     """The shape of a step, which is `slots` batches of `batch_size` positions, as a rank sees it.
 
     Plain iteration has one slot for each rank. `tail` says whether a short last step is kept,
-    dropped or padded; see Tail in csrc/order/plan.h.
+    dropped, padded or filled from the next epoch; see Tail in csrc/order/plan.h.
     """
 
     batch_size: int
@@ -46,6 +48,10 @@ class Layout(NamedTuple):
     def handle(self) -> LayoutHandle:
         """Returns this layout in C++, cached outside the tuple so that it can go to workers."""
         return ops._layout(*self)
+
+    def resized(self, positions: int | None) -> "Layout":
+        """Returns the layout with a global batch of so many positions, if that is given."""
+        return Layout(*self.handle().resized(positions), self.interleaved) if positions else self
 
     def count_steps(self, size: int, start: int = 0) -> tuple[int, int, bool]:
         """Returns three facts about the positions from `start` to `size`.

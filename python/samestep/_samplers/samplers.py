@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Iterator, Sized
 from functools import partial
 from itertools import chain, pairwise
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch.utils.data import RandomSampler, Sampler
@@ -14,6 +14,7 @@ from samestep._native import OrderHandle, ops
 from samestep._samplers.layout import Rules
 from samestep._warning import Warner
 
+OrderName = Literal["torch", "stateless", "block"]
 #: What decides an order, by the names under which a caller might try to change it.
 _FIXED = ("weights", "sizes", "lengths", "num_samples", "replacement", "max_tokens", "initial_seed")
 
@@ -29,16 +30,22 @@ class NativeOrder:
         self._call = (maker, *arguments)
         handle: OrderHandle = getattr(ops, maker)(*arguments)
         self.name, self.positions, self.digest, self.dataset_size, self.batched = handle.info()
-        self._handle = handle
+        self.handle = handle
 
     def __reduce__(self) -> tuple[Any, ...]:
         return NativeOrder, self._call
 
     def read(self, seed: int, epoch: int, spans: torch.Tensor) -> list[list[Any]]:
-        """The indices of each row of `spans`: a position and a length."""
-        found, ends = self._handle.read(seed, epoch, spans)
-        indices = found.tolist()
-        return [indices[a:b] for a, b in pairwise([0, *ends])]
+        return read_spans(self.handle, seed, epoch, False, spans)
+
+
+def read_spans(
+    order: OrderHandle, seed: int, epoch: int, across: bool, spans: torch.Tensor
+) -> list[list[Any]]:
+    """The indices of each row of `spans`: a position and a length."""
+    found, ends = order.read(seed, epoch, spans, across)
+    indices = found.tolist()
+    return [indices[a:b] for a, b in pairwise([0, *ends])]
 
 
 class OrderSampler(Sampler[Any]):
@@ -143,7 +150,10 @@ class SeedableRandomSampler(OrderSampler, RandomSampler):
             a `data_seed`.
         data_seed: The seed; `torch.initial_seed()` by default.
         order: "torch" gives the indices of accelerate's sampler of this name. "stateless" needs no
-            memory, and reaches any position at once.
+            memory, and reaches any position at once. So does "block", which also keeps reads local,
+            and excludes `replacement`.
+        block_size: For "block", how many neighbours make a block; 64 by default.
+        window_blocks: For "block", how many blocks are shuffled together; 1,024 by default.
 
     Attributes:
         epoch: The epoch of the next pass over the sampler itself.
@@ -152,7 +162,7 @@ class SeedableRandomSampler(OrderSampler, RandomSampler):
         data_source: The dataset, as given.
         replacement: Whether indices are drawn independently.
         generator: The generator, as given.
-        order: "torch" or "stateless".
+        order: "torch", "stateless" or "block".
 
     Raises:
         ValueError: If `order` is unknown, or a size is out of range.
@@ -166,6 +176,9 @@ class SeedableRandomSampler(OrderSampler, RandomSampler):
         1
     """
 
+    #: The default, for samplers that were pickled without it.
+    _blocks: tuple[int | None, int | None] = None, None
+
     def __init__(
         self,
         data_source: Sized,
@@ -174,10 +187,21 @@ class SeedableRandomSampler(OrderSampler, RandomSampler):
         generator: torch.Generator | None = None,
         *,
         data_seed: int | None = None,
-        order: Literal["torch", "stateless"] = "torch",
+        order: OrderName = "torch",
+        block_size: int | None = None,
+        window_blocks: int | None = None,
     ) -> None:
         who = "SeedableRandomSampler"
-        choice(who, "order", order, ("torch", "stateless"))
+        choice(who, "order", order, get_args(OrderName))
+        self._blocks = (
+            optional(who, "block_size", block_size),
+            optional(who, "window_blocks", window_blocks),
+        )
+        if order != "block" and any(self._blocks):
+            raise ValueError(
+                f"{who}: block_size and window_blocks belong to the order 'block'; got {order!r}. "
+                "Pass order='block'."
+            )
         self.data_source = data_source
         self.replacement = flag(who, "replacement", replacement)
         self._num_samples = optional(who, "num_samples", num_samples)
@@ -187,6 +211,8 @@ class SeedableRandomSampler(OrderSampler, RandomSampler):
 
     def _make_order(self, name: str) -> NativeOrder:
         size = size_of("SeedableRandomSampler", self.data_source)
+        if name == "block":
+            return NativeOrder("_block", size, self.replacement, self._num_samples, *self._blocks)
         return NativeOrder("_random", size, self.replacement, self._num_samples, name)
 
     def _current_order(self) -> NativeOrder:
@@ -257,6 +283,9 @@ class MixtureSampler(OrderSampler):
             one must be positive, and that of an empty source must be 0.
         num_samples: The indices in an epoch.
         data_seed: The seed; `torch.initial_seed()` by default.
+        initial_sizes: For a run whose sources have grown, the sizes that it began with. `weights`
+            are then the initial ones too, and added sources come last in `sizes` and have neither.
+            The new samples are used from `PreparedLoader.set_weights` on.
 
     Attributes:
         epoch: The epoch of the next pass over the sampler itself.
@@ -264,8 +293,8 @@ class MixtureSampler(OrderSampler):
         num_samples: The number of indices in an epoch.
 
     Raises:
-        ValueError: If the weights break those rules or are not as many as the sizes, or if a size
-            or `num_samples` is out of range.
+        ValueError: If the weights break those rules or are not as many as the sizes, if a size
+            or `num_samples` is out of range, or if a source has shrunk.
         TypeError: If `sizes` is not a flat sequence of integers, or another argument has the wrong
             type.
 
@@ -276,13 +305,26 @@ class MixtureSampler(OrderSampler):
     """
 
     def __init__(
-        self, sizes: Any, weights: Any, num_samples: int, *, data_seed: int | None = None
+        self,
+        sizes: Any,
+        weights: Any,
+        num_samples: int,
+        *,
+        data_seed: int | None = None,
+        initial_sizes: Any = None,
     ) -> None:
         who = "MixtureSampler"
         self.num_samples = integer(who, "num_samples", num_samples, 1)
         counts = numbers(who, "sizes", sizes, whole=True).clone()
         shares = numbers(who, "weights", weights, whole=False).to(torch.float64, copy=True)
-        super().__init__(NativeOrder("_mixture", counts, shares, self.num_samples), data_seed)
+        grown = (
+            ()
+            if initial_sizes is None
+            else (numbers(who, "initial_sizes", initial_sizes, whole=True).clone(),)
+        )
+        super().__init__(
+            NativeOrder("_mixture", counts, shares, self.num_samples, *grown), data_seed
+        )
 
 
 class TokenBudgetBatchSampler(OrderSampler):

@@ -1,0 +1,161 @@
+// Finds out which format each path has, and numbers the documents through all files.
+#include <ATen/ops/empty.h>
+#include <samestep/data/token_files.h>
+
+#include "base/error.h"
+#include "base/hash.h"
+#include "base/mapped_file.h"
+#include "order/token_layout.h"
+
+namespace samestep {
+
+struct TokenFile {
+  /// The file that has the header, which for a Megatron pair is the index.
+  std::filesystem::path path;
+  MappedFile data = {};
+  MappedFile index = {};
+  TokenLayout layout = {};
+};
+
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Calls `read`, which throws only a reason, and makes that an error about the file at `path`.
+template <typename Read>
+auto about(const fs::path& path, const Read& read) {
+  try {
+    return read();
+  } catch (const std::invalid_argument& reason) {
+    fail("TokenFiles: {} cannot be used: {}. Copy or write it again.", printable(path.string()),
+         reason.what());
+  }
+}
+
+TokenFile open_tokens(const fs::path& given, std::optional<TokenType> type) {
+  const bool in_pair = given.extension() == ".bin" || given.extension() == ".idx";
+  const std::string prefix =
+      in_pair ? fs::path(given).replace_extension().string() : given.string();
+  std::error_code unknown;
+  TokenFile file{.path = given};
+  if (given.extension() == ".idx" ||
+      ((in_pair || !fs::is_regular_file(given, unknown)) && fs::exists(prefix + ".idx", unknown))) {
+    file.path = prefix + ".idx";
+    file.index = MappedFile("TokenFiles", file.path);
+    file.data = MappedFile("TokenFiles", prefix + ".bin");
+    file.layout = about(
+        file.path, [&] { return TokenLayout::megatron(file.index.bytes(), file.data.bytes()); });
+  } else {
+    file.data = MappedFile("TokenFiles", given);
+    if (given.extension() == ".npy") {
+      file.layout = about(given, [&] { return TokenLayout::npy(file.data.bytes()); });
+    } else if (type) {
+      file.layout = about(given, [&] { return TokenLayout::raw(file.data.bytes(), *type); });
+    } else {
+      fail(R"(TokenFiles: {} is no .npy file and has no .idx beside it, so it needs a dtype. Pass )"
+           R"(one, such as "uint16", or copy the index too.)",
+           printable(given.string()));
+    }
+  }
+  if (type && type->name != file.layout.type().name) {
+    fail("TokenFiles: the dtype of {} is {}; got {}. Leave dtype out, or open such files apart.",
+         printable(file.path.string()), file.layout.type().name, type->name);
+  }
+  return file;
+}
+
+/// Absorbs the size of `bytes`, and evenly spaced samples of them that include both ends.
+uint64_t absorb_samples(uint64_t hash, std::string_view bytes) {
+  constexpr size_t kSamples = 16;
+  constexpr size_t kSampleBytes = 4096;
+  const size_t last = bytes.size() - std::min(bytes.size(), kSampleBytes);
+  for (size_t i = 0; i < kSamples; ++i) {
+    hash = absorb(hash, hash_text(bytes.substr(last * i / (kSamples - 1), kSampleBytes)));
+  }
+  return absorb(hash, bytes.size());
+}
+
+}  // namespace
+
+struct TokenFiles::Files {
+  std::vector<TokenFile> all;
+  /// For each file, the documents and the tokens before it. The totals come last.
+  std::vector<int64_t> documents{0};
+  std::vector<int64_t> tokens{0};
+  std::string fingerprint;
+};
+
+TokenFiles::TokenFiles(const std::vector<fs::path>& paths, std::string_view dtype) {
+  require(!paths.empty(), "TokenFiles: there must be a path; got none. Check your pattern.");
+  const auto type = dtype.empty() ? std::nullopt : std::optional(token_type(dtype));
+  const auto files = std::make_shared<Files>();
+  for (const fs::path& path : paths) {
+    const TokenFile& file = files->all.emplace_back(open_tokens(path, type));
+    files->documents.push_back(files->documents.back() + file.layout.documents());
+    files->tokens.push_back(files->tokens.back() + file.layout.tokens());
+    const uint64_t hash = absorb_samples(hash_text(file.layout.type().name), file.data.bytes());
+    files->fingerprint += "f" + hex(absorb_samples(hash, file.index.bytes())).substr(0, 8);
+  }
+  files_ = files;
+}
+
+std::optional<size_t> TokenFiles::size() const {
+  return files_->documents.back();
+}
+
+int64_t TokenFiles::tokens() const {
+  return files_->tokens.back();
+}
+
+const std::string& TokenFiles::fingerprint() const {
+  return files_->fingerprint;
+}
+
+std::pair<int64_t, int64_t> TokenFiles::locate(int64_t document) const {
+  const std::vector<int64_t>& before = files_->documents;
+  require<std::out_of_range>(
+      document >= 0 && document < before.back(),
+      "TokenFiles: a document must be from 0 to {}; got {}. Pass one in that range.",
+      before.back() - 1, document);
+  const auto file = std::ranges::upper_bound(before, document) - 1;
+  return {file - before.begin(), document - *file};
+}
+
+int64_t TokenFiles::start(int64_t document) const {
+  if (document == files_->documents.back()) {
+    return tokens();
+  }
+  const auto [number, own] = locate(document);
+  const TokenFile& file = files_->all[static_cast<size_t>(number)];
+  return files_->tokens[static_cast<size_t>(number)] +
+         about(file.path, [&] { return file.layout.start(own); });
+}
+
+int64_t TokenFiles::length(int64_t document) const {
+  const auto [number, own] = locate(document);
+  const TokenFile& file = files_->all[static_cast<size_t>(number)];
+  return about(file.path, [&] { return file.layout.length(own); });
+}
+
+bool TokenFiles::copy(int64_t document, int64_t offset, int64_t count, int64_t* out) const {
+  if (offset < 0 || count > length(document) - offset) {
+    return false;
+  }
+  const auto [number, own] = locate(document);
+  const TokenLayout& layout = files_->all[static_cast<size_t>(number)].layout;
+  layout.copy(layout.start(own) + offset, count, out);
+  return true;
+}
+
+at::Tensor TokenFiles::read(int64_t document, int64_t offset, std::optional<int64_t> count) const {
+  require<std::out_of_range>(
+      offset >= 0 && count.value_or(0) >= 0,
+      "TokenFiles: offset and count must not be negative; got {} and {}. Count from 0.", offset,
+      count.value_or(0));
+  const int64_t left = std::max<int64_t>(length(document) - offset, 0);
+  const at::Tensor tokens = at::empty({std::min(count.value_or(left), left)}, at::kLong);
+  copy(document, offset, tokens.numel(), tokens.data_ptr<int64_t>());
+  return tokens;
+}
+
+}  // namespace samestep

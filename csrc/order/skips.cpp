@@ -1,0 +1,59 @@
+#include "order/skips.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace samestep {
+
+std::vector<int64_t> spare_positions(uint64_t seed, int64_t epoch, int64_t first, int64_t size) {
+  std::vector<int64_t> positions(kSpares);
+  for (int64_t i = 0; int64_t& position : positions) {
+    position = static_cast<int64_t>(
+        uniform_below(spare_key(seed, epoch, first, i++), static_cast<uint64_t>(size)));
+  }
+  return positions;
+}
+
+std::vector<int64_t> retries(int64_t index, uint64_t key, std::vector<int64_t> spares) {
+  std::ranges::rotate(spares,
+                      spares.begin() + static_cast<int64_t>(uniform_below(key, spares.size())));
+  spares.insert(spares.begin(), index);
+  return spares;
+}
+
+Skips::Skips(double most, int64_t ranks) : most_(most), ranks_(ranks) {
+  require(most >= 0 && most <= 1,
+          "prepare: max_skipped must be a share from 0 to 1; got {}. Pass 0.05 for 5%.", most);
+}
+
+std::optional<std::string> Skips::note(int64_t epoch, int64_t position, int64_t size,
+                                       std::string_view index, std::string_view cause,
+                                       bool replay) {
+  const std::string what = text("dataset index {} at epoch {}, position {} failed: {}", index,
+                                epoch, position, printable(cause));
+  const std::string warning = text(
+      "samestep: fetching {}. Another sample takes its place, on any number of ranks alike. A "
+      "rerun "
+      "or a replay has the same samples only while the same ones fail.",
+      what);
+  if (replay) {
+    return warning;
+  }
+  in_epoch_ = std::exchange(epoch_, epoch) == epoch ? in_epoch_ + 1 : 1;
+  // A rank sees only its own samples. Once it has seen enough, the others are taken to fare alike.
+  const int64_t in_all = in_epoch_ * (in_epoch_ < 100 ? 1 : ranks_);
+  require<std::runtime_error>(
+      static_cast<double>(in_all) <= most_ * static_cast<double>(size),
+      "samestep: about {} of the epoch's {} samples have failed, which is more than max_skipped={} "
+      "allows. Repair the data, or raise that share. The last: fetching {}",
+      in_all, size, most_, what);
+  if (++total_ < next_warning_) {
+    return total_ < 10 ? std::optional(warning) : std::nullopt;
+  }
+  next_warning_ *= 10;
+  return text("{} This rank has skipped {} samples, and warns again at {}.", warning, total_,
+              next_warning_);
+}
+
+}  // namespace samestep

@@ -1,0 +1,116 @@
+"""samestep inspect: what a checkpoint or a state holds."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from samestep._checks import path_of
+from samestep._loader.state import parse_state
+from samestep._native import ops
+
+#: A state is a small file, even with a long history, so a larger one is not read to find out.
+_MOST_STATE_BYTES = 64 << 20
+_NUMBERS = {"int": int, "float": float}
+
+
+def _loader(state: Any, global_batch: int = 0) -> dict[str, Any]:
+    fields = parse_state(state)[0]
+    shown = {
+        name: fields[name] for name in ("epoch", "position", "size", "order", "seed", "version")
+    }
+    if global_batch:
+        shown["global_batch"] = global_batch
+    if "data" in fields:
+        shown["token_files"] = fields["data"]
+    return {**shown, "changes": ops._describe_changes(fields.get("changes", ""))}
+
+
+def _value(node: dict[str, Any]) -> Any:
+    """Returns a saved scalar as it is, and for anything else its type."""
+    kind, contents = next(iter(node.items()))
+    if kind == "int" or (kind == "float" and "n" not in contents):
+        return _NUMBERS[kind](contents)
+    return contents if kind in ("none", "bool", "str", "path", "float") else f"a {kind}"
+
+
+def _checkpoint(path: Path) -> dict[str, Any]:
+    checkpoint = ops._checkpoint()
+
+    def succeed(code: int, message: str) -> None:
+        if code:
+            raise OSError(code, message)
+
+    succeed(*checkpoint.read("", path_of("inspect", path)))
+    texts, forms = checkpoint.contents()
+    nodes = {name: json.loads(text) for name, text in texts.items()}
+    tensors = {}
+    for name, form in forms.items():
+        # One at a time, and a sharded one whole, so that its digest is the same from any ranks.
+        tensor = torch.empty_like(form, device="cpu")
+        succeed(*checkpoint.read_into(name, tensor, [0] * form.dim()))
+        tensors[name.removeprefix("objects/")] = {
+            "dtype": str(form.dtype).removeprefix("torch."),
+            "shape": list(form.shape),
+            "digest": f"{ops._digest_each([tensor])[0] % 2**64:016x}",
+        }
+    objects = {
+        name[8:]: node
+        for name, node in nodes.items()
+        if name.startswith("objects/") and name.count("/") == 1
+    }
+    return {
+        "values": {
+            name[7:]: _value(node) for name, node in nodes.items() if name.startswith("values/")
+        },
+        "loaders": {
+            name: _loader(node["loader"], node["global_batch"])
+            for name, node in objects.items()
+            if "loader" in node
+        },
+        "objects": list(objects),
+        "environment": nodes.get("run", {}),
+        "tensors": tensors,
+    }
+
+
+def describe(path: Path) -> dict[str, Any]:
+    """Raises OSError if the file cannot be read, and ValueError if it is damaged or of another kind."""
+    with path.open("rb") as file:
+        if (start := file.read(8)) == b"SAMESTEP":
+            try:
+                return _checkpoint(path)
+            except (AttributeError, KeyError, TypeError, StopIteration, RecursionError) as error:
+                raise ValueError(f"an entry is not as samestep writes it: {error!r}") from None
+        contents = start + file.read(_MOST_STATE_BYTES)
+    try:
+        return {"loaders": {"state": _loader(contents)}}
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"it is no checkpoint, nor a state as JSON: {error}") from None
+
+
+def printable(text: Any) -> str:
+    """Keeps a file's text from sending commands to a terminal, or starting a line of its own."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def _lines(description: dict[str, Any]) -> Iterator[str]:
+    yield from (f"{name} = {value}" for name, value in description.get("values", {}).items())
+    for name, loader in description["loaders"].items():
+        yield f"{name}:"
+        yield from (f"  {key:<14}{value}" for key, value in loader.items() if key != "changes")
+        yield from (f"  {'change':<14}{change}" for change in loader["changes"])
+    if environment := description.get("environment"):
+        yield "environment:"
+        yield from (f"  {key:<13} {value}" for key, value in environment.items())
+    if tensors := description.get("tensors"):
+        yield "tensors:"
+        yield from (
+            f"  {t['digest']}  {name}  {t['dtype']}{t['shape']}" for name, t in tensors.items()
+        )
+
+
+def as_text(description: dict[str, Any]) -> str:
+    return "\n".join(map(printable, _lines(description)))
