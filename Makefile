@@ -94,7 +94,7 @@ lint: $(dev_packages)
 	$(run) -m ruff check
 	$(run) -m ruff format --check
 	PYTHONPATH= $(run) -m mypy
-	$(call configure,$(BUILD)-lint,-DSAMESTEP_TESTS=ON -DSAMESTEP_BENCHMARKS=ON -DSAMESTEP_UNITY=OFF)
+	$(call configure,$(BUILD)-lint,-DSAMESTEP_TESTS=ON -DSAMESTEP_BENCHMARKS=ON -DSAMESTEP_UNITY=ON)
 	$(run) scripts/tidy.py "$(BUILD)-lint"
 
 format: $(dev_packages)

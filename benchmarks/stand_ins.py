@@ -57,7 +57,10 @@ def _calls() -> Iterator[tuple[str, Call]]:
             f"`grid_sample`, {dimensions}-D, {mode}, {x.shape[1]} channels",
             _backward(sample, x, grid),
         )
-    yield "unpooling, 2-D", partial(F.max_unpool2d, *F.max_pool2d(image, 2, return_indices=True), 2)
+    yield (
+        "unpooling, 2-D",
+        partial(F.max_unpool2d, *F.max_pool2d(image, 2, return_indices=True), (2, 2)),
+    )
     scores, classes = torch.randn(8, 21, 128, 128), torch.randint(21, (8, 128, 128))
     yield "NLL loss, 2-D", partial(F.nll_loss, scores, classes)
     values, places = torch.rand(1 << 20) + 0.5, torch.randint(1 << 16, (1 << 20,))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "samestep" / "clang-tidy"
-SEARCHED = ("include", "csrc", "third_party", "examples/cpp", "tests/cpp")
+SEARCHED = (".", "include", "csrc", "third_party", "examples/cpp", "tests/cpp")
 
 
 def own_includes(file: Path, found: set[Path]) -> set[Path]:
@@ -19,17 +19,14 @@ def own_includes(file: Path, found: set[Path]) -> set[Path]:
     found.add(file)
     for name in re.findall(r'^#include [<"](.+)[>"]', file.read_text(), re.MULTILINE):
         for folder in (file.parent, *(ROOT / folder for folder in SEARCHED)):
-            if (header := folder / name).is_file() and header not in found:
+            if (header := (folder / name).resolve()).is_file() and header not in found:
                 own_includes(header, found)
     return found
 
 
 def check(build: Path, toolchain: str, entry: dict[str, str]) -> bool:
     file = Path(entry["file"]).resolve()
-    configurations = (
-        folder / ".clang-tidy" for folder in file.parents if folder.is_relative_to(ROOT)
-    )
-    inputs = sorted(own_includes(file, set())) + [path for path in configurations if path.exists()]
+    inputs = [*sorted(own_includes(file, set())), ROOT / ".clang-tidy"]
     key = hashlib.sha256((toolchain + entry["command"].replace(str(ROOT), "")).encode())
     for path in inputs:
         key.update(path.read_bytes())
@@ -38,6 +35,7 @@ def check(build: Path, toolchain: str, entry: dict[str, str]) -> bool:
     command = [
         "clang-tidy",
         "--quiet",
+        f"--config-file={ROOT / '.clang-tidy'}",
         "--extra-arg=-Wno-unknown-warning-option",
         "-p",
         str(build),
@@ -54,7 +52,9 @@ def check(build: Path, toolchain: str, entry: dict[str, str]) -> bool:
 def main() -> int:
     build = Path(sys.argv[1])
     entries = json.loads((build / "compile_commands.json").read_text())
-    own = [entry for entry in entries if Path(entry["file"]).resolve().is_relative_to(ROOT)]
+    # Nearly all the time goes into torch's headers, so the files that the build joins are checked
+    # joined, too. Those lie in the build's folder.
+    own = [entry for entry in entries if "/googletest/" not in entry["file"]]
     toolchain = subprocess.check_output(["clang-tidy", "--version"], text=True).split("Host CPU")[0]
     toolchain += (build / "torch-version.txt").read_text()
     CACHE.mkdir(parents=True, exist_ok=True)

@@ -102,9 +102,9 @@ Group group_named(const std::string& name) {
   Backends backends = backends_named(name);
   if (!backends.host && !backends.gpu) {
     fail(
-          "samestep: the process group must serve CPU or CUDA tensors; got backend {}. "
-          "Use gloo or nccl.",
-c10d::resolve_process_group(name)->getBackendName());
+        "samestep: the process group must serve CPU or CUDA tensors; got backend {}. "
+        "Use gloo or nccl.",
+        c10d::resolve_process_group(name)->getBackendName());
   }
   return Group(std::move(backends));
 }

@@ -31,7 +31,8 @@ auto timer_for(const std::vector<std::string>& names, bool failed) {
       backends.push_back(std::move(backend));
     }
   }
-  return handle<std::unique_ptr<ShutdownTimer>>(std::make_unique<ShutdownTimer>(std::move(backends), failed));
+  return handle<std::unique_ptr<ShutdownTimer>>(
+      std::make_unique<ShutdownTimer>(std::move(backends), failed));
 }
 
 }  // namespace
@@ -50,7 +51,8 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
   define(lib, "_bind_device(str who, str group, Device device) -> ()", bind_device);
   define(lib, "_has_host_backend(str group) -> bool",
          [](Text name) { return backends_named(name).host != nullptr; });
-  Class<std::unique_ptr<ShutdownTimer>>("_ShutdownTimer").method("stop", +[](std::unique_ptr<ShutdownTimer>& timer) { timer.reset(); });
+  Class<std::unique_ptr<ShutdownTimer>>("_ShutdownTimer")
+      .method("stop", +[](std::unique_ptr<ShutdownTimer>& timer) { timer.reset(); });
   define(lib, "_shutdown_timer(str[] groups, bool failed)", timer_for, "_ShutdownTimer");
   define(lib, "_choose_device(str who, Device? wanted) -> Device", choose_device);
   define(lib, "_agree(str group, str who, Dict(str, str) fields, str remedy, str own) -> str[]",

@@ -162,7 +162,9 @@ class RowDocuments:
         return {
             name
             for name, value in items
-            if isinstance(value, Sized) and not isinstance(value, str) and getattr(value, "ndim", 1)
+            if isinstance(value, Sized)
+            and not isinstance(value, str)
+            and getattr(value, "ndim", None) != 0
         }
 
     def _read(self, row: int) -> list[Any]:

@@ -9,7 +9,7 @@ from torch.utils.data import Dataset, IterableDataset
 from samestep._checks import choice, integer, keeps
 from samestep._documents import ArrowDocuments, RowDocuments
 from samestep._loader.tables import class_named
-from samestep._native import ops
+from samestep._native import PackingHandle, ops
 from samestep._token_files import TokenFiles
 from samestep._warning import warn
 
@@ -40,8 +40,8 @@ class Packed(Dataset[dict[str, torch.Tensor]]):
     """Documents of tokens, packed into a map-style dataset of rows of one length.
 
     Every token appears exactly once, unless `too_long` says otherwise. Empty documents are skipped,
-    and no end-of-text token is added. For a transformers model, collate with `PackedCollator`. A row
-    is a dict of the kept columns and four more tensors:
+    and no end-of-text token is added. For a transformers model, collate with `PackedCollator`. A
+    row is a dict of the kept columns and four more tensors:
 
         input_ids: The tokens; padding is `pad_id`.
         labels: The documents' own per-token `labels`, or else their tokens. They are unshifted, and
@@ -145,10 +145,11 @@ class Packed(Dataset[dict[str, torch.Tensor]]):
 
         The plan is not pickled, so unpickling does this again.
         """
-        options, listed = (self.length, self.strategy, self.too_long), set()
+        options = self.length, self.strategy, self.too_long
+        listed: set[str] = set()
         self._source: ArrowDocuments | RowDocuments | None = None
         if keeps(self.dataset, TokenFiles, "__getitem__", "__len__") and not self.keep:
-            self._handle = self.dataset._handle.pack(*options)
+            self._handle: PackingHandle = self.dataset._handle.pack(*options)
         else:
             reader = ArrowDocuments if self._from_arrow else RowDocuments
             listed = reader.listed(self.dataset)

@@ -23,7 +23,7 @@ def _dtype_name(dtype: Any) -> str:
         return str(np.dtype(dtype))
     except TypeError:
         raise TypeError(
-            f"{_WHO}: dtype must be one of NumPy's or torch's; got {dtype!r:.80}. Pass 'uint16', say."
+            f"{_WHO}: dtype must be NumPy's or torch's; got {dtype!r:.80}. Pass 'uint16', say."
         ) from None
 
 

@@ -3,7 +3,7 @@
     forked_ranks.py COUNT MODULE,MODULE SCRIPT ARGUMENT...
     forked_ranks.py COUNT MODULE,MODULE --functions MODULE.FUNCTION...
 
-Imports take seconds, so the ranks are forked from a process that has imported torch and the modules.
+Imports take seconds, so the ranks are forked once torch and the modules are imported.
 """
 
 import gc

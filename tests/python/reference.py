@@ -148,7 +148,7 @@ class LiveMixture:
 
     def __init__(self, seed, sizes, weights):
         self.seed, self.draws = seed, 0
-        #: For each source: its size, how often that has changed, its passes since, and what is left.
+        #: For each source: its size, its growths, its passes since the last, and what is left.
         self.sizes, self.growths, self.passes, self.left = [], [], [], []
         self.change(sizes, weights)
 

@@ -26,7 +26,7 @@ def mixed(sizes, weights, initial=None, dataset=Noisy, **options):
 
 
 def of_all_ranks(passes):
-    """The next step's epoch and position, and its indices and noise in the sequence of the slots."""
+    """The next step's epoch and position, and its indices and noise, slot by slot."""
     steps = [next(own) for own in passes]
     batches = [batch for step in steps for batch in step.batches]
     return (
@@ -194,7 +194,7 @@ def check_ranks_that_disagree():
         lambda: loader.seek(0, -rank()),
         lambda: loader.seek(0, 2) if rank() else loader.set_global_batch(2),
     ):
-        with pytest.raises(ValueError, match="rank|got -1"):
+        with pytest.raises(ValueError, match=r"rank|got -1"):
             call()
     assert loader.changes == []
 

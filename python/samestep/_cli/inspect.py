@@ -77,7 +77,7 @@ def _checkpoint(path: Path) -> dict[str, Any]:
 
 
 def describe(path: Path) -> dict[str, Any]:
-    """Raises OSError if the file cannot be read, and ValueError if it is damaged or of another kind."""
+    """Raises OSError if the file cannot be read, and ValueError if it is not what it should be."""
     with path.open("rb") as file:
         if (start := file.read(8)) == b"SAMESTEP":
             try:

@@ -80,7 +80,7 @@ class Feed(ABC):
         """Hears of the loader's epoch whenever that may have changed, and for whatever reason."""
 
     def plan_changes(self, changes: str) -> Callable[[], None]:
-        """Checks that a state's changes fit the order, and returns the function that applies them."""
+        """Checks that a state's changes fit the order, and returns a function that applies them."""
         return lambda: None
 
     def computed_order(self, who: str) -> OrderHandle:

@@ -205,7 +205,7 @@ class IndexedFeed(Feed):
             seed, number = leg.seed, leg.epoch
             for _, _, parts in ahead:
                 for part, indices in parts:
-                    spares = skips and spares_of(epoch, part[1], len(indices), wrap)
+                    spares = spares_of(epoch, part[1], len(indices), wrap) if skips else None
                     yield (seed, number, part[1], indices, wrap, spares), told, probes
                     probes = probes and max(0, probes - len(indices))
 

@@ -128,7 +128,8 @@ class StrictNccl final : public c10d::Backend {
                       outputs, [&] { gloo_->scatter(outputs, inputs, options)->wait(); });
   }
 
-  Work gather(std::vector<Tensors>& outputs, Tensors& inputs, const c10d::GatherOptions& options) override {
+  Work gather(std::vector<Tensors>& outputs, Tensors& inputs,
+              const c10d::GatherOptions& options) override {
     return collective(c10::str("gather of ", checked(inputs), " to ", options.rootRank), inputs,
                       [&] { gloo_->gather(outputs, inputs, options)->wait(); });
   }
