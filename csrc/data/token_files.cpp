@@ -9,6 +9,7 @@
 
 namespace samestep {
 
+// NOLINTNEXTLINE(misc-use-internal-linkage): a type of the header has a member of this one.
 struct TokenFile {
   /// The file that has the header, which for a Megatron pair is the index.
   std::filesystem::path path;

@@ -8,6 +8,7 @@
 #include <ostream>
 
 #include "base/error.h"
+#include "base/lifetime.h"
 #include "guard/registry.h"
 #include "guard/watcher.h"
 #include "runtime/gpus.h"
@@ -63,6 +64,22 @@ void refresh(Registry& all) {
   }
 }
 
+void before_fork() {
+  immortal<Registry>().mutex.lock();
+  // A thread's first op after the guard's callbacks have changed takes a lock of torch's, which in
+  // the child may be held for ever. Asking for the callbacks now spares the child that.
+  at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION);
+}
+
+void in_child() {
+  auto& all = immortal<Registry>();
+  // Destroying the old condition would wait for threads that the child does not have.
+  std::ignore = all.turn.release();
+  all.turn = std::make_unique<std::condition_variable>();
+  forget_other_threads(all);
+  all.mutex.unlock();
+}
+
 }  // namespace
 
 void Registry::apply_mode() const {
@@ -73,25 +90,10 @@ void Registry::apply_mode() const {
 }
 
 Registry& registry() {
-  static Registry* const all = [] {
-    // A child must not inherit the mutex, or the condition, from a thread that it does not have.
-    const auto before = [] {
-      registry().mutex.lock();
-      // A thread's first op after the guard's callbacks have changed takes a lock of torch's, which
-      // in the child may be held for ever. Asking for the callbacks now spares the child that.
-      at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION);
-    };
-    const auto in_child = [] {
-      // Destroying the old condition would wait for those threads.
-      std::ignore = registry().turn.release();
-      registry().turn = std::make_unique<std::condition_variable>();
-      forget_other_threads();
-      registry().mutex.unlock();
-    };
-    pthread_atfork(before, [] { registry().mutex.unlock(); }, in_child);
-    return new Registry();
-  }();
-  return *all;
+  // A child must not inherit the mutex, or the condition, from a thread that it does not have.
+  [[maybe_unused]] static const int registered =
+      pthread_atfork(before_fork, [] { immortal<Registry>().mutex.unlock(); }, in_child);
+  return immortal<Registry>();
 }
 
 void note_nccl_group() {

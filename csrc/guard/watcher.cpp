@@ -300,10 +300,10 @@ at::CallbackHandle watch_ops(bool inputs) {
                                    .scopes({at::RecordScope::FUNCTION}));
 }
 
-void forget_other_threads() {
-  registry().lifts = watcher().count(&Frame::lifted);
-  registry().strict_ops = watcher().count(&Frame::strict);
-  registry().apply_mode();
+void forget_other_threads(Registry& all) {
+  all.lifts = watcher().count(&Frame::lifted);
+  all.strict_ops = watcher().count(&Frame::strict);
+  all.apply_mode();
 }
 
 }  // namespace samestep

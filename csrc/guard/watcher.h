@@ -9,6 +9,6 @@ namespace samestep {
 at::CallbackHandle watch_ops(bool inputs);
 
 /// In the child of a fork, where no other thread exists, takes their ops off the registry's counts.
-void forget_other_threads();
+void forget_other_threads(struct Registry& all);
 
 }  // namespace samestep

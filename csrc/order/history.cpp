@@ -7,6 +7,7 @@
 #include <array>
 #include <charconv>
 #include <ranges>
+#include <utility>
 
 #include "base/error.h"
 
@@ -52,7 +53,7 @@ Change parse_change(std::string_view rest) {
   const bool fits = change.kind == Kind::Mix
                         ? count > 0 && change.weights.size() == count
                         : change.weights.empty() && count == (change.kind == Kind::Seek ? 2 : 1);
-  if (kind == std::ssize(kKinds) || cursor.size() != 2 || !fits ||
+  if (std::cmp_equal(kind, kKinds.size()) || cursor.size() != 2 || !fits ||
       (change.kind == Kind::Batch && change.numbers[0] == 0)) {
     fail(R"(its changes hold "{}", which is no change)", printable(whole.substr(0, 40)));
   }

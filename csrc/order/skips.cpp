@@ -32,7 +32,7 @@ std::optional<std::string> Skips::note(int64_t epoch, int64_t position, int64_t 
                                        bool replay) {
   const std::string what = text("dataset index {} at epoch {}, position {} failed: {}", index,
                                 epoch, position, printable(cause));
-  const std::string warning = text(
+  std::string warning = text(
       "samestep: fetching {}. Another sample takes its place, on any number of ranks alike. A "
       "rerun "
       "or a replay has the same samples only while the same ones fail.",

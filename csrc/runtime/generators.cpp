@@ -76,7 +76,8 @@ std::vector<at::Device> devices_from(at::Device device) {
     return device.is_cpu() ? std::vector<at::Device>() : std::vector{device};
   }
   std::vector<at::Device> devices;
-  for (int i = 0, count = gpu_count(); i < count; ++i) {
+  const at::DeviceIndex count = gpu_count();
+  for (at::DeviceIndex i = 0; i < count; ++i) {
     devices.emplace_back(at::kCUDA, static_cast<at::DeviceIndex>((device.index() + i) % count));
   }
   return devices;

@@ -10,17 +10,17 @@
 namespace samestep::stand_ins {
 namespace {
 
-/// Multiplies row `places[i]` of the matrix `self` by row i of `factors`, for each i, in a copy.
-Tensor multiply_rows(const Tensor& self, const Tensor& places, const Tensor& factors,
+/// Multiplies row `places[i]` of `matrix` by row i of `factors`, for each i, in a copy.
+Tensor multiply_rows(const Tensor& matrix, const Tensor& places, const Tensor& factors,
                      bool include_self) {
   const auto [sorted, order] = places.sort(/*stable=*/true, 0, /*descending=*/false);
-  const Tensor starts = starts_of(sorted, self.size(0) + 1);
+  const Tensor starts = starts_of(sorted, matrix.size(0) + 1);
   const Tensor products =
       at::segment_reduce(widened(factors).index_select(0, order), "prod", {}, {}, starts,
                          /*axis=*/0, /*unsafe=*/true, /*initial=*/1);
-  return (include_self ? products.mul_(self)
-                       : at::where(starts.diff().gt(0).unsqueeze(1), products, self))
-      .to(self.scalar_type());
+  return (include_self ? products.mul_(matrix)
+                       : at::where(starts.diff().gt(0).unsqueeze(1), products, matrix))
+      .to(matrix.scalar_type());
 }
 
 /// The index as it is. Looking it up has torch check its range, without a wait for the device.

@@ -44,9 +44,10 @@ template <typename Real>
 void add_window(Axis& axis, int64_t output, Real scale, bool cubic) {
   const double width = std::max<double>(scale, 1);
   const double reach = width * (cubic ? 2 : 1);
-  const double centre = static_cast<Real>(scale * (static_cast<double>(output) + 0.5));
-  const int64_t begin = std::max<int64_t>(static_cast<int64_t>(centre - reach + 0.5), 0);
-  const int64_t end = std::min(static_cast<int64_t>(centre + reach + 0.5), axis.inputs);
+  const auto rounded = static_cast<Real>(scale * (static_cast<double>(output) + 0.5));
+  const double centre = rounded;
+  const int64_t begin = std::max<int64_t>(std::llround(centre - reach), 0);
+  const int64_t end = std::min<int64_t>(std::llround(centre + reach), axis.inputs);
   const size_t first = axis.taps.size();
   double total = 0;
   for (int64_t i = begin; i < end; ++i) {

@@ -20,6 +20,7 @@ torch::Tensor steered_run(const Group& group, int resumed_at) {
   while (seen.size() < 8) {
     for (auto& step : loader.steps(4, {.across_epochs = true})) {
       std::vector<torch::Tensor> own;
+      own.reserve(step.batches.size());
       for (const Example& batch : step.batches) {
         own.push_back(torch::cat({batch.data, batch.target.unsqueeze(1)}, 1));
       }
