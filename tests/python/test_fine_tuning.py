@@ -33,7 +33,7 @@ def forms(documents):
         arrays,
         table,
         table.with_format("torch"),
-        table.with_transform(lambda rows: rows),
+        table.with_transform(dict),
     )
 
 

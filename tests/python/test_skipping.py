@@ -44,7 +44,7 @@ def joined(batches):
     return [torch.cat(part) for part in zip(*batches, strict=True)]
 
 
-@row('a sample that fails, under `on_error="skip"`')
+@row("a sample that fails, and is skipped")
 @pytest.mark.parametrize(
     ("dataset", "rng"), [(Corrupt, "sample"), (Bulk, "sample"), (Bulk, "batch")]
 )

@@ -112,7 +112,7 @@ def patched(path, offset, data):
         (0, b"X", "magic"),
         (9, b"\2", "version"),
         (17, b"\7", "dtype code"),
-        (17, b"\4", "sequence pointers end"),
+        (17, b"\4", "sequence (pointers end|length)"),
         (18, struct.pack("<Q", 2**63), "sequence count"),
         (26, struct.pack("<Q", 2**40), "document count"),
         (26, struct.pack("<Q", 49), "bytes follow"),
