@@ -29,7 +29,7 @@ mkdir -p "$fuzz"/{state,checkpoint,trace,idx,megatron,npy,tmp}
 clang++ -std=c++20 -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
   -DFMT_HEADER_ONLY -DWITH_ZLIB -Iinclude -Icsrc -Iexamples/cpp -isystem "$fmt" \
   tests/fuzz/readers.cpp examples/cpp/idx.cpp csrc/{base,order}/*.cpp \
-  csrc/trace/{step_diff,trace_diff,trace_reader}.cpp csrc/checkpoint/entry_file.cpp -lz -o "$fuzz/readers"
+  csrc/trace/{run_diff,step_diff,trace_diff,trace_reader}.cpp csrc/checkpoint/entry_file.cpp -lz -o "$fuzz/readers"
 cp tests/data/v1/state-*.json "$fuzz/state"
 cp tests/data/v*/*.samestep "$fuzz/checkpoint"
 cp tests/data/v1/trace-parted/*.jsonl "$fuzz/trace"

@@ -1,6 +1,6 @@
 #include "order/skips.h"
 
-#include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 
@@ -15,11 +15,13 @@ std::vector<int64_t> spare_positions(uint64_t seed, int64_t epoch, int64_t first
   return positions;
 }
 
-std::vector<int64_t> retries(int64_t index, uint64_t key, std::vector<int64_t> spares) {
-  std::ranges::rotate(spares,
-                      spares.begin() + static_cast<int64_t>(uniform_below(key, spares.size())));
-  spares.insert(spares.begin(), index);
-  return spares;
+std::vector<int64_t> retries(int64_t index, uint64_t key, const std::vector<int64_t>& spares) {
+  std::vector<int64_t> all{index};
+  const size_t first = uniform_below(key, spares.size());
+  for (size_t i = 0; i < spares.size(); ++i) {
+    all.push_back(spares[(first + i) % spares.size()]);
+  }
+  return all;
 }
 
 Skips::Skips(double most, int64_t ranks) : most_(most), ranks_(ranks) {

@@ -26,7 +26,7 @@ std::vector<int64_t> spare_positions(uint64_t seed, int64_t epoch, int64_t first
 
 /// The indices to try after the fetch of `index` has failed under `key`. The first is `index` once
 /// more, since a fault that passes should not change the run. Then come the spares.
-std::vector<int64_t> retries(int64_t index, uint64_t key, std::vector<int64_t> spares);
+std::vector<int64_t> retries(int64_t index, uint64_t key, const std::vector<int64_t>& spares);
 
 /// Counts the samples that one rank has skipped.
 class Skips {

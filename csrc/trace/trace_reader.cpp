@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <fstream>
-#include <ranges>
+#include <span>
 #include <sstream>
 #include <utility>
 
@@ -153,8 +153,9 @@ bool resumes(const std::vector<TracedStep>& steps, const std::vector<TracedStep>
   // must match.
   const uint64_t weights =
       more.front().initial ? hash_text(more.front().initial->get("digests")) : 0;
-  return std::ranges::any_of(steps | std::views::take(start.value_or(steps.size())),
-                             [&](const TracedStep& step) { return step.weights == weights; });
+  return std::ranges::any_of(
+      std::span(steps).first(std::min(start.value_or(steps.size()), steps.size())),
+      [&](const TracedStep& step) { return step.weights == weights; });
 }
 
 /// Puts a process's steps at index `start` of its rank's, in place of any from there on.
