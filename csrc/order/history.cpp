@@ -52,7 +52,7 @@ Change parse_change(std::string_view rest) {
   const size_t count = change.numbers.size();
   const bool fits = change.kind == Kind::Mix
                         ? count > 0 && change.weights.size() == count
-                        : change.weights.empty() && count == (change.kind == Kind::Seek ? 2 : 1);
+                        : change.weights.empty() && count == (change.kind == Kind::Seek ? 2U : 1U);
   if (std::cmp_equal(kind, kKinds.size()) || cursor.size() != 2 || !fits ||
       (change.kind == Kind::Batch && change.numbers[0] == 0)) {
     fail(R"(its changes hold "{}", which is no change)", printable(whole.substr(0, 40)));

@@ -77,6 +77,7 @@ std::vector<at::Device> devices_from(at::Device device) {
   }
   std::vector<at::Device> devices;
   const at::DeviceIndex count = gpu_count();
+  devices.reserve(static_cast<uint8_t>(count));
   for (at::DeviceIndex i = 0; i < count; ++i) {
     devices.emplace_back(at::kCUDA, static_cast<at::DeviceIndex>((device.index() + i) % count));
   }
