@@ -94,6 +94,18 @@ def path_of(who: str, value: Any) -> bytes:
     return path
 
 
+def raise_if(code: int, message: str) -> None:
+    """Raises the OSError that an op has returned as an errno and a message, unless that is 0."""
+    if code:
+        raise OSError(code, message)
+
+
+def from_either_end(who: str, name: str, index: Any, size: int) -> int:
+    """Resolves a negative index. One that is out of range is left for C++ to refuse."""
+    number = integer(who, name, index, -MAX_SIZE)
+    return number + size if -size <= number < 0 else number
+
+
 def numbers(who: str, name: str, values: Any, *, whole: bool) -> torch.Tensor:
     """Returns a flat CPU tensor, which may share memory with `values`.
 

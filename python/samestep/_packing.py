@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch.utils.data import Dataset, IterableDataset
 
-from samestep._checks import choice, integer, keeps
+from samestep._checks import choice, from_either_end, integer, keeps
 from samestep._documents import ArrowDocuments, RowDocuments
 from samestep._loader.tables import class_named
 from samestep._native import PackingHandle, ops
@@ -175,9 +175,7 @@ class Packed(Dataset[dict[str, torch.Tensor]]):
         return self._size
 
     def _checked(self, row: int) -> int:
-        """Resolves a negative index. One that is out of range is left for C++ to refuse."""
-        row = integer("Packed", "a row", row, -(2**62))
-        return row + self._size if -self._size <= row < 0 else row
+        return from_either_end("Packed", "a row", row, self._size)
 
     def segments(self, row: int) -> list[Segment]:
         """Tells which documents a row comes from.

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from samestep._checks import integer, path_of
+from samestep._checks import from_either_end, path_of, raise_if
 from samestep._native import ops
 
 _WHO = "TokenFiles"
@@ -68,9 +68,7 @@ class TokenFiles(Dataset[torch.Tensor]):
 
     def _open(self) -> None:
         self._handle = ops._token_files([os.fsencode(path) for path in self.paths], self._dtype)
-        code, message = self._handle.error()
-        if code:
-            raise OSError(code, message)
+        raise_if(*self._handle.error())
         self._size, self.tokens, self._fingerprint = self._handle.info()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -91,9 +89,7 @@ class TokenFiles(Dataset[torch.Tensor]):
         return self._size
 
     def _checked(self, document: int) -> int:
-        """Resolves a negative index. One that is out of range is left for C++ to refuse."""
-        document = integer(_WHO, "a document", document, -(2**62))
-        return document + self._size if -self._size <= document < 0 else document
+        return from_either_end(_WHO, "a document", document, self._size)
 
     def __getitem__(self, document: int) -> torch.Tensor:
         return self._handle.read(self._checked(document))

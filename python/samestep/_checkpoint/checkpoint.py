@@ -12,7 +12,7 @@ from torch import nn
 
 from samestep._checkpoint.encoding import Encoder, Stored, decode
 from samestep._checkpoint.fit import depth_to_leave, plan_load, plan_parameter, present_state
-from samestep._checks import path_of
+from samestep._checks import path_of, raise_if
 from samestep._group import Group, join
 from samestep._loader.loader import PreparedLoader
 from samestep._model import unwrap
@@ -59,11 +59,6 @@ def _note_loaders(checkpoint: CheckpointHandle, objects: dict[str, Any]) -> None
                 rules.lanes,
                 item._progress.handle.unkeyed_draws(),
             )
-
-
-def _raise_if(code: int, message: str) -> None:
-    if code:
-        raise OSError(code, message)
 
 
 def save_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> None:
@@ -120,12 +115,12 @@ def save_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> None:
                     [key for key, _ in _bare(item).named_buffers()]
                 )
     pieces = list(encoder.pieces.values())
-    _raise_if(*checkpoint.write(group.name, file, texts, encoder.tensors, pieces))
+    raise_if(*checkpoint.write(group.name, file, texts, encoder.tensors, pieces))
 
 
 def _read_into(checkpoint: CheckpointHandle, name: str, target: torch.Tensor) -> None:
     if (own := local(target).detach()).numel() > 0:
-        _raise_if(*checkpoint.read_into(name, own, offsets_of("load_checkpoint", target)))
+        raise_if(*checkpoint.read_into(name, own, offsets_of("load_checkpoint", target)))
 
 
 def _decoded(
@@ -199,7 +194,7 @@ def load_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> dict[str
     """
     who = "load_checkpoint"
     file, group, checkpoint = path_of(who, path), _meet(who, objects), ops._checkpoint()
-    _raise_if(*checkpoint.read(group.name, file))
+    raise_if(*checkpoint.read(group.name, file))
     _note_loaders(checkpoint, objects)
     # A load must change all objects on all ranks, or none. So first load what can be undone and
     # check the rest, and keep the changes only once every rank has got that far.

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from samestep._checks import path_of
+from samestep._checks import path_of, raise_if
 from samestep._loader.state import parse_state
 from samestep._native import ops
 
@@ -38,19 +38,14 @@ def _value(node: dict[str, Any]) -> Any:
 
 def _checkpoint(path: Path) -> dict[str, Any]:
     checkpoint = ops._checkpoint()
-
-    def succeed(code: int, message: str) -> None:
-        if code:
-            raise OSError(code, message)
-
-    succeed(*checkpoint.read("", path_of("inspect", path)))
+    raise_if(*checkpoint.read("", path_of("inspect", path)))
     texts, forms = checkpoint.contents()
     nodes = {name: json.loads(text) for name, text in texts.items()}
     tensors = {}
     for name, form in forms.items():
         # One at a time, and a sharded one whole, so that its digest is the same from any ranks.
         tensor = torch.empty_like(form, device="cpu")
-        succeed(*checkpoint.read_into(name, tensor, [0] * form.dim()))
+        raise_if(*checkpoint.read_into(name, tensor, [0] * form.dim()))
         tensors[name.removeprefix("objects/")] = {
             "dtype": str(form.dtype).removeprefix("torch."),
             "shape": list(form.shape),
