@@ -12,8 +12,10 @@
 #include "checkpoint/module_state.h"
 #include "checkpoint/optimizer_exchange.h"
 #include "checkpoint/own_values.h"
+#include "checkpoint/resume.h"
 #include "data/loader_core.h"
 #include "distributed/agreement.h"
+#include "reduce/open_step.h"
 #include "runtime/unobserved.h"
 
 namespace samestep {
@@ -72,7 +74,7 @@ void add_object(Entries& entries, const std::string& name, const Stateful& objec
                        },
                        [&](LoaderBase* loader) {
                          const LoaderCore& core = loader->core();
-                         note_loader(entries, name, core.rules, core.progress->unkeyed_draws());
+                         note_loader(entries, name, core.rules);
                          return loader_text(loader->state_dict().to_json(),
                                             core.progress->global_batch());
                        },
@@ -90,7 +92,8 @@ void add_object(Entries& entries, const std::string& name, const Stateful& objec
 /// Checks that the saved state belongs to the loader's order, and returns the function that
 /// loads it. It also adds the loader's batch size to this run's settings, so that a change
 /// gives a warning.
-std::function<void()> plan_loader(Entries& entries, const std::string& name, LoaderCore& core) {
+std::function<void()> plan_loader(Entries& entries, const std::string& name, LoaderCore& core,
+                                  std::vector<std::string>& warnings) {
   const std::string& json = entries.texts.at(object_entry(entries, name));
   require(json.starts_with(R"({"loader":)"),
           "load_checkpoint: {} is no loader in the checkpoint. Pass the objects under the names "
@@ -98,15 +101,17 @@ std::function<void()> plan_loader(Entries& entries, const std::string& name, Loa
           name);
   const Record record = Record::parse(json);
   const State state = State::from_json(record.get("loader"));
-  core.check(state);
-  note_loader(entries, name, core.rules, /*unkeyed_draws=*/false);
+  if (std::optional<std::string> warning = core.check(state)) {
+    warnings.push_back(std::move(*warning));
+  }
+  note_loader(entries, name, core.rules);
   return [state, size = record.integer("global_batch"), &core] { core.load(state, size); };
 }
 
 /// Checks that the checkpoint fits the object, apart from any values of a Saveable, and returns the
 /// function that restores it.
-std::function<void()> plan_object(Entries& entries, const std::string& name,
-                                  const Stateful& object) {
+std::function<void()> plan_object(Entries& entries, const std::string& name, const Stateful& object,
+                                  std::vector<std::string>& warnings) {
   using Restore = std::function<void()>;
   const std::string entry = object_entry(entries, name);
   const Fields fields(entries, entry + "/", /*saving=*/false);
@@ -122,46 +127,29 @@ std::function<void()> plan_object(Entries& entries, const std::string& name,
         add_libtorch_fields(entries, entry);
         return transfer_optimizer(fields, *optimizer);
       },
-      [&](LoaderBase* loader) { return plan_loader(entries, name, loader->core()); },
+      [&](LoaderBase* loader) { return plan_loader(entries, name, loader->core(), warnings); },
       [&](auto* scheduler) { return transfer_scheduler(fields, *scheduler, saveable); },
       [](detail::OnlySaveable /*only*/) -> Restore { return [] {}; }};
   return std::visit(plan, object);
 }
 
-/// Adds a warning for each saved scheduler that a resume leaves out, since it would start anew. A
-/// load that lacks the loader or an optimizer is no resume: it takes a part on purpose.
-void note_forgotten_schedulers(const Entries& entries, const Objects& objects,
-                               std::vector<std::string>& warnings) {
-  const auto left_out = [&](const char* kind) {
-    constexpr std::string_view kPrefix = "objects/";
-    std::vector<std::string> names;
-    for (const auto& [entry, json] : entries.texts) {
-      if (entry.starts_with(kPrefix) && json == marked(kind) &&
-          !objects.contains(entry.substr(kPrefix.size()))) {
-        names.push_back(entry.substr(kPrefix.size()));
-      }
+/// The loaders among the objects, by name.
+std::map<std::string, LoaderCore*> loaders_among(const Objects& objects) {
+  std::map<std::string, LoaderCore*> loaders;
+  for (const auto& [name, object] : objects) {
+    if (const auto* loader = std::get_if<LoaderBase*>(&object)) {
+      loaders[name] = &(*loader)->core();
     }
-    return names;
-  };
-  const bool has_loader = std::ranges::any_of(
-      objects, [](const auto& named) { return std::holds_alternative<LoaderBase*>(named.second); });
-  if (!has_loader || !left_out(kLibTorchOptimizer).empty()) {
-    return;
   }
-  for (const std::string& name : left_out(kLibTorchScheduler)) {
-    warnings.push_back(
-        text("load_checkpoint: the run resumes without the saved scheduler \"{}\", so its schedule "
-             "starts again. Pass it in the same load as the optimizer and the loader.",
-             printable(name)));
-  }
+  return loaders;
 }
 
-}  // namespace
-
-void save_checkpoint(const std::filesystem::path& path, const Group& group, const Objects& objects,
-                     const Values& values) {
-  check_objects("save_checkpoint", objects);
-  write_together(group, path, [&] {
+void save_now(const std::filesystem::path& path, const Group& group, const Objects& objects,
+              const Values& values) {
+  const std::map<std::string, LoaderCore*> loaders = loaders_among(objects);
+  // Only rank 0's objects count, so the others may have passed none, and must take part anyway.
+  const GeneratorStates generators = gather_generators(group, group.device());
+  const uint64_t checksum = write_together(group, path, [&] {
     Entries entries;
     for (const auto& [name, object] : objects) {
       add_object(entries, name, object);
@@ -170,25 +158,57 @@ void save_checkpoint(const std::filesystem::path& path, const Group& group, cons
       check_name("save_checkpoint", name);
       put_value(entries, kValues + name, value);
     }
+    if (!loaders.empty()) {
+      add_generators(entries, generators);
+    }
     return entries;
   });
+  for (const auto& [name, loader] : loaders) {
+    loader->progress->begin_journal({.checkpoint = path, .id = checksum, .loader = name},
+                                    /*writes=*/group.rank() == 0);
+  }
+}
+
+}  // namespace
+
+void save_checkpoint(const std::filesystem::path& path, const Group& group, const Objects& objects,
+                     const Values& values) {
+  check_objects("save_checkpoint", objects);
+  std::vector<const Progress*> loaders;
+  for (const auto& [name, loader] : loaders_among(objects)) {
+    loaders.push_back(loader->progress.get());
+  }
+  if (OpenStep* step = OpenStep::find(loaders)) {
+    step->save(path.string(), [=] { save_now(path, group, objects, values); });
+  } else {
+    save_now(path, group, objects, values);
+  }
 }
 
 Values load_checkpoint(const std::filesystem::path& path, const Group& group,
-                       const Objects& objects) {
+                       const Objects& objects, const LoadOptions& options) {
   const Unobserved unobserved;
   check_objects("load_checkpoint", objects);
   Entries entries = read_together(group, path);
   std::vector<std::function<void()>> restores;
   Values values;
   std::vector<std::string> warnings;
+  const std::map<std::string, LoaderCore*> loaders = loaders_among(objects);
+  std::set<std::string> names;
+  GeneratorStates generators;
   together(group, "load_checkpoint", [&] {
+    bool has_optimizer = false;
     for (const auto& [name, object] : objects) {
-      restores.push_back(plan_object(entries, name, object));
+      restores.push_back(plan_object(entries, name, object, warnings));
+      names.insert(name);
+      has_optimizer = has_optimizer || std::holds_alternative<torch::optim::Optimizer*>(object);
+    }
+    if (options.strict && has_optimizer && !loaders.empty()) {
+      require_whole(entries, names);
     }
     values = values_below(entries, kValues);
-    warnings = changed_settings(entries);
-    note_forgotten_schedulers(entries, objects, warnings);
+    std::ranges::copy(changed_settings(entries), std::back_inserter(warnings));
+    generators = loaders.empty() ? GeneratorStates() : saved_generators(entries);
   });
   // The caller's own code may refuse a state halfway, so it goes first, where it can be undone.
   OwnLoads own;
@@ -203,6 +223,14 @@ Values load_checkpoint(const std::filesystem::path& path, const Group& group,
   for (const auto& restore : restores) {
     restore();
   }
+  restore_generators(group, group.device(), generators);
+  std::map<std::string, Progress*> checked;
+  if (warnings.empty() && should_repeat(entries, names)) {
+    for (const auto& [name, loader] : loaders) {
+      checked[name] = loader->progress.get();
+    }
+  }
+  expect_journal(group, path, entries.file->file.checksum(), checked);
   // Warn last, so that a handler that turns warnings into exceptions cannot
   // interrupt the restoring.
   for (const std::string& warning : warnings) {

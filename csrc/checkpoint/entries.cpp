@@ -3,6 +3,7 @@
 #include "checkpoint/entries.h"
 
 #include "distributed/agreement.h"
+#include "order/journal.h"
 #include "reduce/model_state.h"
 #include "runtime/unobserved.h"
 
@@ -14,7 +15,8 @@ namespace {
 class MainFile {
  public:
   MainFile(const std::filesystem::path& path, Entries entries, const Pieces& pieces)
-      : entries_(std::move(entries)),
+      : path_(path),
+        entries_(std::move(entries)),
         writer_(
             path,
             entries_.texts.size() + entries_.tensors.size() + 1 + ShardFolder::entries_for(pieces),
@@ -23,12 +25,10 @@ class MainFile {
     folder_ = std::make_unique<ShardFolder>(path);
   }
 
-  /// Writes the file. `reports` are those of the ranks' shards.
-  void write(const Pieces& pieces, const std::vector<std::string>& reports) {
+  /// Writes the file, and returns its checksum. `reports` are those of the ranks' shards.
+  uint64_t write(const Pieces& pieces, const std::vector<std::string>& reports) {
     Record run = entries_.settings;
-    for (const Record::Field& fact : entries_.facts.fields()) {
-      run.add(fact.name, fact.value);
-    }
+    run.add(kLanguage, entries_.language);
     if (buffers_have_varied()) {
       run.add(kVaryingBuffers, "yes");
     }
@@ -44,11 +44,14 @@ class MainFile {
     if (!pieces.empty()) {
       folder_->list(writer_, pieces, reports);
     }
-    writer_.commit();
+    const uint64_t checksum = writer_.commit();
     folder_->commit();
+    remove_journal(path_);
+    return checksum;
   }
 
  private:
+  std::filesystem::path path_;
   Entries entries_;
   EntryWriter writer_;
   std::unique_ptr<ShardFolder> folder_;
@@ -62,6 +65,32 @@ uint64_t digest_of_pieces(const Pieces& pieces) {
   }
   return hash;
 }
+
+constexpr const char* kNoFile = "none";
+
+/// One rank's attempt to open a checkpoint.
+struct Attempt {
+  Entries entries;
+  std::exception_ptr error;
+  /// The main file's checksum, kNoFile if there is no such file, or empty if it cannot be read.
+  std::string seen;
+
+  Attempt(const Group& group, const std::filesystem::path& path) {
+    try {
+      entries.file = std::make_shared<TensorFile>(path);
+      seen = hex(entries.file->file.checksum());
+      entries.texts = std::move(entries.file->texts);
+      entries.tensors = entries.file->forms;
+      entries.shards = std::make_shared<Shards>(path, *entries.file, entries.tensors);
+      entries.shards->verify(group.rank(), group.size());
+    } catch (const FileError& cause) {
+      seen = seen.empty() && cause.code == ENOENT ? kNoFile : seen;
+      error = std::current_exception();
+    } catch (const std::exception&) {
+      error = std::current_exception();
+    }
+  }
+};
 
 }  // namespace
 
@@ -89,8 +118,8 @@ void Entries::read_into(const std::string& name, const at::Tensor& target,
   }
 }
 
-void write_together(const Group& group, const std::filesystem::path& path,
-                    const std::function<Entries()>& collect, const Pieces& pieces) {
+uint64_t write_together(const Group& group, const std::filesystem::path& path,
+                        const std::function<Entries()>& collect, const Pieces& pieces) {
   constexpr std::string_view kWho = "save_checkpoint";
   const Unobserved unobserved;
   // Check that every rank is in this call before touching the file. A call that only rank 0 makes
@@ -109,30 +138,50 @@ void write_together(const Group& group, const std::filesystem::path& path,
     together(group, kWho, [&] { report = write_shard(path, group.rank(), pieces); });
     reports = gather_messages(group, report);
   }
+  uint64_t checksum = 0;
   together(group, kWho, [&] {
     if (main) {
-      main->write(pieces, reports);
+      checksum = main->write(pieces, reports);
       main.reset();
     }
   });
+  return checksum;
 }
 
 Entries read_together(const Group& group, const std::filesystem::path& path) {
   const Unobserved unobserved;
-  Entries entries;
-  together(group, "load_checkpoint", [&] {
-    entries.file = std::make_shared<TensorFile>(path);
-    entries.texts = std::move(entries.file->texts);
-    entries.tensors = entries.file->forms;
-    entries.shards = std::make_shared<Shards>(path, *entries.file, entries.tensors);
-    entries.shards->verify(group.rank(), group.size());
-  });
-  // One path can name different files on different machines, and the ranks would then resume
-  // from different checkpoints.
-  agree(group, "load_checkpoint",
-        Record().add("the file's checksum", hex(entries.file->file.checksum())),
-        "Load one file, from a folder that all ranks share.");
-  return entries;
+  constexpr std::string_view kWho = "load_checkpoint";
+  constexpr int kMostAttempts = 50;
+  // A save may replace the file between two ranks' reads of it, or remove its shards before they
+  // are opened. So the ranks try again, until they succeed or find the same as the time before.
+  std::vector<std::string> before;
+  for (int number = 1;; ++number) {
+    Attempt own(group, path);
+    const std::vector<std::string> all =
+        agree(group, kWho, {}, "", own.seen + (own.error ? " failed" : ""));
+    const bool alike = std::ranges::count(all, all[0]) == std::ssize(all);
+    if (alike && !own.error) {
+      return std::move(own.entries);
+    }
+    if (std::exchange(before, all) != all && number < kMostAttempts) {
+      continue;
+    }
+    together(group, kWho, [&] {
+      if (own.seen == kNoFile && !alike) {
+        throw FileError(text("load_checkpoint: cannot read {}, which other ranks have. Load one "
+                             "file, from a folder that all ranks share.",
+                             path.string()),
+                        EIO);
+      }
+      if (own.error) {
+        std::rethrow_exception(own.error);
+      }
+    });
+    // One path can name different files on different machines, and the ranks would then resume
+    // from different checkpoints.
+    agree(group, kWho, Record().add("the file's checksum", own.seen),
+          "Load one file, from a folder that all ranks share.");
+  }
 }
 
 }  // namespace samestep

@@ -12,6 +12,8 @@
 #include <set>
 #include <tuple>
 
+#include "base/links.h"
+
 namespace samestep {
 namespace {
 
@@ -34,14 +36,16 @@ class Reader {
     std::error_code error;
     // Check that the path is a regular file before opening it, because opening a pipe would block.
     // file_size() reports an error for anything else.
-    static_cast<void>(std::filesystem::file_size(path, error));
-    if (!error) {
-      in_.open(path, std::ios::binary | std::ios::ate);
+    if (!in_.is_open()) {
+      static_cast<void>(std::filesystem::file_size(path, error));
+    }
+    if (!in_.is_open() && !error) {
+      in_.open(path, std::ios::binary);
     }
     if (!in_.is_open()) {
       fail_to_read(path, error ? error.value() : errno);
     }
-    left_ = static_cast<uint64_t>(in_.tellg());
+    left_ = static_cast<uint64_t>(in_.seekg(0, std::ios::end).tellg());
     in_.seekg(0);
   }
 
@@ -121,15 +125,10 @@ uint64_t read_body(Reader& in, const std::function<void*(const EntryHead&)>& roo
 
 }  // namespace
 
-std::filesystem::path final_target(std::filesystem::path path) {
-  constexpr int kMostLinks = 40;
-  std::error_code no_link;
-  for (int links = 0; links <= kMostLinks; ++links) {
-    const std::filesystem::path target = std::filesystem::read_symlink(path, no_link);
-    if (no_link) {
-      return path;
-    }
-    path = path.parent_path() / target;
+std::filesystem::path final_target(const std::filesystem::path& path) {
+  const std::filesystem::path last = links_from(path).back();
+  if (std::error_code ignored; !std::filesystem::is_symlink(last, ignored)) {
+    return last;
   }
   throw FileError(
       text("save_checkpoint: cannot write {}: its symbolic links form a loop. Remove one.",
@@ -138,9 +137,9 @@ std::filesystem::path final_target(std::filesystem::path path) {
 }
 
 // Renaming onto a symbolic link would replace the link, and leave its target as it was.
-EntryWriter::EntryWriter(std::filesystem::path path, uint64_t entries, Role role,
+EntryWriter::EntryWriter(const std::filesystem::path& path, uint64_t entries, Role role,
                          const std::filesystem::path& main)
-    : path_(final_target(std::move(path))),
+    : path_(final_target(path)),
       partial_(path_.string() + ".partial"),
       mode_of_(role == Role::Shard ? main : path_),
       role_(role) {
@@ -268,8 +267,8 @@ void EntryWriter::check(bool succeeded) const {
 }
 
 EntryFile::EntryFile(const std::filesystem::path& path,
-                     const std::function<void*(const EntryHead&)>& room_for)
-    : path_(path) {
+                     const std::function<void*(const EntryHead&)>& room_for, std::ifstream opened)
+    : path_(path), in_(std::move(opened)) {
   Reader in(in_, path);
   // A file that ends within the magic bytes passes this check, and is reported below as cut off.
   const std::string start = in.string(std::min<uint64_t>(in.left(), kMagic.size()));

@@ -34,7 +34,7 @@ struct EntryPlace {
 };
 
 /// Follows symbolic links to the file that `path` stands for, which need not exist yet.
-std::filesystem::path final_target(std::filesystem::path path);
+std::filesystem::path final_target(const std::filesystem::path& path);
 
 /// What a file is in its checkpoint.
 enum class Role : uint8_t {
@@ -55,7 +55,7 @@ class EntryWriter : NotCopyable {
  public:
   /// Begins a file. The caller must then call add() exactly `entries` times. A shard takes its mode
   /// from the file `main`.
-  EntryWriter(std::filesystem::path path, uint64_t entries, Role role = Role::Whole,
+  EntryWriter(const std::filesystem::path& path, uint64_t entries, Role role = Role::Whole,
               const std::filesystem::path& main = {});
 
   /// Removes the partial file, unless it was committed.
@@ -109,8 +109,10 @@ class EntryFile {
   /// Throws FileError if the file cannot be opened, and std::invalid_argument if it is damaged, is
   /// no checkpoint or has another version. `room_for` may throw std::invalid_argument with just a
   /// reason, which becomes part of the message about a damaged file.
+  ///
+  /// `opened` is the file, if the caller has opened it already.
   EntryFile(const std::filesystem::path& path,
-            const std::function<void*(const EntryHead&)>& room_for);
+            const std::function<void*(const EntryHead&)>& room_for, std::ifstream opened = {});
 
   uint64_t checksum() const { return checksum_; }
 

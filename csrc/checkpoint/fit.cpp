@@ -1,48 +1,38 @@
 // Compares a checkpoint's names, shapes and settings with this run's, and words the errors.
 #include "checkpoint/fit.h"
 
-#include <ATen/CPUGeneratorImpl.h>
-
 #include "base/error.h"
 #include "order/identity.h"
 #include "reduce/model_state.h"
-#include "runtime/tensor_digest.h"
-#include "runtime/unobserved.h"
 
 namespace samestep {
-namespace {
-
-constexpr std::string_view kBatchSize = ".batch_size";
-constexpr const char* kUnkeyedDraws = ".unkeyed_draws";
 
 Record saved_run(const Entries& entries) {
   const auto json = entries.texts.find("run");
   return Record::parse(json == entries.texts.end() ? "{}" : json->second);
 }
 
-/// Whether the checkpoint holds what looks like the state of torch's generator. A program that
-/// saves that itself will put it back, and then does repeat its draws.
-bool holds_generator(const Entries& entries) {
-  const Unobserved unobserved;
-  const std::string form = describe(at::detail::createCPUGenerator().get_state());
-  return std::ranges::any_of(entries.tensors,
-                             [&](const auto& entry) { return describe(entry.second) == form; });
-}
-
-}  // namespace
-
 void check_name(std::string_view who, const std::string& name) {
   require(!name.empty() && name.find('/') == std::string::npos,
           R"({}: a name must not be empty or hold '/'; got "{}". Choose another.)", who, name);
 }
 
+std::vector<std::string> object_names(const Entries& entries) {
+  constexpr std::string_view kPrefix = "objects/";
+  std::vector<std::string> names;
+  for (const auto& [entry, json] : entries.texts) {
+    if (entry.starts_with(kPrefix) && entry.find('/', kPrefix.size()) == std::string::npos) {
+      names.push_back(entry.substr(kPrefix.size()));
+    }
+  }
+  return names;
+}
+
 std::string object_entry(const Entries& entries, const std::string& name) {
   const std::string prefix = "objects/";
   std::string saved;
-  for (const auto& [entry, json] : entries.texts) {
-    if (entry.starts_with(prefix) && entry.find('/', prefix.size()) == std::string::npos) {
-      saved += (saved.empty() ? "" : ", ") + printable(entry.substr(prefix.size()));
-    }
+  for (const std::string& one : object_names(entries)) {
+    saved += (saved.empty() ? "" : ", ") + printable(one);
   }
   require(entries.texts.contains(prefix + name),
           "load_checkpoint: the checkpoint has no object named {}, only [{}]. Pass the objects "
@@ -75,12 +65,9 @@ void check_module(const std::string& name, const Forms& saved, const Forms& own)
   }
 }
 
-void note_loader(Entries& entries, const std::string& name, const ShardRules& rules,
-                 bool unkeyed_draws) {
-  if (unkeyed_draws) {
-    entries.facts.add(name + kUnkeyedDraws, "yes");
-  }
-  entries.settings.add(name + std::string(kBatchSize), rules.batch_positions());
+void note_loader(Entries& entries, const std::string& name, const ShardRules& rules) {
+  entries.settings.add(name + ".batch_size", rules.batch_positions());
+  entries.settings.add(name + ".drop_last", rules.drop_last ? "on" : "off");
   // With lanes, a position is a whole batch, so the field above is always 1 and cannot show a
   // changed batch size. The real size gets a field of its own: putting it in the field above would
   // give a false warning for every checkpoint that has 1 there.
@@ -107,16 +94,6 @@ std::vector<std::string> changed_settings(const Entries& entries) {
   for (const auto& [name, value, quoted] : entries.settings.fields()) {
     if (saved.has(name) && saved.get(name) != value) {
       warnings.push_back(changed_setting(name, saved.get(name), value));
-    }
-    // Only the loaders that are being loaded have a batch size among this run's settings.
-    if (name.ends_with(kBatchSize) &&
-        saved.has(name.substr(0, name.size() - kBatchSize.size()) + kUnkeyedDraws) &&
-        !holds_generator(entries)) {
-      warnings.emplace_back(
-          "samestep: the run that saved this checkpoint drew from the global generators between "
-          "its steps, outside the reducer. This run will draw other numbers there, so its weights "
-          "differ if they depend on those. Draw inside the loss function, or seed the generators "
-          "at each step, as prepare(seed_steps=True) does in Python.");
     }
   }
   return warnings;

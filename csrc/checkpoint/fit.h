@@ -12,6 +12,12 @@ namespace samestep {
 /// separates the levels of an entry's name. `who` names the caller in the error.
 void check_name(std::string_view who, const std::string& name);
 
+/// The checkpoint's entry "run".
+Record saved_run(const Entries& entries);
+
+/// The names of the checkpoint's objects.
+std::vector<std::string> object_names(const Entries& entries);
+
 /// Returns the name of the entry for the object `name`. If the checkpoint has no such object, it
 /// throws an error that lists the objects that it has.
 std::string object_entry(const Entries& entries, const std::string& name);
@@ -24,10 +30,9 @@ using Forms = std::vector<std::tuple<std::string, std::string>>;
 /// Throws unless the module `name` has the same parts, of the same forms, as the saved one.
 void check_module(const std::string& name, const Forms& saved, const Forms& own);
 
-/// Adds the batch size of the loader `name` to this run's settings, so that a save records it and a
-/// load compares it. `unkeyed_draws` is that of its Progress.
-void note_loader(Entries& entries, const std::string& name, const ShardRules& rules,
-                 bool unkeyed_draws);
+/// Adds the batch size and `drop_last` of the loader `name` to this run's settings, so that a save
+/// records them and a load compares them.
+void note_loader(Entries& entries, const std::string& name, const ShardRules& rules);
 
 /// Whether the saved run's forward passes made or resized buffers, so that a model that has just
 /// been built must take its buffers' shapes from the checkpoint. Later checkpoints then say so too.
@@ -37,8 +42,7 @@ bool takes_buffer_shapes(const Entries& entries);
 std::string loader_text(const std::string& state, int64_t global_batch);
 
 /// Returns a warning for each of this run's settings that the checkpoint records differently. A
-/// setting that the checkpoint does not record gives none. It also warns of a loader whose run made
-/// draws that a resume does not repeat.
+/// setting that the checkpoint does not record gives none.
 std::vector<std::string> changed_settings(const Entries& entries);
 
 }  // namespace samestep

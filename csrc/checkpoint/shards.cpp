@@ -6,6 +6,7 @@
 
 #include <regex>
 
+#include "base/links.h"
 #include "base/message.h"
 
 namespace samestep {
@@ -16,6 +17,9 @@ constexpr const char* kShardList = "shards";
 constexpr std::string_view kTables = "pieces/";
 constexpr std::string_view kForms = "forms/";
 
+/// A process may have as few as 1,024 descriptors.
+constexpr size_t kMostOpen = 256;
+
 std::filesystem::path folder_of(const std::filesystem::path& path) {
   return final_target(path) += ".shards";
 }
@@ -23,6 +27,29 @@ std::filesystem::path folder_of(const std::filesystem::path& path) {
 std::filesystem::path shard_of(const std::filesystem::path& folder, int64_t rank,
                                int64_t checksum) {
   return folder / text("{}-{}", rank, hex(static_cast<uint64_t>(checksum)));
+}
+
+/// This is no FileError, since a program may take "no such file" to mean that it starts afresh.
+[[noreturn]] void fail_for_missing(const std::filesystem::path& shard,
+                                   const std::filesystem::path& path) {
+  fail(
+      "load_checkpoint: the shard {} is missing. Keep that folder beside {}, where every rank can "
+      "read it, and copy or rename the two together.",
+      shard.string(), path.string());
+}
+
+/// A save puts the shards beside the file that `path` leads to. But a store of files, such as the
+/// Hugging Face cache, keeps them beside the link.
+std::filesystem::path find_shard(const std::filesystem::path& path, int64_t rank,
+                                 int64_t checksum) {
+  std::filesystem::path file;
+  for (std::filesystem::path beside : links_from(path)) {
+    file = shard_of(beside += ".shards", rank, checksum);
+    if (std::error_code ignored; std::filesystem::is_regular_file(file, ignored)) {
+      return file;
+    }
+  }
+  fail_for_missing(file, path);
 }
 
 /// The shards in a folder, whole or partial. Nothing else there is ever removed.
@@ -176,18 +203,14 @@ Shards::Shards(const std::filesystem::path& path, TensorFile& main,
     return;
   }
   const at::Tensor files = main.read(kShardList);
-  const std::filesystem::path folder = folder_of(path);
   check(files.scalar_type() == at::kLong && files.dim() == 2 && files.size(1) == 2);
   for (int64_t i = 0; i < files.size(0); ++i) {
     const auto row = files.accessor<int64_t, 2>()[i];
-    const std::filesystem::path file = shard_of(folder, row[0], row[1]);
-    // This is no FileError, since a program may take "no such file" to mean that it starts afresh.
-    std::error_code ignored;
-    require(
-        std::filesystem::exists(file, ignored),
-        "load_checkpoint: the shard {} is missing. Keep that folder beside {}, where every rank "
-        "can read it, and copy or rename the two together.",
-        file.string(), path.string());
+    const std::filesystem::path file = find_shard(path, row[0], row[1]);
+    // A save removes the shards of the checkpoint that it replaces, but open ones stay readable.
+    if (waiting_.size() < kMostOpen) {
+      waiting_[row[0]].open(file, std::ios::binary);
+    }
     files_[row[0]] = {file, static_cast<uint64_t>(row[1])};
   }
   for (const auto& [entry, form] : main.forms) {
@@ -206,15 +229,22 @@ Shards::Shards(const std::filesystem::path& path, TensorFile& main,
 }
 
 TensorFile& Shards::opened(int64_t rank) {
-  // A process may have as few as 1,024 descriptors.
-  constexpr size_t kMostOpen = 256;
   const auto& [file, checksum] = files_.at(rank);
-  TensorFile& shard = opened_.try_emplace(rank, file).first->second;
+  auto early = waiting_.extract(rank);
+  try {
+    opened_.try_emplace(rank, file, early ? std::move(early.mapped()) : std::ifstream());
+  } catch (const FileError& error) {
+    if (error.code == ENOENT) {
+      fail_for_missing(file, path_);
+    }
+    throw;
+  }
+  TensorFile& shard = opened_.at(rank);
   require(shard.file.checksum() == checksum,
           "load_checkpoint: the shard {} is not the one that {} was saved with. Load another copy, "
           "or an earlier checkpoint.",
           file.string(), path_.string());
-  if (opened_.size() > kMostOpen) {
+  if (opened_.size() + waiting_.size() > kMostOpen) {
     shard.file.close();
   }
   return shard;

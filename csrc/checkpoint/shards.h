@@ -81,6 +81,8 @@ class Shards {
   std::map<int64_t, std::pair<std::filesystem::path, uint64_t>> files_;
   /// For each tensor, a row for each piece: its rank, its offsets and its sizes.
   std::map<std::string, at::Tensor> tables_;
+  /// The shards that are open and not yet verified, and those that are verified.
+  std::map<int64_t, std::ifstream> waiting_;
   std::map<int64_t, TensorFile> opened_;
 };
 

@@ -63,15 +63,18 @@ at::Tensor room_for(const at::Tensor& form) {
   return at::empty(form.sizes(), form.options().device(at::kCPU));
 }
 
-TensorFile::TensorFile(const std::filesystem::path& path)
-    : file(path, [this](const EntryHead& head) -> void* {
-        if (head.type == "json") {
-          require_room(head.bytes);
-          return (texts[head.name] = std::string(head.bytes, '\0')).data();
-        }
-        forms[head.name] = form_of_entry(head);
-        return nullptr;
-      }) {}
+TensorFile::TensorFile(const std::filesystem::path& path, std::ifstream opened)
+    : file(
+          path,
+          [this](const EntryHead& head) -> void* {
+            if (head.type == "json") {
+              require_room(head.bytes);
+              return (texts[head.name] = std::string(head.bytes, '\0')).data();
+            }
+            forms[head.name] = form_of_entry(head);
+            return nullptr;
+          },
+          std::move(opened)) {}
 
 at::Tensor TensorFile::read(const std::string& name) {
   at::Tensor tensor = room_for(forms.at(name));

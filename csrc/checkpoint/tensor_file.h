@@ -15,8 +15,8 @@ void add_tensor(EntryWriter& writer, const std::string& name, const at::Tensor& 
 
 /// A file that has been verified. Its tensors stay in it until they are asked for.
 struct TensorFile {
-  /// Throws as EntryFile's constructor does.
-  explicit TensorFile(const std::filesystem::path& path);
+  /// Takes `opened`, and throws, as EntryFile's constructor does.
+  explicit TensorFile(const std::filesystem::path& path, std::ifstream opened = {});
 
   /// Reads a tensor, onto the CPU.
   at::Tensor read(const std::string& name);

@@ -11,11 +11,11 @@ LoaderBase::LoaderBase(std::unique_ptr<detail::Source> source, std::optional<siz
     : core_(std::make_shared<LoaderCore>(std::move(source), dataset_size, group, options)) {}
 
 int64_t LoaderBase::epoch() const {
-  return core_->progress->next().epoch;
+  return core_->progress->shown().epoch;
 }
 
 int64_t LoaderBase::position() const {
-  return core_->progress->next().position;
+  return core_->progress->shown().position;
 }
 
 const Group& LoaderBase::group() const {
@@ -28,12 +28,12 @@ int64_t LoaderBase::size() const {
 
 void LoaderBase::set_epoch(int64_t epoch) {
   core_->progress->set_epoch(epoch);
-  core_->workers.set_epoch(this->epoch());
+  core_->workers.set_epoch(core_->progress->next().epoch);
 }
 
 void LoaderBase::seek(int64_t epoch, int64_t position) {
   seek_together(group(), *core_->progress, epoch, position, core_->identity().size);
-  core_->workers.set_epoch(this->epoch());
+  core_->workers.set_epoch(core_->progress->next().epoch);
 }
 
 void LoaderBase::set_weights(const std::vector<double>& weights) {
@@ -58,8 +58,9 @@ State LoaderBase::state_dict() const {
 }
 
 void LoaderBase::load_state_dict(const State& state) {
-  core_->check(state);
+  const std::optional<std::string> warning = core_->check(state);
   core_->load(state, /*global_batch=*/0);
+  warn_of(warning);
 }
 
 std::vector<int64_t> LoaderBase::indices_at(int64_t epoch, int64_t position,

@@ -7,6 +7,8 @@
 #include "data/loader_agreement.h"
 #include "data/steering.h"
 #include "order/pointwise.h"
+#include "order/samples.h"
+#include "runtime/settings.h"
 
 namespace samestep {
 namespace {
@@ -117,6 +119,10 @@ LoaderCore::LoaderCore(std::unique_ptr<detail::Source> source, std::optional<siz
   if (group.size() > 1 && options.check) {
     compare_data(seed, steering.epoch);
   }
+  // Streams and token files have their own ways to be recognized.
+  if (options.check && !stream && identity().data.empty()) {
+    digest_samples(steering.epoch);
+  }
 }
 
 void LoaderCore::start_stream(std::optional<size_t> dataset_size, bool check) {
@@ -163,6 +169,29 @@ void LoaderCore::compare_data(uint64_t seed, int64_t epoch) {
   warn_of(compare_first_samples(group, digest));
 }
 
+void LoaderCore::digest_samples(int64_t epoch) {
+  const auto fetch = [&](int64_t index) -> std::optional<uint64_t> {
+    try {
+      const Job job{.keys = {.seed = kSampleSeed}, .indices = {index}};
+      return digest_batch(workers.source(), workers.replay(job));
+    } catch (const DatasetError&) {
+      // The pass that needs this sample will report the error.
+      return std::nullopt;
+    }
+  };
+  std::vector<SampleDigests> samples;
+  if (group.rank() == 0) {
+    for (const int64_t index : sampled_indices(*sampler.order())) {
+      samples.push_back(
+          {.label = text("{} {}", index, workers.source().follows_epochs() ? epoch : 0),
+           .first = fetch(index),
+           .second = fetch(index)});
+    }
+  }
+  const std::string own = samples_text("c++", sample_platform(), samples);
+  progress->know_samples(agree(group, "prepare", {}, "", own)[0]);
+}
+
 Identity LoaderCore::identity() const {
   Identity own = identity_of(info());
   own.data = workers.source().fingerprint();
@@ -170,10 +199,11 @@ Identity LoaderCore::identity() const {
   return own;
 }
 
-void LoaderCore::check(const State& state) const {
-  progress->check(state, identity());
+std::optional<std::string> LoaderCore::check(const State& state) const {
+  std::optional<std::string> warning = progress->check(state, identity());
   LiveOrder(order_.order()).follow(state.changes);
   StreamReader::digest_in(state);
+  return warning;
 }
 
 void LoaderCore::load(const State& state, int64_t global_batch) {

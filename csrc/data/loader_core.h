@@ -22,8 +22,8 @@ struct LoaderCore {
   const OrderInfo& info() const { return sampler.order()->info(); }
 
   Identity identity() const;
-  /// Throws std::invalid_argument unless the loader can load `state`.
-  void check(const State& state) const;
+  /// Throws std::invalid_argument unless the loader can load `state`. Returns any warning.
+  std::optional<std::string> check(const State& state) const;
 
   /// Takes a state that check() has accepted. `global_batch` is as in Progress::load().
   void load(const State& state, int64_t global_batch);
@@ -73,6 +73,9 @@ struct LoaderCore {
 
   /// Collective. Warns if the ranks' datasets differ in the sample at position 0.
   void compare_data(uint64_t seed, int64_t epoch);
+
+  /// Collective. Has rank 0 take the digests by which the states of all ranks know their data.
+  void digest_samples(int64_t epoch);
 
   /// The order for passes, and one for replays of other epochs, which thus do not make a pass
   /// shuffle its own epoch again.

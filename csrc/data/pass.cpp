@@ -4,7 +4,6 @@
 #include "base/lifetime.h"
 #include "data/loader_core.h"
 #include "order/key.h"
-#include "runtime/generators.h"
 #include "runtime/tensor_digest.h"
 #include "trace/recorder.h"
 
@@ -106,11 +105,6 @@ class PrefetchingPass final : public detail::Pass, NotCopyable {
       tickets_.clear();
       submitted_ = next_;
       throw;
-    }
-    if (steps_ && handed_ == 0) {
-      core_->progress->note_generators({.epoch = step.epoch, .position = step.position},
-                                       seed_and_digest(core_->group.device(), 0),
-                                       /*handing_out=*/true);
     }
     note_rows(step.position, plan_.end(next_));
     advance(plan_.end(next_++));

@@ -1,10 +1,12 @@
 // Shard arithmetic and Progress, for the Python package. The functions here only adapt arguments
 // and results; order/plan.h and order/progress.h have the rules.
+#include "checkpoint/resume.h"
 #include "data/loader_agreement.h"
 #include "ops/binding.h"
 #include "order/habits.h"
 #include "order/live_order.h"
-#include "runtime/generators.h"
+#include "order/samples.h"
+#include "runtime/settings.h"
 
 namespace samestep::ops {
 namespace {
@@ -51,9 +53,9 @@ State state_of(const Progress& progress, Text order, int64_t size, Text digest, 
   return progress.state({.order = order, .size = size, .digest = digest, .data = data});
 }
 
-void check_fit(const Progress& progress, const State& state, Text order, int64_t size, Text digest,
+auto check_fit(const Progress& progress, const State& state, Text order, int64_t size, Text digest,
                Text data) {
-  progress.check(state, {.order = order, .size = size, .digest = digest, .data = data});
+  return progress.check(state, {.order = order, .size = size, .digest = digest, .data = data});
 }
 
 void seek(Progress& progress, int64_t position, int64_t size) {
@@ -81,15 +83,47 @@ auto follow(Progress& progress, int64_t leg, int64_t epoch, bool steps, int64_t 
                          {.epoch = epoch, .position = position, .ended = ended});
 }
 
-void end_step(Progress& progress, int64_t epoch, int64_t position, bool succeeded) {
-  progress.end_step({.epoch = epoch, .position = position}, succeeded);
+bool open_step(Progress& progress, int64_t epoch, int64_t position) {
+  return progress.begin_step({.epoch = epoch, .position = position});
 }
 
-/// `others` is a digest of the generators that only Python can see.
-void note_generators(Progress& progress, int64_t epoch, int64_t position, at::Device device,
-                     uint64_t others, bool handing_out) {
-  progress.note_generators({.epoch = epoch, .position = position}, seed_and_digest(device, others),
-                           handing_out);
+void end_step(Progress& progress, int64_t epoch, int64_t position) {
+  progress.end_step({.epoch = epoch, .position = position});
+}
+
+auto note_step(Progress& progress, int64_t epoch, int64_t position, int64_t slots, double loss,
+               uint64_t gradients) {
+  const JournalVerdict verdict = progress.note_step(
+      {.epoch = epoch, .position = position, .loss = loss, .gradients = gradients}, slots);
+  return std::tuple(verdict.verified, verdict.departed);
+}
+
+void begin_journal(Progress& progress, Text path, uint64_t id, Text loader, bool writes) {
+  progress.begin_journal({.checkpoint = path, .id = id, .loader = loader}, writes);
+}
+
+void take_journal(Progress& progress, const c10::intrusive_ptr<Handle<Progress>>& other) {
+  progress.take_journal(other->value);
+}
+
+/// Collective. expect_journal() for one loader, which `repeats` the saved run or not.
+void expect(Progress& progress, const Group& group, Text path, uint64_t id, Text loader,
+            bool repeats) {
+  using Loaders = std::map<std::string, Progress*>;
+  expect_journal(group, path, id, repeats ? Loaders{{loader, &progress}} : Loaders());
+}
+
+/// The fields of a SampleDigests.
+using SampleFields = std::tuple<std::string, std::optional<int64_t>, std::optional<int64_t>>;
+
+/// `libraries` has the versions of what else computes samples in Python.
+std::string python_samples(Text libraries, const std::vector<SampleFields>& fields) {
+  std::vector<SampleDigests> samples;
+  samples.reserve(fields.size());
+  for (const auto& [label, first, second] : fields) {
+    samples.push_back({.label = label, .first = first, .second = second});
+  }
+  return samples_text("python", sample_platform() + libraries, samples);
 }
 
 auto begin_shuffle(Habits& habits, uint64_t seed, int64_t epoch, Text order, int64_t size,
@@ -127,6 +161,8 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
       .method("seed", &Progress::seed)
       .method("cursor", &Progress::cursor)
       .method("next", &Progress::next)
+      .method("shown", &Progress::shown)
+      .method("know_samples", &Progress::know_samples, "samples")
       .method("state", state_of, "order", "size", "digest", "data")
       .method("begin_pass", &Progress::begin_pass, "steps")
       .method("owns", &Progress::owns, "leg")
@@ -149,11 +185,14 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
       .method("seed_after", &Progress::seed_after, "state")
       .method("check", check_fit, "state", "order", "size", "digest", "data")
       .method("load", &Progress::load, "state", "global_batch")
-      .method("end_step", end_step, "epoch", "position", "succeeded")
+      .method("begin_step", open_step, "epoch", "position")
+      .method("end_step", end_step, "epoch", "position")
+      .method("take_back_step", &Progress::take_back_step, "back")
       .method("half_step", &Progress::half_step)
-      .method("note_generators", note_generators, "epoch", "position", "device", "others",
-              "handing_out")
-      .method("unkeyed_draws", &Progress::unkeyed_draws)
+      .method("note_step", note_step, "epoch", "position", "slots", "loss", "gradients")
+      .method("begin_journal", begin_journal, "path", "id", "loader", "writes")
+      .method("take_journal", take_journal, "other")
+      .method("expect_journal", expect, "group", "path", "id", "loader", "repeats")
       .method("global_batch", &Progress::global_batch)
       .method("use_global_batch", &Progress::use_global_batch, "size");
   define(lib, "_progress(str order, int seed, bool explicit_seed)",
@@ -171,6 +210,8 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
   define(lib, "_forget_shuffles() -> ()", Habits::forget_shuffles);
   define(lib, "_unrepeatable(str what) -> str", unrepeatable);
   define(lib, "_compare_first_samples(str group, str digest) -> str?", compare_first_samples);
+  define(lib, "_samples_text(str libraries, (str, int?, int?)[] samples) -> str", python_samples);
+  define(lib, "_sample_seed() -> int", [] { return kSampleSeed; });
   // Crossing does the work here: the state is parsed and checked on its way in, and written again
   // on its way out.
   define(lib, "_parse_state(str state) -> str", [](State state) { return state; });

@@ -3,6 +3,7 @@
 #include "ops/binding.h"
 #include "order/identity.h"
 #include "order/live_order.h"
+#include "order/samples.h"
 
 namespace samestep::ops {
 namespace {
@@ -80,6 +81,10 @@ Integers batch_keys(uint64_t seed, int64_t epoch, int64_t position, int64_t coun
   return keys;
 }
 
+Integers sampled(const LiveOrder& order) {
+  return sampled_indices(*order.order());
+}
+
 }  // namespace
 
 void declare_orders() {
@@ -88,6 +93,7 @@ void declare_orders() {
           .method("info", order_info)
           .method("read", read_spans, "seed", "epoch", "spans", "across")
           .method("spares", &LiveOrder::spares, "seed", "epoch", "position")
+          .method("sampled_indices", sampled)
           .method("under_changes", under_changes, "changes");
 }
 

@@ -20,7 +20,8 @@ using UnitFields =
 void begin_step(Reduction& reduction, const Group& group, uint64_t seed, int64_t epoch,
                 int64_t position, int64_t slots, int64_t ranks, int64_t rank,
                 const std::vector<PartFields>& parts, const std::vector<ModelFields>& models,
-                int64_t draw, bool joint, const std::vector<UnitFields>& units, const Group& host) {
+                int64_t draw, bool joint, const std::vector<UnitFields>& units, const Group& host,
+                bool digest) {
   StepInfo step{.epoch = epoch,
                 .position = position,
                 .slots = slots,
@@ -39,7 +40,7 @@ void begin_step(Reduction& reduction, const Group& group, uint64_t seed, int64_t
   for (const auto& [id, parameters, buffers, trained] : models) {
     all.push_back({.id = id, .parameters = parameters, .buffers = buffers, .trained = trained});
   }
-  StepOptions options{.draw = draw, .joint = joint, .host = host};
+  StepOptions options{.draw = draw, .joint = joint, .host = host, .digest = digest};
   for (const auto& [ways, parameters] : units) {
     options.units.push_back({.ways = ways});
     for (const auto& [own, dim, size, device] : parameters) {
@@ -59,10 +60,11 @@ void leave(Reduction& reduction, const NamedTensors& tensors, const Texts& notes
   reduction.leave({.tensors = map_of(tensors), .notes = map_of(notes)});
 }
 
-auto finish(Reduction& reduction) {
-  const StepResult result = reduction.finish();
+auto finish(Reduction& reduction, bool keep_start) {
+  const StepResult result = reduction.finish(keep_start);
   return std::tuple(dict_of(result.means), result.named, dict_of(result.bindings.tensors),
-                    dict_of(result.bindings.notes), result.shards, result.warnings);
+                    dict_of(result.bindings.notes), result.shards, result.warnings, result.loss,
+                    to_python(result.digest));
 }
 
 /// clip_shards(). Gradient i is divided among the groups that `divisions[which[i]]` names.
@@ -85,7 +87,7 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
   Class<Reduction>("_Reduction")
       .method("require_idle", &Reduction::require_idle)
       .method("begin", begin_step, "group", "seed", "epoch", "position", "slots", "ranks", "rank",
-              "parts", "models", "draw", "joint", "units", "host")
+              "parts", "models", "draw", "joint", "units", "host", "digest")
       .method("enter", &Reduction::enter)
       .method("key", &Reduction::key)
       .method("submit", submit, "form", "tensors", "numbers")
@@ -98,7 +100,10 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
       .method("offer", &Reduction::offer, "unit", "gradients", "last")
       .method("meet", &Reduction::meet, "wanted", "done")
       .method("owes_round", &Reduction::owes_round)
-      .method("finish", finish)
+      .method("finish", finish, "keep_start")
+      .method("can_pause", &Reduction::can_pause)
+      .method("show_start", &Reduction::show_start, "shown")
+      .method("forget_start", &Reduction::forget_start)
       .method("abandon", &Reduction::abandon, "reason")
       .method("trained", &Reduction::trained)
       .method("bytes_sent", &Reduction::bytes_sent);

@@ -30,6 +30,8 @@ enum class Purpose : uint8_t {
   Spare = 12,
   /// Keys the reading of one chunk of a C++ ChunkDataset, from the key that opened the epoch.
   Chunk = 13,
+  /// Keys a rank's global generators after a resume on another number of ranks.
+  Resize = 14,
 };
 
 /// Derives a key. `slot` tells apart several keys of one purpose at one position.

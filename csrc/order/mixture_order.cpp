@@ -101,6 +101,14 @@ class MixtureOrder final : public Order {
 
   const std::vector<int64_t>& sizes() const { return sizes_; }
 
+  std::vector<std::pair<int64_t, int64_t>> first_sources() const {
+    std::vector<std::pair<int64_t, int64_t>> sources;
+    for (const int64_t size : stages_[0]->change.numbers) {
+      sources.emplace_back(starts_[sources.size()], size);
+    }
+    return sources;
+  }
+
   std::unique_ptr<EpochOrder> open(uint64_t seed, int64_t epoch) const override {
     return std::make_unique<Epoch>(*this, seed, draw_at("MixtureSampler", epoch, 0));
   }
@@ -294,6 +302,11 @@ Change mix_change(const Order& order, std::vector<double> weights) {
   check_sources("set_weights", change, mixture->sizes());
   const SourceTree checked("set_weights", change.weights);
   return change;
+}
+
+std::vector<std::pair<int64_t, int64_t>> first_sources(const Order& order) {
+  const auto* mixture = dynamic_cast<const MixtureOrder*>(&order);
+  return mixture != nullptr ? mixture->first_sources() : std::vector<std::pair<int64_t, int64_t>>();
 }
 
 std::optional<int64_t> draw_from_mixture(const Order& order, uint64_t key, int64_t epoch,

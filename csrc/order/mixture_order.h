@@ -16,6 +16,10 @@ std::shared_ptr<const Order> remixed(const std::shared_ptr<const Order>& order,
 /// std::invalid_argument if the order is no mixture, or mixture_order() would refuse the weights.
 Change mix_change(const Order& order, std::vector<double> weights);
 
+/// For each source that a mixture began with, where it now starts in the dataset, and the size that
+/// it had at first. Any other order has none.
+std::vector<std::pair<int64_t, int64_t>> first_sources(const Order& order);
+
 /// For a mixture, a random index under the weights at `position` of `epoch`; else nothing. Unlike
 /// the index at a random position, it stays the same when the mixture is changed later.
 std::optional<int64_t> draw_from_mixture(const Order& order, uint64_t key, int64_t epoch,

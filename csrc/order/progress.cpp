@@ -3,6 +3,8 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/hash.h"
+#include "order/samples.h"
 
 namespace samestep {
 
@@ -13,12 +15,17 @@ uint64_t Progress::seed() const {
 
 Cursor Progress::cursor() const {
   const std::scoped_lock lock(mutex_);
-  return failed_.value_or(cursor_);
+  return untrained_.value_or(taken_back_ ? succeeded_.value_or(cursor_) : cursor_);
 }
 
 Cursor Progress::next() const {
   const std::scoped_lock lock(mutex_);
   return cursor_.ended ? Cursor{.epoch = cursor_.epoch + 1} : cursor_;
+}
+
+Cursor Progress::shown() const {
+  const std::scoped_lock lock(mutex_);
+  return held_ && cursor_.open ? cursor_ : next();
 }
 
 State Progress::state(const Identity& identity) const {
@@ -31,12 +38,15 @@ State Progress::state(const Identity& identity) const {
           .order = identity.order,
           .digest = identity.digest,
           .changes = history_.text(),
-          .data = identity.data};
+          .data = identity.data,
+          .samples = samples_,
+          .open = now.open};
 }
 
 std::optional<Leg> Progress::begin_pass(bool steps) {
   const std::scoped_lock lock(mutex_);
-  if (std::exchange(next_pass_empty_, false)) {
+  if (next_pass_empty_) {
+    close_pass();
     return std::nullopt;
   }
   if (sequential_ && !steps) {
@@ -52,6 +62,15 @@ void Progress::end_pass(int64_t leg, bool peeked) {
   const std::scoped_lock lock(mutex_);
   if (--open_passes_ > 0 && peeked && leg == owner_ && leg == displaced_.first) {
     cursor_ = displaced_.second;
+  } else if (!held_ && (leg == owner_ || open_passes_ == 0)) {
+    close_pass();
+  }
+}
+
+void Progress::close_pass() {
+  cursor_.open = next_pass_empty_ = false;
+  if (held_) {
+    held_->open = false;
   }
 }
 
@@ -63,8 +82,8 @@ bool Progress::owns(int64_t leg) const {
 void Progress::advance(int64_t leg, int64_t position, bool ended) {
   const std::scoped_lock lock(mutex_);
   if (leg == owner_) {
-    cursor_ = {.epoch = owners_epoch_, .position = position, .ended = ended};
-    held_ = failed_ = succeeded_ = std::nullopt;
+    cursor_ = {.epoch = owners_epoch_, .position = position, .ended = ended, .open = ended};
+    held_ = untrained_ = succeeded_ = std::nullopt;
     next_pass_empty_ = false;
   }
 }
@@ -74,12 +93,21 @@ void Progress::advance_across(int64_t leg, int64_t position, int64_t size) {
   // A step that ends exactly with an epoch leaves the cursor at that end, as any other pass does.
   const int64_t epochs = std::max<int64_t>(position - 1, 0) / size;
   advance(leg, position - (epochs * size), position == (epochs + 1) * size);
-  cursor_.epoch += leg == owner_ ? epochs : 0;
+  if (leg == owner_) {
+    cursor_.epoch += epochs;
+    // Such steps never end, so the caller has no code that waits for the end of this pass.
+    cursor_.open = false;
+  }
 }
 
 std::optional<Leg> Progress::follow(const Leg& last, const Cursor& reached) {
   const std::scoped_lock lock(mutex_);
-  failed_.reset();
+  untrained_.reset();
+  // A state with an open pass was loaded under this one, whose end is what that state had left.
+  if (held_ && cursor_.open) {
+    close_pass();
+    return std::nullopt;
+  }
   if (sequential_ && last.id >= steered_at_ && last.id != owner_) {
     cursor_ = reached;
     ++owner_;
@@ -90,6 +118,7 @@ std::optional<Leg> Progress::follow(const Leg& last, const Cursor& reached) {
 }
 
 std::optional<Leg> Progress::new_leg(int64_t epoch, bool steps) {
+  cursor_.open = cursor_.open && next().epoch == epoch;
   if (next().epoch != epoch) {
     return std::nullopt;
   }
@@ -114,7 +143,7 @@ void Progress::set_epoch(int64_t epoch) {
   }
   cursor_ = held_ && epoch == held_->epoch ? *held_ : Cursor{.epoch = epoch};
   next_pass_empty_ = cursor_.ended;
-  failed_ = succeeded_ = std::nullopt;
+  untrained_ = succeeded_ = std::nullopt;
   steered_at_ = ++owner_;
 }
 
@@ -124,8 +153,7 @@ int64_t Progress::seek(int64_t position, int64_t size, std::optional<int64_t> ep
   epoch = epoch.value_or(next().epoch);
   held_ = cursor_ = {.epoch = *epoch, .position = position, .ended = position == size};
   held_by_load_ = next_pass_empty_ = false;
-  failed_ = succeeded_ = std::nullopt;
-  generators_.reset();
+  untrained_ = succeeded_ = std::nullopt;
   seed_ = seed.value_or(seed_);
   steered_at_ = ++owner_;
   return cursor_.epoch;
@@ -183,19 +211,29 @@ uint64_t Progress::seed_after(const State& state) const {
   return explicit_seed_ ? seed() : state.seed;
 }
 
-void Progress::check(const State& state, const Identity& identity) const {
+std::optional<std::string> Progress::check(const State& state, const Identity& identity) const {
+  const std::scoped_lock lock(mutex_);
   check_state(state, identity, seed_after(state));
+  return compare_samples(state.samples, samples_);
 }
 
 void Progress::load(const State& state, int64_t global_batch) {
   const std::scoped_lock lock(mutex_);
   history_ = History::parse(state.changes);
   seek(state.position, state.size, state.epoch, state.seed);
+  cursor_.open = next_pass_empty_ = state.open && cursor_.ended;
+  held_ = cursor_;
   held_by_load_ = ever_loaded_ = true;
+  journal_.reset();
   if (global_batch > 0) {
     global_batch_ = global_batch;
     global_batch_loaded_ = true;
   }
+}
+
+void Progress::know_samples(std::string samples) {
+  const std::scoped_lock lock(mutex_);
+  samples_ = std::move(samples);
 }
 
 bool Progress::implicit_seed() const {
@@ -210,6 +248,7 @@ bool Progress::held() const {
 
 void Progress::release() {
   const std::scoped_lock lock(mutex_);
+  close_pass();
   held_.reset();
 }
 
@@ -227,40 +266,62 @@ std::optional<std::string> Progress::use_global_batch(int64_t size) {
   return std::nullopt;
 }
 
-void Progress::end_step(const Cursor& start, bool succeeded) {
+bool Progress::begin_step(const Cursor& start) {
   const std::scoped_lock lock(mutex_);
-  failed_ = succeeded ? std::nullopt : std::optional(start);
-  succeeded_ = succeeded ? start : succeeded_;
+  untrained_ = start;
+  return journal_.wants_gradients();
+}
+
+void Progress::end_step(const Cursor& start) {
+  const std::scoped_lock lock(mutex_);
+  untrained_.reset();
+  succeeded_ = start;
+}
+
+void Progress::take_back_step(bool back) {
+  const std::scoped_lock lock(mutex_);
+  taken_back_ = back;
 }
 
 std::optional<std::string> Progress::half_step() const {
   const std::scoped_lock lock(mutex_);
-  if (!failed_ || failed_ != succeeded_) {
+  if (!untrained_ || untrained_ != succeeded_) {
     return std::nullopt;
   }
   return text(
-      "samestep: the step at epoch {}, position {} failed after another backward of it had "
-      "succeeded. A run that resumes from this state repeats the whole step, and so any update "
+      "samestep: the step at epoch {}, position {} failed, or is under way, after another backward "
+      "of it had succeeded. A run that resumes from this state repeats the whole step, and so any "
+      "update "
       "that was already made. Resume from a checkpoint that was saved between steps.",
-      failed_->epoch, failed_->position);
+      untrained_->epoch, untrained_->position);
 }
 
-void Progress::note_generators(const Cursor& start, std::pair<uint64_t, uint64_t> now,
-                               bool handing_out) {
+void Progress::begin_journal(const JournalName& name, bool writes) {
   const std::scoped_lock lock(mutex_);
-  if (generators_ && handing_out) {
-    return;
-  }
-  if (generators_ && generators_->first != now.first) {
-    reseeded_ = start;
-  }
-  unkeyed_draws_ = unkeyed_draws_ || (generators_ && generators_ != now && reseeded_ != start);
-  generators_ = now;
+  journal_.begin(name, cursor().epoch, cursor().position, writes);
 }
 
-bool Progress::unkeyed_draws() const {
+void Progress::expect_steps(const std::filesystem::path& checkpoint,
+                            const std::vector<TrainedStep>& steps) {
   const std::scoped_lock lock(mutex_);
-  return unkeyed_draws_;
+  journal_.expect(checkpoint, steps);
+}
+
+void Progress::take_journal(Progress& other) {
+  if (&other != this) {
+    const std::scoped_lock lock(mutex_, other.mutex_);
+    std::swap(journal_, other.journal_);
+  }
+}
+
+JournalVerdict Progress::note_step(TrainedStep step, int64_t slots) {
+  const std::scoped_lock lock(mutex_);
+  // The text of the changes may be long. Its length and its end tell two courses apart well enough.
+  const std::string_view changes = history_.text();
+  const std::string_view latest =
+      changes.substr(changes.size() - std::min<size_t>(changes.size(), 256));
+  step.choices = absorb(absorb(hash_text(latest), changes.size()), static_cast<uint64_t>(slots));
+  return journal_.note(step);
 }
 
 }  // namespace samestep

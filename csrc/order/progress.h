@@ -6,6 +6,7 @@
 
 #include "order/history.h"
 #include "order/identity.h"
+#include "order/journal.h"
 
 namespace samestep {
 
@@ -15,6 +16,8 @@ struct Cursor {
   int64_t position = 0;
   /// Whether `position` is the end of the epoch.
   bool ended = false;
+  /// Whether, at the end of the epoch, the caller is still inside the pass that has come there.
+  bool open = false;
 
   bool operator==(const Cursor&) const = default;
 };
@@ -55,6 +58,9 @@ class Progress {
   Cursor cursor() const;
   /// Where the next batch comes from: after an epoch's last batch, the start of the next epoch.
   Cursor next() const;
+  /// What a loader tells as its epoch and position. That is next(), except after loading a state
+  /// whose pass was open: the run is then still in that epoch, which has an empty pass left.
+  Cursor shown() const;
   /// The state of a loader whose order is `identity` in the epoch of cursor().
   State state(const Identity& identity) const;
 
@@ -101,10 +107,14 @@ class Progress {
   /// The seed that the loader would have after loading `state`.
   uint64_t seed_after(const State& state) const;
   /// Throws std::invalid_argument unless a loader whose order is `identity` can load `state`.
-  void check(const State& state, const Identity& identity) const;
+  /// Returns a warning if it can, but its data may be other than the state's.
+  std::optional<std::string> check(const State& state, const Identity& identity) const;
   /// Takes the seed and the cursor of a state that check() has accepted. `global_batch` is that of
   /// a checkpoint, or 0 where it is unknown.
   void load(const State& state, int64_t global_batch);
+
+  /// Takes the samples_text() by which this loader's states know its data.
+  void know_samples(std::string samples);
 
   /// Whether the seed came neither from the caller nor from a state.
   bool implicit_seed() const;
@@ -120,23 +130,32 @@ class Progress {
   /// checkpoint that was saved with another.
   std::optional<std::string> use_global_batch(int64_t size);
 
-  /// Tells whether a reducer has computed the gradients of the step at `start`. If it has not, a
-  /// state holds that step's start, so that a resumed run trains it. The pass itself is not
-  /// affected: a caller who goes on to the next step has chosen to skip this one.
-  void end_step(const Cursor& start, bool succeeded);
+  /// Tells that a reducer begins the step at `start`. Until end_step(), a state holds that step's
+  /// start, so that a resumed run trains it. That lasts if the step fails. The pass itself is not
+  /// affected: a caller who goes on to the next step has chosen to skip this one. Returns whether
+  /// the journal wants a digest of the step's gradients.
+  bool begin_step(const Cursor& start);
+  /// Tells that the reducer has computed the gradients of that step.
+  void end_step(const Cursor& start);
+  /// Makes a state hold the start of the last step that has ended, or with `false` no longer. A
+  /// framework calls it for a save that comes before its optimizer has used the gradients.
+  void take_back_step(bool back);
   /// A warning for a state that is taken now, if the step that it repeats is partly done.
   std::optional<std::string> half_step() const;
 
-  /// Tells where the program's own generators stand, as seed_and_digest() gives it. That is before
-  /// a reducer's work on the step at `start` or, with `handing_out`, before the caller gets the
-  /// step.
-  void note_generators(const Cursor& start, std::pair<uint64_t, uint64_t> now, bool handing_out);
-  /// Whether the generators have moved between two such times without being seeded anew. A resumed
-  /// run would not repeat those draws.
-  bool unkeyed_draws() const;
+  /// Journal::begin(), for a checkpoint that holds cursor().
+  void begin_journal(const JournalName& name, bool writes);
+  /// Journal::expect(). Call it after load().
+  void expect_steps(const std::filesystem::path& checkpoint, const std::vector<TrainedStep>& steps);
+  /// Takes over the journal of a loader that this one replaces in the middle of a run.
+  void take_journal(Progress& other);
+  /// Journal::note(), for a step of `slots` micro-batches. It fills in the step's `choices`.
+  JournalVerdict note_step(TrainedStep step, int64_t slots);
 
  private:
   std::optional<Leg> new_leg(int64_t epoch, bool steps);
+  /// Records that the caller has left the pass that came to the cursor.
+  void close_pass();
 
   const bool sequential_;
   const bool explicit_seed_;
@@ -159,13 +178,13 @@ class Progress {
   /// The first leg of the latest nested evaluation pass, and the cursor that it found.
   std::pair<int64_t, Cursor> displaced_;
   bool ever_loaded_ = false;
-  /// What end_step() has been told since the cursor last moved.
-  std::optional<Cursor> failed_;
+  /// Since the cursor last moved: the step that has begun and not ended, the last that has ended,
+  /// and whether that one has been taken back.
+  std::optional<Cursor> untrained_;
   std::optional<Cursor> succeeded_;
-  /// What note_generators() was last told, and the last step before which the seed had changed.
-  std::optional<std::pair<uint64_t, uint64_t>> generators_;
-  std::optional<Cursor> reseeded_;
-  bool unkeyed_draws_ = false;
+  bool taken_back_ = false;
+  std::string samples_;
+  Journal journal_;
   int64_t global_batch_ = 0;
   bool global_batch_loaded_ = false;
 };

@@ -84,6 +84,12 @@ std::string State::to_json() const {
   if (!place.empty()) {
     record.add("place", place);
   }
+  if (!samples.empty()) {
+    record.add("samples", samples);
+  }
+  if (open) {
+    record.add("open", 1);
+  }
   return record.json();
 }
 
@@ -108,7 +114,9 @@ State State::from_json(std::string_view json) {
                .digest = record.get("digest"),
                .changes = History::parse(record.get("changes")).text(),
                .data = record.get("data"),
-               .place = record.get("place")};
+               .place = record.get("place"),
+               .samples = record.get("samples"),
+               .open = record.has("open") && record.integer("open") != 0};
     }
   } catch (const std::invalid_argument& reason) {
     fail("load_state_dict: the state is damaged: {}. Load a state as state_dict() gave it.",

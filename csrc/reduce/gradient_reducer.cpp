@@ -2,9 +2,13 @@
 // the rest, for the Python reducer too.
 #include <samestep/train/gradient_reducer.h>
 
+#include <c10/util/ScopeExit.h>
+
+#include <iostream>
+
 #include "base/error.h"
 #include "data/loader_core.h"
-#include "reduce/reduction.h"
+#include "reduce/open_step.h"
 #include "reduce/scripted.h"
 #include "runtime/error_text.h"
 #include "runtime/tensor_digest.h"
@@ -44,6 +48,7 @@ struct ReducerCore {
   /// During a step, those of all scripted modules that the step covers.
   ScriptedAttributes attributes;
   bool warned_of_attributes = false;
+  std::unique_ptr<OpenStep> open_step;
 };
 
 }  // namespace detail
@@ -124,15 +129,16 @@ namespace detail {
 StepRun::StepRun(std::shared_ptr<ReducerCore> core, const StepInfo& step, int64_t draw, bool joint)
     : core_(std::move(core)), step_(step) {
   core_->reduction.require_idle();
-  if (const auto loader = step.loader.lock()) {
-    loader->progress->note_generators({.epoch = step.epoch, .position = step.position},
-                                      seed_and_digest(loader->group.device(), 0),
-                                      /*handing_out=*/false);
-  }
+  const auto loader = step.loader.lock();
+  const bool digest =
+      loader && loader->progress->begin_step({.epoch = step.epoch, .position = step.position});
+  core_->open_step =
+      std::make_unique<OpenStep>(core_->reduction, loader ? loader->progress.get() : nullptr);
   guarded([&] {
     const std::vector<Model> models = live_models(*core_);
     buffers_ = count_buffers(models[0]);
-    core_->reduction.begin(core_->group, step, models, {.draw = draw, .joint = joint});
+    core_->reduction.begin(core_->group, step, models,
+                           {.draw = draw, .joint = joint, .digest = digest});
   });
 }
 
@@ -155,11 +161,10 @@ void StepRun::guarded(const std::function<void()>& work) {
 
 void StepRun::give_up(const std::string& reason) noexcept try {
   if (!std::exchange(ended_, true)) {
-    if (const auto loader = step_.loader.lock()) {
-      loader->progress->end_step({.epoch = step_.epoch, .position = step_.position}, false);
-    }
+    const auto closed = c10::make_scope_exit([&] { core_->open_step.reset(); });
     core_->attributes.rebind();
     core_->reduction.abandon(reason);
+    core_->open_step->end();
   }
 } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
   // The error that has ended the step is on its way, and says more than this one.
@@ -202,11 +207,24 @@ Metrics StepRun::finish() {
   StepResult result;
   guarded([&] {
     leave();
-    result = core_->reduction.finish();
+    result = core_->reduction.finish(/*keep_start=*/core_->open_step->has_saves());
   });
   ended_ = true;
+  {
+    const auto closed = c10::make_scope_exit([&] { core_->open_step.reset(); });
+    core_->open_step->end();
+  }
   if (const auto loader = step_.loader.lock()) {
-    loader->progress->end_step({.epoch = step_.epoch, .position = step_.position}, true);
+    loader->progress->end_step({.epoch = step_.epoch, .position = step_.position});
+    const JournalVerdict verdict = loader->progress->note_step({.epoch = step_.epoch,
+                                                                .position = step_.position,
+                                                                .loss = result.loss,
+                                                                .gradients = result.digest},
+                                                               step_.slots);
+    if (verdict.verified && step_.rank == 0) {
+      std::clog << *verdict.verified << '\n';
+    }
+    warn_of(verdict.departed);
   }
   // A module reaches its buffers through members of its own, which nothing here can bind anew.
   if (count_buffers(core_->model()) != buffers_ && !std::exchange(core_->warned_of_buffers, true)) {

@@ -47,6 +47,8 @@ class Gradients {
   /// Brings the means into their parameters' dtypes and shapes. It may need memory, so call it
   /// while the other ranks can still be told of a failure.
   void shape_means();
+  /// The means, from shape_means() until assign().
+  const std::vector<at::Tensor>& means() const { return means_; }
   /// Gives each parameter its mean gradient. `reached` is the maximum of all ranks' reached().
   void assign(const std::vector<Reach>& reached);
   /// Collective if exchanging(). Gives up the step, and removes the gradients.

@@ -210,6 +210,17 @@ std::optional<std::string> StepState::reset() {
   return warning;
 }
 
+std::vector<std::pair<at::Tensor, at::Tensor>> StepState::initial_values() const {
+  std::vector<std::pair<at::Tensor, at::Tensor>> values;
+  for (const auto& [address, cell] : cells_) {
+    // A parameter whose memory was never written has no copy, but it may have moved.
+    if (cell.initial.defined() || cell.moved() || cell.kept.defined()) {
+      values.emplace_back(cell.tensor, cell.initial.defined() ? cell.initial : cell.home);
+    }
+  }
+  return values;
+}
+
 std::string StepState::report() const {
   // Buffers that keep their form are the usual case, and are not listed.
   std::vector<Address> listed;

@@ -70,6 +70,9 @@ class StepState {
   /// like an initialization whose flag lies out of reach, and so was not undone with it.
   std::optional<std::string> written_once();
 
+  /// Each tensor that may have changed in this step, with a copy of its initial value.
+  std::vector<std::pair<at::Tensor, at::Tensor>> initial_values() const;
+
   /// A digest of the dtypes and shapes of the own model's buffers.
   uint64_t own_shapes() const { return own_shapes_; }
   /// What the other ranks must know in order to take part in share(), as bytes.

@@ -6,9 +6,11 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include <numeric>
 #include <ranges>
 
 #include "order/key.h"
+#include "reduce/gradient_digest.h"
 #include "reduce/step_report.h"
 #include "runtime/gpus.h"
 #include "runtime/unobserved.h"
@@ -132,7 +134,8 @@ void Reduction::begin(const Group& group, StepInfo step, const std::vector<Model
   awaited_ = group.size() > 1;
   group_ = group;
   step_ = std::move(step);
-  options_ = {.draw = options.draw, .joint = options.joint};
+  options_ = {.draw = options.draw, .joint = options.joint, .digest = options.digest};
+  forget_start();
   interleaved_ = !options.units.empty();
   in_range("backward", "draw", options.draw, 0, kMaxSize);
   devices_ = devices_of(models.at(0), options.units);
@@ -367,7 +370,30 @@ std::optional<at::Tensor> Reduction::resubmit(const std::vector<at::Tensor>& enc
   return open_leaf(loss, score) ? std::optional(loss) : std::nullopt;
 }
 
-StepResult Reduction::finish() {
+void Reduction::show_start(bool shown) {
+  const Unobserved unobserved;
+  if (shown && stage_ != Stage::Idle) {
+    start_ = state_.initial_values();
+  }
+  for (auto& [tensor, other] : start_) {
+    tensor.set_data(std::exchange(other, tensor.variable_data()));
+  }
+  if (generators_) {
+    generators_->swap();
+  }
+  if (!shown && stage_ != Stage::Idle) {
+    forget_start();
+  }
+}
+
+std::vector<at::Tensor> Reduction::own_digests() const {
+  if (!options_.digest || (!interleaved_ && group_.rank() > 0)) {
+    return {};
+  }
+  return digest_gradients(interleaved_ ? rounds_.distinct_means() : gradients_.means());
+}
+
+StepResult Reduction::finish(bool keep_start) {
   require(entered_ == step_.micro_batches.size() && !generators_,
           "backward: the step ended after {} of this rank's {} micro-batches. Go through them all.",
           entered_, step_.micro_batches.size());
@@ -383,14 +409,20 @@ StepResult Reduction::finish() {
     gradients_.shape_means();
   }
   warn("once", state_.written_once());
-  const std::vector<int64_t> counted = scores_.fetch();
+  std::vector<at::Tensor> digests = own_digests();
+  const std::vector<int64_t> counted = scores_.fetch(digests);
   StepReport all{.scores = scores_.report(),
                  .state = state_.report(),
                  .reached = interleaved_ ? rounds_.reached(counted) : gradients_.reached(counted),
                  .arrivals = gradients_.arrival_sequence(),
                  .slots = std::vector<int64_t>(entered_),
                  .hardware = trained_ ? "" : hardware_of(devices_),
+                 .digests = {},
                  .warnings = warnings_};
+  for (const at::Tensor& part : digests) {
+    all.digests.push_back(static_cast<uint64_t>(part.item<double>()));
+  }
+  uint64_t digest = 0;
   std::ranges::transform(step_.micro_batches, all.slots.begin(), &MicroBatch::slot);
   std::vector<std::string> scores;
   std::vector<std::string> states;
@@ -412,10 +444,19 @@ StepResult Reduction::finish() {
     hardware.push_back(std::move(report.hardware));
     std::ranges::transform(all.reached, report.reached, all.reached.begin(), std::ranges::max);
     warnings_.merge(report.warnings);
+    digest = std::accumulate(report.digests.begin(), report.digests.end(), digest);
   }
   awaited_ = false;
   warn("hardware", compare_hardware(hardware));
   StepResult result;
+  // Without any gradient, the means are whatever a division by the weight 0 has left.
+  if (options_.digest && std::ranges::count(all.reached, Reach::None) < std::ssize(all.reached)) {
+    constexpr uint64_t kTaken = uint64_t{1} << kGradientDigestBits;
+    result.digest = kTaken | (digest % kTaken);
+  }
+  if (keep_start) {
+    start_ = state_.initial_values();
+  }
   result.bindings = state_.share(group_, states, root);
   gradients_.assign(all.reached);
   if (interleaved_) {
@@ -436,6 +477,7 @@ StepResult Reduction::finish() {
     result.means[name] = at::full({}, value, at::dtype(dtype).device(device_));
   }
   result.named = means.named;
+  result.loss = means.values["loss"];
   for (const auto& [cause, text] : warnings_) {
     if (warned_.insert(cause).second) {
       result.warnings.push_back(text);

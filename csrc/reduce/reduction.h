@@ -26,6 +26,8 @@ struct StepOptions {
   /// the ranks once more with a backend for the CPU. Any other step has no units.
   std::vector<Unit> units = {};
   Group host = Group();
+  /// Whether the result gets a digest of the gradients. It must be equal on all ranks.
+  bool digest = false;
 };
 
 /// What a step gives its caller.
@@ -39,6 +41,9 @@ struct StepResult {
   std::vector<std::optional<at::Tensor>> shards;
   /// The same on every rank. Each cause comes once in the reducer's life.
   std::vector<std::string> warnings;
+  /// For the journal: the mean loss before it is rounded, and the digest of the gradients or 0.
+  double loss = 0;
+  uint64_t digest = 0;
 };
 
 /// A step goes like this:
@@ -106,11 +111,20 @@ class Reduction {
   bool owes_round() const;
 
   /// Collective. Sets the gradients and the models' state. If all weights are 0, it sets no
-  /// gradient.
-  StepResult finish();
+  /// gradient. With `keep_start`, show_start() works until forget_start() or the next step.
+  StepResult finish(bool keep_start);
   /// Undoes the step, if one is under way. With a reason it is collective, and makes the other
   /// ranks throw. Without one they are left waiting, unless they are already exchanging gradients.
   void abandon(const std::optional<std::string>& reason);
+
+  /// Whether a save can be made at this moment. In the middle of a step it cannot if that would get
+  /// between the collectives of several ranks, or make a sharded model drop its parameters.
+  bool can_pause() const { return stage_ == Stage::Idle || (group_.size() == 1 && !interleaved_); }
+  /// Makes the models' tensors and torch's generators look as they did when the step began, or with
+  /// `false` as before again. Nothing is copied, and autograd does not notice. In between, the
+  /// caller may only read them.
+  void show_start(bool shown);
+  void forget_start() { start_.clear(); }
 
   /// Whether a step has been finished.
   bool trained() const { return trained_; }
@@ -135,6 +149,8 @@ class Reduction {
   void start_exchange();
   /// Collective. What the sum of the leaves is divided by, as a float64 scalar.
   at::Tensor divisor() const;
+  /// This rank's parts of the digest of the gradients; see gradient_digest.h.
+  std::vector<at::Tensor> own_digests() const;
   /// Drops the gradients of the present micro-batch.
   void drop_gradients();
   /// Sets aside the gradients of other reducers' parameters, which this step must not add to.
@@ -154,12 +170,13 @@ class Reduction {
   Gradients gradients_;
   Rounds rounds_;
   StepState state_;
+  /// StepState::initial_values(), where they are needed. show_start() swaps the two of each pair.
+  std::vector<std::pair<at::Tensor, at::Tensor>> start_;
 
   Stage stage_ = Stage::Idle;
   Group group_;
   StepInfo step_;
   StepOptions options_;
-  /// The device of the first parameter that is not on the CPU, or else the CPU.
   /// The model's devices other than the CPU, and the first of them or else the CPU.
   std::vector<at::Device> devices_;
   at::Device device_ = at::kCPU;

@@ -94,7 +94,8 @@ void Rounds::make_members(const std::vector<Unit>& units) {
   any_wide_ = false;
   for (const Unit& unit : units) {
     const std::span<const ShardedParameter> all = unit.parameters;
-    Member member{.first = parameters_, .held = std::vector<at::Tensor>(all.size())};
+    Member member{
+        .first = parameters_, .ways = unit.ways, .held = std::vector<at::Tensor>(all.size())};
     size_t first = 0;
     int64_t bytes = 0;
     for (size_t i = 0; i < all.size(); ++i) {
@@ -266,6 +267,18 @@ void Rounds::finish(const at::Tensor& divisor) {
     }
   }
   join_streams();
+}
+
+std::vector<at::Tensor> Rounds::distinct_means() const {
+  std::vector<at::Tensor> means;
+  for (size_t m = 0; m < members_.size(); ++m) {
+    const size_t end = m + 1 < members_.size() ? members_[m + 1].first : parameters_;
+    // The first row of the ranks' grid has each shard once; see shard_sum.h.
+    for (size_t i = members_[m].first; i < end && group_.rank() < members_[m].ways; ++i) {
+      means.push_back(means_.at(i));
+    }
+  }
+  return means;
 }
 
 std::vector<std::optional<at::Tensor>> Rounds::take_means(const std::vector<Reach>& reached) {

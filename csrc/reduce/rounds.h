@@ -62,6 +62,8 @@ class Rounds {
   std::vector<Reach> reached(const std::vector<int64_t>& slots) const {
     return reached_.of(slots, parameters_);
   }
+  /// After finish(), those of this rank's shards of the means that no lower rank has too.
+  std::vector<at::Tensor> distinct_means() const;
   /// Returns this rank's shard of each mean gradient. `reached` is the maximum over all ranks.
   std::vector<std::optional<at::Tensor>> take_means(const std::vector<Reach>& reached);
   /// Ends the step. Unless it has `succeeded`, the memory for sums is freed.
@@ -76,6 +78,7 @@ class Rounds {
   struct Member {
     /// The number of its first parameter among those of all units.
     size_t first = 0;
+    int64_t ways = 1;
     /// Its parameters in turn, a few in each sum, so that what travels at a time stays small.
     std::vector<ShardSum> sums = {};
     std::vector<at::Tensor> held = {};

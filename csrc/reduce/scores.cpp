@@ -135,19 +135,25 @@ at::Tensor Scores::weights(Share share, at::Device device) const {
   return all;
 }
 
-std::vector<int64_t> Scores::fetch() {
+std::vector<int64_t> Scores::fetch(std::vector<at::Tensor>& riders) {
+  std::vector<at::Tensor> all = waiting_;
+  all.insert(all.end(), riders.begin(), riders.end());
   std::map<std::string, std::vector<size_t>> by_device;
-  for (size_t i = 0; i < waiting_.size(); ++i) {
-    if (waiting_[i].defined()) {
-      by_device[waiting_[i].device().str()].push_back(i);
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (all[i].defined()) {
+      by_device[all[i].device().str()].push_back(i);
     }
   }
   for (const auto& [device, indices] : by_device) {
     std::vector<at::Tensor> tensors(indices.size());
-    std::ranges::transform(indices, tensors.begin(), [&](size_t i) { return waiting_[i]; });
+    std::ranges::transform(indices, tensors.begin(), [&](size_t i) { return all[i]; });
     const at::Tensor values = at::stack(tensors).cpu();
     for (size_t j = 0; j < indices.size(); ++j) {
-      entries_[indices[j]].value = values.const_data_ptr<double>()[j];
+      if (indices[j] < entries_.size()) {
+        entries_[indices[j]].value = values.const_data_ptr<double>()[j];
+      } else {
+        riders[indices[j] - entries_.size()] = values[static_cast<int64_t>(j)];
+      }
     }
   }
   std::vector<int64_t> slots;

@@ -39,8 +39,8 @@ class Scores {
   at::Tensor weights(Share share, at::Device device) const;
   /// Copies all values to the host, which is the one time in a step that it waits for a GPU.
   /// Returns the slots whose weight is above 0. Throws std::invalid_argument if a weight is out of
-  /// range.
-  std::vector<int64_t> fetch();
+  /// range. `riders` are further float64 scalars, which are replaced by copies on the host.
+  std::vector<int64_t> fetch(std::vector<at::Tensor>& riders);
   /// What the other ranks must know, as bytes. Call it after fetch().
   std::string report() const;
 

@@ -19,12 +19,14 @@ struct StepReport {
   std::vector<int64_t> slots;
   /// The GPU model or the instruction set that the rank computes with, in its first step only.
   std::string hardware;
+  /// The rank's parts of the digest of the gradients, if the step has one.
+  std::vector<uint64_t> digests;
   /// By cause.
   std::map<std::string, std::string> warnings;
 
   std::string encode() const {
     Message message;
-    message.put(scores).put(state).put(reached).put(arrivals).put(slots).put(hardware);
+    message.put(scores).put(state).put(reached).put(arrivals).put(slots).put(hardware).put(digests);
     for (const auto& [cause, text] : warnings) {
       message.put(cause).put(text);
     }
@@ -39,6 +41,7 @@ struct StepReport {
                       .arrivals = message.take<std::vector<size_t>>(),
                       .slots = message.take<std::vector<int64_t>>(),
                       .hardware = message.take(),
+                      .digests = message.take<std::vector<uint64_t>>(),
                       .warnings = {}};
     while (message.taken < message.bytes.size()) {
       const std::string cause = message.take();

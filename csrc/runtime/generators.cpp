@@ -51,14 +51,6 @@ uint64_t generator_digest(at::Generator generator) {
   return absorb(hash_bytes(data.state_.data(), sizeof data.state_), data.next_);
 }
 
-std::pair<uint64_t, uint64_t> seed_and_digest(at::Device device, uint64_t others) {
-  const std::vector<at::Generator> generators = default_generators(device);
-  for (const at::Generator& generator : generators) {
-    others = absorb(others, generator_digest(generator));
-  }
-  return {generators[0].current_seed(), others};
-}
-
 void key_devices(const std::vector<at::Device>& devices, uint64_t key) {
   key_generator(at::detail::getDefaultCPUGenerator(), key);
   for (size_t i = 0; i < devices.size(); ++i) {
@@ -92,10 +84,11 @@ KeyedGenerators::KeyedGenerators(const std::vector<at::Device>& devices, uint64_
   key_devices(devices, key);
 }
 
-KeyedGenerators::~KeyedGenerators() {
+void KeyedGenerators::swap() {
+  const at::RecordFunctionGuard unobserved(false);
   for (auto& [generator, state] : saved_) {
     const std::scoped_lock lock(generator.mutex());
-    generator.set_state(state);
+    generator.set_state(std::exchange(state, generator.get_state()));
   }
 }
 

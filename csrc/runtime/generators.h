@@ -22,10 +22,6 @@ std::vector<at::Generator> default_generators(at::Device device);
 /// A digest of where the generator stands in its sequence. It draws nothing.
 uint64_t generator_digest(at::Generator generator);
 
-/// The seed of the CPU's default generator, and a digest of `others` and of where
-/// default_generators(device) stand.
-std::pair<uint64_t, uint64_t> seed_and_digest(at::Device device, uint64_t others);
-
 /// Keys the CPU's default generator and those of `devices`, none of which is the CPU. The first
 /// device gets the CPU's key. Each further one gets a key that follows from its place in the list,
 /// so that two stages of a model do not drop out the same units.
@@ -40,7 +36,10 @@ std::vector<at::Device> devices_from(at::Device device);
 class KeyedGenerators : NotCopyable {
  public:
   KeyedGenerators(const std::vector<at::Device>& devices, uint64_t key);
-  ~KeyedGenerators();
+  ~KeyedGenerators() { swap(); }
+
+  /// Gives the generators the program's own states back. A second call returns to the keyed ones.
+  void swap();
 
  private:
   std::vector<std::pair<at::Generator, at::Tensor>> saved_;

@@ -55,6 +55,10 @@ c10::DeviceIndex gpu_count() {
   return cuda.hasCUDA() ? cuda.deviceCount() : c10::DeviceIndex{0};
 }
 
+bool is_started(c10::Device gpu) {
+  return at::detail::getCUDAHooks().hasPrimaryContext(gpu.index());
+}
+
 std::optional<c10::Device> started_gpu() {
   const auto& cuda = at::detail::getCUDAHooks();
   const c10::DeviceIndex count = gpu_count();

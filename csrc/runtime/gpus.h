@@ -13,6 +13,9 @@ namespace samestep {
 /// The GPUs that this process can see. Asking starts the CUDA driver.
 c10::DeviceIndex gpu_count();
 
+/// Whether this process has a CUDA context on the GPU.
+bool is_started(c10::Device gpu);
+
 /// A GPU on which this process has a CUDA context, the current one if possible, or else nothing.
 std::optional<c10::Device> started_gpu();
 

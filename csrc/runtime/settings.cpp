@@ -5,6 +5,8 @@
 #include <ATen/Version.h>
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
+#include <fstream>
+
 #include "base/error.h"
 #include "base/lifetime.h"
 #include "runtime/gpus.h"
@@ -53,6 +55,15 @@ Record platform() {
     }
   }
   return record;
+}
+
+std::string sample_platform() {
+  // MKL picks its code by the vendor.
+  std::ifstream cpus("/proc/cpuinfo");
+  std::string line;
+  while (std::getline(cpus, line) && !line.starts_with("vendor_id")) {
+  }
+  return text("{} {} {}", torch_version(), at::get_cpu_capability(), line);
 }
 
 Record settings() {

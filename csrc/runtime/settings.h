@@ -14,6 +14,10 @@ void name_torch(const std::string& version);
 /// in use, it also has gpu_libraries() and says where TF32 is allowed.
 Record platform();
 
+/// What decides the bits of a sample that is computed on the CPU: the torch build, and the CPU's
+/// instruction set and vendor.
+std::string sample_platform();
+
 /// The fields of platform(), and then torch's switches for determinism and precision.
 Record settings();
 

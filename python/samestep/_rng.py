@@ -19,6 +19,7 @@ from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from samestep._checks import seed_of
 from samestep._native import library_path, ops
+from samestep._signals import Block
 
 # This is called for every sample, and an op would take several times as long to reach.
 _key_twisters = ctypes.PyDLL(library_path).samestep_key_twisters
@@ -147,17 +148,27 @@ def _numpy_restorer() -> Callable[[], None]:
     return restore
 
 
-@contextmanager
-def numpy_and_random_kept() -> Iterator[None]:
-    """Restores NumPy's global generator and `random` when the block ends."""
+def numpy_and_random_restorer() -> Callable[[], None]:
+    """Returns a function that puts NumPy's global generator and `random` back as they are now."""
     restore_numpy, normal = _numpy_restorer(), _RANDOM.gauss_next
     words = ctypes.string_at(_PYTHON_TWISTER, _TWISTER_BYTES)
-    try:
-        yield
-    finally:
+
+    def restore() -> None:
         restore_numpy()
         ctypes.memmove(_PYTHON_TWISTER, words, _TWISTER_BYTES)
         _RANDOM.gauss_next = normal
+
+    return restore
+
+
+@contextmanager
+def numpy_and_random_kept() -> Iterator[None]:
+    """Restores NumPy's global generator and `random` when the block ends."""
+    restore = numpy_and_random_restorer()
+    try:
+        yield
+    finally:
+        restore()
 
 
 @contextmanager
@@ -166,29 +177,26 @@ def as_in_a_worker() -> Iterator[None]:
 
     A worker process has one thread and generators of its own. Fetching in the caller's process must
     match that, or the samples' bits and the caller's later draws would depend on `num_workers`.
+    A signal's handler waits meanwhile, since its checkpoint would hold the sample's generators.
     """
-    state, key = torch.default_generator.get_state(), current.key
-    threads = ops._set_own_threads(1)
-    borrowers.append(thread := threading.get_ident())
-    try:
-        with numpy_and_random_kept():
+    with Block():
+        state, key = torch.default_generator.get_state(), current.key
+        restore, threads = numpy_and_random_restorer(), ops._set_own_threads(1)
+        borrowers.append(thread := threading.get_ident())
+        try:
             yield
-    finally:
-        borrowers.remove(thread)
-        ops._set_own_threads(threads)
-        torch.default_generator.set_state(state)
-        current.key = key
+        finally:
+            borrowers.remove(thread)
+            restore()
+            ops._set_own_threads(threads)
+            torch.default_generator.set_state(state)
+            current.key = key
 
 
 def global_states() -> tuple[bytes, Any, Any]:
     """Returns the states of the global generators, in a form that `==` can compare."""
     numpy_state = pickle.dumps(np.random.get_state(legacy=False))
     return torch.default_generator.get_state().numpy().tobytes(), numpy_state, random.getstate()
-
-
-def numpy_and_random_digest() -> int:
-    """Returns a digest of those two generators, which means something in this process only."""
-    return hash((pickle.dumps(np.random.get_state(legacy=False)), random.getstate()))
 
 
 def set_global_states(states: tuple[bytes, Any, Any]) -> None:

@@ -40,6 +40,12 @@ struct SAMESTEP_API State {
   /// For a stream, where it stands and the digest of the rows before, in the form that
   /// docs/formats.md gives.
   std::string place = {};
+  /// Digests of a few samples, by which a loader notices that it has other data. It is empty if
+  /// none were taken, as for a stream or with `.check = false`.
+  std::string samples = {};
+  /// Whether the state was taken inside the loop, on the epoch's last batch. A loader that loads it
+  /// is still in that epoch, and its next pass is empty, so the code after the loop still runs.
+  bool open = false;
 
   /// Returns the state as JSON, with the fields of the dict that Python's `state_dict()` gives.
   std::string to_json() const;

@@ -88,6 +88,11 @@ using Objects = std::map<std::string, Stateful>;
 /// missing. The file at `path` is replaced only once the new one is complete, so a failure or a
 /// kill leaves any earlier checkpoint intact. No other thread may change the objects meanwhile.
 ///
+/// With a loader among the objects, it also saves each rank's default generators, and the steps
+/// that a reducer then trains are noted in the file PATH.journal. A save inside a reducer's step,
+/// from the loss function or a hook, records that step's start. On several ranks it is put off
+/// until the step ends, so the objects must live until then.
+///
 /// Throws std::invalid_argument if a name, an object or a tensor breaks the rules above, and
 /// std::runtime_error if the file cannot be written or another process is saving to it. When rank 0
 /// fails to write, every rank throws.
@@ -101,9 +106,31 @@ using Objects = std::map<std::string, Stateful>;
 SAMESTEP_API void save_checkpoint(const std::filesystem::path& path, const Group& group,
                                   const Objects& objects, const Values& values = {});
 
+/// Options of load_checkpoint().
+///
+/// ```cpp
+/// const samestep::Group group;
+/// auto loader = samestep::prepare(dataset, group);
+/// torch::optim::StepLR old_scheduler(optimizer, /*step_size=*/30);
+/// samestep::Objects objects{{"optimizer", &optimizer}, {"loader", &loader}, {"lr",
+/// &old_scheduler}}; samestep::save_checkpoint("run.samestep", group, objects);
+/// objects.erase("lr");
+/// samestep::load_checkpoint("run.samestep", group, objects, {.strict = false});
+/// ```
+struct LoadOptions {
+  /// Whether it is an error to load a loader and an optimizer, but leave out another saved object.
+  bool strict = true;
+};
+
 /// Collective. Restores `objects` from the file at `path`, and returns the saved values, with
-/// tensors on the CPU. Every rank reads the file. The objects may be fewer than were saved, and the
-/// group may have another size. No other thread may use the objects meanwhile.
+/// tensors on the CPU. Every rank reads the file, and the group may have another size than the one
+/// that saved it. No other thread may use the objects meanwhile.
+///
+/// With a loader among the objects, torch's default generators are restored too. With a loader and
+/// an optimizer the load is a resume, and must name all saved objects; see LoadOptions. Any other
+/// load may take a part. After a load of all objects, a reducer compares its steps with the
+/// checkpoint's journal. It tells std::clog once that they are equal, or warns of the first that is
+/// not.
 ///
 /// If the file is damaged, does not fit the objects or differs between the ranks, every rank throws
 /// std::invalid_argument. If a rank cannot read it, every rank throws std::runtime_error. In both
@@ -111,8 +138,7 @@ SAMESTEP_API void save_checkpoint(const std::filesystem::path& path, const Group
 ///
 /// It warns if the torch build, the device model, the thread count or a loader's batch size is not
 /// the saved one, because the weights may then differ from those of a run that never stopped. A
-/// loader gives the same warning for the global batch when its next pass begins. It also warns if a
-/// loader and all optimizers are loaded, but a saved scheduler is left out.
+/// loader gives the same warning for the global batch when its next pass begins.
 ///
 /// ```cpp
 /// const samestep::Group group;
@@ -121,7 +147,7 @@ SAMESTEP_API void save_checkpoint(const std::filesystem::path& path, const Group
 /// assert(std::get<double>(values.at("best")) == 0.93);
 /// ```
 SAMESTEP_API Values load_checkpoint(const std::filesystem::path& path, const Group& group,
-                                    const Objects& objects);
+                                    const Objects& objects, const LoadOptions& options = {});
 
 /// Collective on the loader's group. Saves the three objects under the names "model", "optimizer"
 /// and "loader", with the guarantees and errors of the general form. A run that has a scheduler, or
@@ -149,9 +175,11 @@ inline void save_checkpoint(const std::filesystem::path& path, torch::nn::Module
 /// assert(loader.epoch() == 0);
 /// ```
 inline Values load_checkpoint(const std::filesystem::path& path, torch::nn::Module& model,
-                              torch::optim::Optimizer& optimizer, LoaderBase& loader) {
+                              torch::optim::Optimizer& optimizer, LoaderBase& loader,
+                              const LoadOptions& options = {}) {
   return load_checkpoint(path, loader.group(),
-                         {{"model", &model}, {"optimizer", &optimizer}, {"loader", &loader}});
+                         {{"model", &model}, {"optimizer", &optimizer}, {"loader", &loader}},
+                         options);
 }
 
 }  // namespace samestep

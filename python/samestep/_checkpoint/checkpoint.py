@@ -4,25 +4,31 @@ import json
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from samestep._checkpoint.encoding import Encoder
 from samestep._checkpoint.fit import (
     add_python_options,
+    conversions,
     depth_to_leave,
     plan_load,
     plan_parameter,
     present_state,
 )
+from samestep._checkpoint.generators import gather_generators, restore_generators
 from samestep._checkpoint.saved import Saved
-from samestep._checks import path_of, raise_if
+from samestep._checks import flag, path_of, raise_if
 from samestep._group import Group, join
 from samestep._loader.loader import PreparedLoader
 from samestep._model import unwrap
 from samestep._native import CheckpointHandle, ops
+from samestep._reduce.run import open_run
+from samestep._signals import Block
 from samestep._warning import warn
 
 
@@ -52,18 +58,21 @@ def _meet(who: str, objects: dict[str, Any]) -> Group:
     return group
 
 
-def _note_loaders(checkpoint: CheckpointHandle, objects: dict[str, Any]) -> None:
+def _loaders(objects: dict[str, Any]) -> dict[str, PreparedLoader]:
+    named = sorted(objects.items(), key=lambda pair: pair[0])
+    return {name: item for name, item in named if isinstance(item, PreparedLoader)}
+
+
+def _device_of(loaders: dict[str, PreparedLoader]) -> torch.device:
+    """Returns this rank's device, if any of the loaders knows it, and else the CPU."""
+    return max((loader.device for loader in loaders.values()), key=lambda d: d.type != "cpu")
+
+
+def _note_loaders(checkpoint: CheckpointHandle, loaders: dict[str, PreparedLoader]) -> None:
     """Adds the loaders' batch sizes to the settings, so that a load can warn of a change."""
-    for name, item in objects.items():
-        if isinstance(item, PreparedLoader):
-            rules = item._rules
-            checkpoint.note_loader(
-                name,
-                rules.batch_size,
-                rules.batched,
-                rules.lanes,
-                item._progress.handle.unkeyed_draws(),
-            )
+    for name, loader in loaders.items():
+        rules = loader._rules
+        checkpoint.note_loader(name, rules.batch_size, rules.batched, rules.lanes, rules.drop_last)
 
 
 def save_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> None:
@@ -71,8 +80,12 @@ def save_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> None:
 
     Rank 0 writes PATH.partial, syncs it and renames it, so a kill or a full disk leaves the
     previous checkpoint whole. A symbolic link at `path` stays, and a file that is replaced passes
-    on its mode. Save after `optimizer.step()`, because the loader's cursor has already moved past
-    the step, unless the reducer has failed in it.
+    on its mode.
+
+    Save after `optimizer.step()`, or from a handler for SIGTERM or SIGUSR1. A save inside a
+    reducer's backward pass records that step's start; on several ranks, or for a sharded model, it
+    is put off until that pass ends. With a loader among the objects, it also saves each rank's
+    global generators, and the steps that follow are noted in the file PATH.journal.
 
     Of sharded tensors, each rank writes its own pieces, to a file in the folder PATH.shards. That
     is just as atomic. Copy or rename the file and the folder together.
@@ -95,16 +108,28 @@ def save_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> None:
         >>> samestep.load_checkpoint("run.samestep", model=model)
         {'steps': 100}
     """
+    save = partial(_save, file := path_of("save_checkpoint", path), objects)
+    run = open_run([loader._progress for loader in _loaders(objects).values()])
+    # A handler that saves must not run inside this save.
+    with Block():
+        if run is None:
+            save()
+        else:
+            run.save(os.fsdecode(file), save)
+
+
+def _save(file: bytes, objects: dict[str, Any]) -> None:
     who = "save_checkpoint"
-    file, group = path_of(who, path), _meet(who, objects)
+    group, loaders = _meet(who, objects), _loaders(objects)
     checkpoint, encoder, texts = ops._checkpoint(), Encoder(), {}
-    _note_loaders(checkpoint, objects)
-    # Take the loaders' states first. With lanes that is collective, so a rank that had already
-    # failed on another object would leave the others waiting here.
-    for name, item in objects.items():
-        if isinstance(item, PreparedLoader):
-            state, global_batch = item.gather_state_dict(), item._progress.handle.global_batch()
-            texts[f"objects/{name}"] = ops._loader_text(json.dumps(state), global_batch)
+    _note_loaders(checkpoint, loaders)
+    # Take the generators and the loaders' states first. That is collective, so a rank that had
+    # already failed on another object would leave the others waiting here.
+    if loaders:
+        checkpoint.add_generators(gather_generators(group, _device_of(loaders)))
+    for name, loader in loaders.items():
+        state, global_batch = loader.gather_state_dict(), loader._progress.handle.global_batch()
+        texts[f"objects/{name}"] = ops._loader_text(json.dumps(state), global_batch)
     # Every rank must call state_dict(), for its shards and because for some objects that is
     # collective. If one rank fails here, the others raise in write().
     with group.failing_together(who):
@@ -120,7 +145,10 @@ def save_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> None:
                     [key for key, _ in _bare(item).named_buffers()]
                 )
     pieces = list(encoder.pieces.values())
-    raise_if(*checkpoint.write(group.name, file, texts, encoder.tensors, pieces))
+    error, checksum = checkpoint.write(group.name, file, texts, encoder.tensors, pieces)
+    raise_if(*error)
+    for name, loader in loaders.items():
+        loader._progress.handle.begin_journal(file, checksum, name, group.rank == 0)
 
 
 def _varying(checkpoint: CheckpointHandle, texts: dict[str, str], name: str) -> set[str] | None:
@@ -130,21 +158,28 @@ def _varying(checkpoint: CheckpointHandle, texts: dict[str, str], name: str) -> 
     return set(map(str, json.loads(texts.get(f"buffers/{name}", "[]"))))
 
 
-def load_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> dict[str, Any]:
+def load_checkpoint(
+    path: str | os.PathLike[str], /, *, strict: bool = True, **objects: Any
+) -> dict[str, Any]:
     """Restores objects from a checkpoint, on any number of ranks. Collective over all ranks.
 
     If the file is damaged, or any object does not fit on any rank, nothing changes. No code from
     the file is executed. It warns if the torch build, the CPU instruction set, the GPU model, the
-    thread count or a loader's `batch_size` is not the saved one, or if the saved run drew random
-    numbers between its steps. Parameters and the state of torch's optimizers are read a tensor at a
-    time, so memory never holds them twice. Whether and how they were sharded does not matter: each
-    rank reads what its own objects hold. What C++ saved loads too, except for schedulers and for
-    optimizers other than SGD, Adam and AdamW.
+    thread count or a loader's `batch_size` is not the saved one. Parameters and the state of
+    torch's optimizers are read a tensor at a time, so memory never holds them twice. Whether and
+    how they were sharded does not matter: each rank reads what its own objects hold. What C++ saved
+    loads too, except for schedulers and for optimizers other than SGD, Adam and AdamW.
+
+    With a loader among the objects, the global generators of torch, NumPy and `random` are restored
+    too. After a load of all objects, a reducer compares its steps with the checkpoint's journal. It
+    tells the logger "samestep" once that they are equal, or warns of the first that is not.
 
     Args:
         path: A file from `save_checkpoint`. Every rank reads it.
+        strict: Whether it is an error to load a loader and an optimizer, which resumes a run, but
+            to leave out another saved object. Any other load may take a part.
         **objects: Objects with `load_state_dict()`, and lone parameters, under the names that they
-            were saved with. Saved objects may be left out.
+            were saved with.
 
     Returns:
         The plain values that were saved, by name, with tensors on the CPU. A subclass of tuple,
@@ -153,7 +188,8 @@ def load_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> dict[str
     Raises:
         OSError: If the file cannot be read.
         ValueError: If the file or a shard is damaged, a shard or an object is missing, an object
-            does not fit, or the ranks pass different names.
+            does not fit or is left out, the loader has other data, or the ranks pass different
+            names.
         TypeError: If an object has no `load_state_dict()`, or `path` is not a path.
 
     Example:
@@ -166,19 +202,25 @@ def load_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> dict[str
         0
     """
     who = "load_checkpoint"
+    # `strict` is also a name that an object can be saved under.
+    if _is_stateful(strict):
+        objects["strict"], strict = strict, True
+    strict, loaders = flag(who, "strict", strict), _loaders(objects)
     file, group, checkpoint = path_of(who, path), _meet(who, objects), ops._checkpoint()
     raise_if(*checkpoint.read(group.name, file))
-    _note_loaders(checkpoint, objects)
+    _note_loaders(checkpoint, loaders)
     # A load must change all objects on all ranks, or none. So first load what can be undone and
     # check the rest, and keep the changes only once every rank has got that far.
-    with ExitStack() as undo:
+    with Block(), ExitStack() as undo:
         with group.failing_together(who):
             saved, changes = Saved(checkpoint), checkpoint.changed_settings()
             values = {name: saved.value(f"values/{name}") for name in saved.names("values")}
-            loads: list[Callable[[], Any] | None] = []
+            generators = checkpoint.generators() if loaders else {}
+            converted = conversions({k: _bare(v) for k, v in objects.items()}, saved.tensors)
+            loads: dict[str, Callable[[], Any] | None] = {}
             for name, item in objects.items():
                 if isinstance(item, nn.Parameter):
-                    loads.append(plan_parameter(name, item, values.get(name)))
+                    loads[name] = plan_parameter(name, item, values.get(name))
                     continue
                 if not hasattr(item, "load_state_dict"):
                     raise TypeError(
@@ -191,11 +233,20 @@ def load_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> dict[str
                 if isinstance(bare, Optimizer) and saved.is_cpp_optimizer(entry):
                     add_python_options(name, bare, state)
                 varying = _varying(checkpoint, saved.texts, name)
-                loads.append(plan_load(name, bare, state, undo, varying))
+                loads[name] = plan_load(name, bare, state, undo, varying, converted)
+            if strict and loaders and any(hasattr(o, "param_groups") for o in objects.values()):
+                checkpoint.require_whole(list(objects))
         group.agree(who, {}, "")
         undo.pop_all()
-    for load in filter(None, loads):
-        load()
+        for name, load in loads.items():
+            if (warning := load and load()) and name in loaders:
+                changes.append(warning)
+        if loaders:
+            restore_generators(group, _device_of(loaders), generators)
+        repeats = not changes and checkpoint.should_repeat(list(objects))
+        for name, loader in loaders.items():
+            progress = loader._progress.handle
+            progress.expect_journal(group.name, file, checkpoint.checksum(), name, repeats)
     for change in changes:
         warn(change)
     return values

@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from samestep._checkpoint.encoding import Stored
+from samestep._checkpoint.optimizer_dtypes import saved_dtypes_kept
 from samestep._loader.loader import PreparedLoader
 from samestep._native import ops
 from samestep._sharded.tensors import copy_own_part, is_distributed
@@ -188,14 +189,17 @@ def _has_shards(item: Any) -> bool:
     return any(is_distributed(parameter) for group in groups for parameter in group["params"])
 
 
-def _plan_stock_optimizer(optimizer: Optimizer, state: Any) -> Callable[[], Any]:
+def _plan_stock_optimizer(
+    optimizer: Optimizer, state: Any, converted: dict[int, bool]
+) -> Callable[[], Any]:
     """Tries a state on a copy of the optimizer, with empty tensors, and returns what loads it."""
     _load_optimizer(copy.copy(optimizer), state, lambda value, owner: torch.empty(0))
 
     def load() -> None:
         # The old state goes before the new one is read, so that memory never holds both.
         optimizer.state = defaultdict(dict)
-        _load_optimizer(optimizer, state, _read_beside)
+        with saved_dtypes_kept([optimizer], converted):
+            _load_optimizer(optimizer, state, _read_beside)
 
     return load
 
@@ -213,15 +217,36 @@ def present_state(item: Any) -> Any:
     return None if known or not hasattr(item, "state_dict") else item.state_dict()
 
 
+def conversions(objects: dict[str, Any], saved: dict[str, Stored]) -> dict[int, bool]:
+    """Tells, by its id, whether a module's parameter has another dtype than it was saved in."""
+    return {
+        id(parameter): parameter.dtype != stored.form.dtype
+        for name, module in objects.items()
+        if isinstance(module, nn.Module)
+        for key, parameter in module.named_parameters()
+        if (stored := saved.get(f"objects/{name}/{key}")) is not None
+    }
+
+
+def _put_back(item: Any, state: Any) -> None:
+    with saved_dtypes_kept([item], {}):
+        item.load_state_dict(state)
+
+
 def plan_load(
-    name: str, item: Any, state: Any, undo: ExitStack, varying: set[str] | None
+    name: str,
+    item: Any,
+    state: Any,
+    undo: ExitStack,
+    varying: set[str] | None,
+    converted: dict[int, bool],
 ) -> Callable[[], Any] | None:
     """Does the part of a load that can fail, and returns a function for the rest, or None.
 
     Whatever it changes, it registers the reverse with `undo`. The caller calls the function only
     once all objects are known to fit. Raises ValueError if `state` does not fit `item`.
     Unless `varying` is None, a module's buffers take the saved shapes, and it gets those that are
-    named there.
+    named there. `converted` is the result of conversions().
     """
     if isinstance(item, PreparedLoader):
         global_batch = state.get("global_batch", 0) if isinstance(state, dict) else 0
@@ -234,14 +259,15 @@ def plan_load(
         if isinstance(item, Optimizer):
             _check_optimizer(item, state)
         if _is_stock(item):
-            return _plan_stock_optimizer(item, state)
+            return _plan_stock_optimizer(item, state, converted)
         # An optimizer replaces its tensors as it loads, so its old state needs no copy.
         keep = copy.copy if isinstance(item, Optimizer) else copy.deepcopy
-        undo.callback(item.load_state_dict, keep(item.state_dict()))
-        if _has_shards(item):
-            _load_optimizer(item, state, _read_beside)
-        else:
-            item.load_state_dict(state)
+        undo.callback(_put_back, item, keep(item.state_dict()))
+        with saved_dtypes_kept([item], converted):
+            if _has_shards(item):
+                _load_optimizer(item, state, _read_beside)
+            else:
+                item.load_state_dict(state)
     except Exception as error:
         if isinstance(error, OSError) or str(error).startswith("load_checkpoint"):
             raise

@@ -16,6 +16,7 @@ import torch
 from samestep._checkpoint.encoding import Stored
 from samestep._checkpoint.saved import Saved
 from samestep._checks import path_of, raise_if
+from samestep._frameworks.lightning_file import SHARDS_KEY, marks_in, shard_file
 from samestep._frameworks.trainer_shards import MODEL_FILE
 from samestep._native import ops
 
@@ -42,13 +43,9 @@ def _file_of(path: Path) -> Path:
     with path.open("rb") as file:
         if file.read(8) == b"SAMESTEP":
             return path
-    folder = Path(f"{path.resolve()}.shards")
-    found = [file for file in folder.glob("*") if not file.suffix]
-    if len(found) > 1:
-        raise ValueError(
-            f"a save was cut off, so {folder} has {len(found)} files. Pass one of them."
-        )
-    return found[0] if found else path
+    # The folder beside it may hold the shards of an earlier save, so only its own word counts.
+    name = marks_in(path).get(SHARDS_KEY)
+    return path if name is None else shard_file(path, name)
 
 
 def _states(saved: Saved) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """samestep inspect: what a checkpoint or a state holds."""
 
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,15 @@ from typing import Any
 import torch
 
 from samestep._checks import path_of, raise_if
+from samestep._frameworks.lightning_file import JOURNAL_KEY, marks_in
+from samestep._frameworks.trainer_resume import LOADER_FILE
 from samestep._loader.state import parse_state
 from samestep._native import ops
 
 #: A state is a small file, even with a long history, so a larger one is not read to find out.
 _MOST_STATE_BYTES = 64 << 20
+#: The steps that the text shows from the start of a journal. The JSON has all.
+_SHOWN = 5
 _NUMBERS = {"int": int, "float": float}
 
 
@@ -23,6 +28,8 @@ def _loader(state: Any, global_batch: int = 0) -> dict[str, Any]:
     }
     if global_batch:
         shown["global_batch"] = global_batch
+    if fields.get("open"):
+        shown["pass"] = "open"
     if "data" in fields:
         shown["token_files"] = fields["data"]
     return {**shown, "changes": ops._describe_changes(fields.get("changes", ""))}
@@ -36,6 +43,21 @@ def _value(node: dict[str, Any]) -> Any:
     return contents if kind in ("none", "bool", "str", "path", "float") else f"a {kind}"
 
 
+def _journal(path: Path, mark: int, loader: str) -> list[dict[str, Any]]:
+    """Returns the steps that followed the checkpoint. JSON has no NaN, so such a loss is text."""
+    return [
+        {
+            "epoch": epoch,
+            "position": position,
+            "loss": loss if math.isfinite(loss) else str(loss),
+            "gradients": f"{gradients:016x}" if gradients else None,
+        }
+        for epoch, position, loss, gradients in ops._read_journal(
+            path_of("inspect", path), mark, loader
+        )
+    ]
+
+
 def _checkpoint(path: Path) -> dict[str, Any]:
     checkpoint = ops._checkpoint()
     raise_if(*checkpoint.read("", path_of("inspect", path)))
@@ -43,6 +65,8 @@ def _checkpoint(path: Path) -> dict[str, Any]:
     nodes = {name: json.loads(text) for name, text in texts.items()}
     tensors = {}
     for name, form in forms.items():
+        if name.startswith("generators/"):
+            continue
         # One at a time, and a sharded one whole, so that its digest is the same from any ranks.
         tensor = torch.empty_like(form, device="cpu")
         raise_if(*checkpoint.read_into(name, tensor, [0] * form.dim()))
@@ -65,6 +89,12 @@ def _checkpoint(path: Path) -> dict[str, Any]:
             for name, node in objects.items()
             if "loader" in node
         },
+        "journal": {
+            name: _journal(path, checkpoint.checksum(), name)
+            for name, node in objects.items()
+            if "loader" in node
+        },
+        "generators": [name[11:] for name in forms if name.startswith("generators/")],
         "objects": list(objects),
         "environment": nodes.get("run", {}),
         "tensors": tensors,
@@ -73,6 +103,9 @@ def _checkpoint(path: Path) -> dict[str, Any]:
 
 def describe(path: Path) -> dict[str, Any]:
     """Raises OSError if the file cannot be read, and ValueError if it is not what it should be."""
+    path = path / LOADER_FILE if (path / LOADER_FILE).is_file() else path
+    if path.is_file() and (mark := marks_in(path).get(JOURNAL_KEY)):
+        return {"loaders": {}, "journal": {"loader": _journal(path, int(mark, 16), "loader")}}
     with path.open("rb") as file:
         if (start := file.read(8)) == b"SAMESTEP":
             try:
@@ -97,6 +130,13 @@ def _lines(description: dict[str, Any]) -> Iterator[str]:
         yield f"{name}:"
         yield from (f"  {key:<14}{value}" for key, value in loader.items() if key != "changes")
         yield from (f"  {'change':<14}{change}" for change in loader["changes"])
+    for name, steps in description.get("journal", {}).items():
+        yield f"journal of {name}: {len(steps) or 'no'} step{'s' * (len(steps) != 1)}"
+        for step in steps if len(steps) <= _SHOWN + 1 else [*steps[:_SHOWN], None, steps[-1]]:
+            fields = (f"{key} {value}" for key, value in (step or {}).items() if value is not None)
+            yield f"  {', '.join(fields) or '...'}"
+    if generators := description.get("generators"):
+        yield f"generators: {', '.join(generators)}"
     if environment := description.get("environment"):
         yield "environment:"
         yield from (f"  {key:<13} {value}" for key, value in environment.items())

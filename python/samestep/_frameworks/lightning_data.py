@@ -7,6 +7,7 @@ from typing import Any
 
 from samestep._frameworks.evaluation import Dealt, Rounds
 from samestep._loader.loader import PreparedLoader
+from samestep._loader.step import Step
 from samestep._native import ops
 from samestep._warning import warn
 
@@ -16,6 +17,14 @@ class Ticket:
 
     def __init__(self, redeem: Callable[[], Any]) -> None:
         self.redeem = cache(redeem)
+
+
+def _begun(steps: Iterator[Step]) -> Step:
+    """Returns the next step. Until a reducer has trained it, the loader's state holds its start."""
+    step = next(steps)
+    assert step._progress is not None
+    step._progress.handle.begin_step(step.epoch, step.position)
+    return step
 
 
 class StepLoader:
@@ -50,8 +59,9 @@ class StepLoader:
 
     def set_epoch(self, epoch: int) -> None:
         loader = self.loader
-        # A run that max_steps has stopped counts its last epoch as done. Lightning resumes it under
-        # the next number, but with the steps that it had left.
+        # A run that max_steps has stopped counts its last epoch as done. From a checkpoint without
+        # a stage of the loop, Lightning resumes it under the next number, with the steps that are
+        # left.
         unfinished = 0 < loader.position // self._step_size < self._limit()
         if self._just_loaded and unfinished:
             self._ahead = epoch - loader.epoch
@@ -64,7 +74,7 @@ class StepLoader:
     def __iter__(self) -> Iterator[Ticket]:
         steps = iter(self._steps)
         while True:
-            yield (ticket := Ticket(lambda: next(steps)))
+            yield (ticket := Ticket(partial(_begun, steps)))
             try:
                 if ticket.redeem().epoch != self.loader.epoch:
                     return
@@ -73,22 +83,51 @@ class StepLoader:
 
     def _settings(self) -> dict[str, Any]:
         own = {"batch_size": self.loader.batch_size, "global batch": self._global_batch}
+        own["drop_last"] = self.loader._rules.drop_last
         return {**json.loads(ops._platform()), **own}
+
+    def _loader_state(self) -> dict[str, Any]:
+        # Lightning's own counts tell whether the epoch has ended.
+        return {k: v for k, v in self.loader.gather_state_dict().items() if k != "open"}
 
     def state_dict(self) -> dict[str, Any]:
         """Collective with lanes."""
         return {
-            "samestep": self.loader.gather_state_dict(),
+            "samestep": self._loader_state(),
             "ahead": self._ahead,
             "settings": self._settings(),
         }
 
+    def state_before_step(self) -> dict[str, Any]:
+        """Returns the loader's state from before the step that was trained last."""
+        self.loader._progress.handle.take_back_step(True)
+        try:
+            return self._loader_state()
+        finally:
+            self.loader._progress.handle.take_back_step(False)
+
+    def step_from(self, state: dict[str, Any]) -> Step:
+        """Fetches the step that follows a state, and leaves the cursor where it is."""
+        present = self._loader_state()
+        self.loader._plan_load(state)()
+        step = next(iter(self._steps))
+        self.loader._plan_load(present)()
+        return step
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Lightning calls this for a checkpoint that has no stage of the loop."""
+        self.load_exactly(state, between_epochs=False)
+        self._just_loaded = True
+
+    def load_exactly(self, state: dict[str, Any], between_epochs: bool) -> bool:
+        """Loads a state, and returns whether that gave no warning."""
         # A prepared loader that was given to Lightning directly has saved its bare state.
-        self.loader.load_state_dict(state.get("samestep", state))
-        self._ahead, self._just_loaded = state.get("ahead", 0), True
+        own = {k: v for k, v in state.get("samestep", state).items() if k != "open"}
+        changes = [self.loader._plan_load(own)()]
+        self._ahead = state.get("ahead", 0)
         saved = state.get("settings", {"global batch": "unknown"})
-        if self.loader.position > 0 and saved["global batch"] != self._global_batch:
+        mid_epoch = self.loader.position > 0 and not between_epochs
+        if mid_epoch and saved["global batch"] != self._global_batch:
             raise ValueError(
                 f"LightningStrategy: the checkpoint was saved in mid-epoch with the global batch "
                 f"{saved['global batch']}; got {self._global_batch}. Lightning counts steps, so "
@@ -96,7 +135,10 @@ class StepLoader:
             )
         for name, value in self._settings().items():
             if saved.get(name, value) != value:
-                warn(ops._changed_setting(name, str(saved[name]), str(value)))
+                changes.append(ops._changed_setting(name, str(saved[name]), str(value)))
+        for change in changes:
+            warn(change)
+        return not any(changes)
 
 
 class RoundLoader:

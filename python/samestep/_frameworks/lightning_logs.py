@@ -31,7 +31,7 @@ class _Call(NamedTuple):
     slot: int
 
 
-def _already_equal(value: Any, *args: Any, **kwargs: Any) -> Any:
+def already_equal(value: Any, *args: Any, **kwargs: Any) -> Any:
     return value
 
 
@@ -100,11 +100,8 @@ class Logs:
         with replaced(module, log=torch.compiler.disable(log)):
             yield
 
-    def share(self, group: Group, strategy: Any, merge: bool) -> list[str]:
-        """Makes all ranks' calls, one by one or merged by name. Collective.
-
-        Returns the names that were logged with `on_epoch=True`.
-        """
+    def share(self, group: Group, strategy: Any, merge: bool) -> None:
+        """Makes all ranks' calls, one by one or merged by name. Collective."""
         own = [c if c.value is None else c._replace(value=float(c.value)) for c in self._calls]
         lists = _joined_lists(self._metrics)
         kinds = {at: (rows[0].dtype, rows[0].shape[1:]) for at, rows in lists.items() if rows}
@@ -120,7 +117,7 @@ class Logs:
             names = dict.fromkeys(call.name for call in calls)
             calls = [_merged([call for call in calls if call.name == name]) for name in names]
         # Lightning advises sync_dist wherever it is off, and keeps the function that it finds here.
-        with replaced(strategy, reduce=_already_equal):
+        with replaced(strategy, reduce=already_equal):
             for name, value, batch_size, options, metric, _ in calls:
                 if metric is not None:
                     # Lightning takes a step's value from there.
@@ -128,4 +125,3 @@ class Logs:
                     if step_value is not None:
                         value._forward_cache = torch.tensor(step_value, device=self._module.device)
                 self._module.log(name, value, batch_size=batch_size, sync_dist=True, **options)
-        return [call.name for call in calls if call.options.get("on_epoch")]

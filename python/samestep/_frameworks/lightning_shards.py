@@ -17,12 +17,11 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
 from samestep._checkpoint.checkpoint import load_checkpoint, save_checkpoint
+from samestep._frameworks.lightning_file import SHARDS_KEY, shard_file
 from samestep._group import Group
 from samestep._sharded.tensors import is_distributed
 
 _WHO = "LightningStrategy"
-#: The key under which Lightning's checkpoint names ours.
-KEY = "samestep_shards"
 
 
 class _Held:
@@ -58,7 +57,7 @@ def save(
             f"{_WHO}: the checkpoint's {key!r} holds a sharded tensor, of which only rank 0's part "
             "would be saved. Make it a buffer of the module, or save its full_tensor()."
         )
-    rest[KEY] = name = group.agree(_WHO, {}, "", secrets.token_hex(8))[0]
+    rest[SHARDS_KEY] = name = group.agree(_WHO, {}, "", secrets.token_hex(8))[0]
     save_checkpoint(folder / name, **objects)
     write(rest)
     for old in folder.iterdir() if group.rank == 0 else ():
@@ -71,18 +70,26 @@ def remove(path: Any) -> None:
         shutil.rmtree(_folder_of(path), ignore_errors=True)
 
 
+def _load(file: Path, **objects: Any) -> None:
+    try:
+        load_checkpoint(file, **objects)
+    except FileNotFoundError:
+        # A program may take that error to mean that there is no checkpoint, and start afresh.
+        raise ValueError(
+            f"{_WHO}: {file} is missing. Keep that folder beside the checkpoint, where every rank "
+            "can read it, and copy or rename the two together. If a run was saving to it just now, "
+            "load it again."
+        ) from None
+
+
 def load_model(checkpoint: dict[str, Any], path: Any, module: nn.Module) -> None:
     """Gives a loaded checkpoint its weights, sharded as the module's are. Collective."""
-    checkpoint[KEY] = file = _folder_of(path) / Path(checkpoint[KEY]).name
-    if not file.exists():
-        raise ValueError(
-            f"{_WHO}: {file} is missing. Keep that folder beside {path}, where every rank can read "
-            "it, and copy or rename the two together."
-        )
-    load_checkpoint(file, model=(held := _Held(module.state_dict())))
+    _folder_of(path)
+    checkpoint[SHARDS_KEY] = shard_file(Path(path), checkpoint[SHARDS_KEY])
+    _load(checkpoint[SHARDS_KEY], model=(held := _Held(module.state_dict())))
     checkpoint["state_dict"] = held.state
 
 
 def load_optimizers(checkpoint: dict[str, Any], optimizers: list[Optimizer]) -> None:
     """Collective. load_model() must have seen the checkpoint."""
-    load_checkpoint(checkpoint[KEY], **{f"optimizer{i}": o for i, o in enumerate(optimizers)})
+    _load(checkpoint[SHARDS_KEY], **{f"optimizer{i}": o for i, o in enumerate(optimizers)})

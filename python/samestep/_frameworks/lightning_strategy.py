@@ -21,7 +21,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.data import DataLoader
 from torchmetrics import Metric
 
-from samestep._frameworks import lightning_shards
+from samestep._checkpoint.optimizer_dtypes import saved_dtypes_kept
+from samestep._frameworks import lightning_plateau, lightning_run, lightning_shards
 from samestep._frameworks.common import (
     Quiet,
     check_framework,
@@ -32,8 +33,10 @@ from samestep._frameworks.common import (
 )
 from samestep._frameworks.evaluation import TRANSFER, Dealt
 from samestep._frameworks.lightning_data import RoundLoader, StepLoader, Ticket
+from samestep._frameworks.lightning_file import JOURNAL_KEY, SHARDS_KEY
 from samestep._frameworks.lightning_logs import Logs
-from samestep._frameworks.lightning_plateau import Plateaus
+from samestep._frameworks.lightning_run import LightningRun
+from samestep._frameworks.trained import conversions_since
 from samestep._group import join
 from samestep._loader.step import Step
 from samestep._objects.patch import replaced
@@ -59,8 +62,6 @@ is_param_in_hook_signature = import_module(
 #: The name under which the loss goes through the reducer as it was before a scaler had it.
 _UNSCALED = "unscaled loss"
 _CPU = torch.device("cpu")
-#: The key under which a checkpoint holds Plateaus.due().
-_DUE = "samestep_plateaus"
 _LIMITS = "limit_val_batches", "limit_test_batches"
 _BATCH_HOOKS = [
     f"on_{stage}_batch_{at}" for stage in ("validation", "test") for at in ("start", "end")
@@ -120,6 +121,9 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
         self._step_samples = global_batch_size
         #: What the checkpoint that was loaded holds of ReduceLROnPlateau's steps.
         self._due: dict[int, float | None] = {}
+        #: What follows the last fit(), and what the next one needs of a loaded checkpoint.
+        self._run: LightningRun | None = None
+        self._resumed: tuple[dict[str, Any], Any] | None = None
 
     def setup_environment(self) -> None:
         super().setup_environment()
@@ -136,7 +140,7 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
         module, connector = trainer.lightning_module, trainer._accelerator_connector
         hooks = {
             type(module): ["_on_before_batch_transfer"],
-            trainer.fit_loop: ["_restarting"],
+            trainer.fit_loop: ["_restarting", "_load_combined_loader_states", "on_iteration_done"],
             connector: ["use_distributed_sampler"],
             lightning.strategies.DDPStrategy: [
                 "configure_ddp",
@@ -166,7 +170,10 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
             self._limits = {name: getattr(trainer, name) for name in _LIMITS}
             enter(replaced(trainer, **{name: 1.0 for name, n in self._limits.items() if n != 0}))
         enter(replaced(self.precision_plugin, clip_grad_by_norm=self._clip))
-        self._plateaus = Plateaus(trainer)
+        resumed, self._resumed = self._resumed, None
+        if trainer.state.fn == "fit":
+            self._run = LightningRun(trainer, lightning, self._group, resumed)
+            enter(self._run.following())
         # Before an evaluation, Lightning sends all other tensors from rank 0 to the other ranks.
         ignored = [name for name, p in module.named_parameters() if is_distributed(p)]
         ignored += getattr(module, "_ddp_params_and_buffers_to_ignore", [])
@@ -201,14 +208,17 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
 
     def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
         checkpoint = super().load_checkpoint(checkpoint_path, *args, **kwargs)
-        if lightning_shards.KEY in checkpoint:
+        if SHARDS_KEY in checkpoint:
             lightning_shards.load_model(checkpoint, checkpoint_path, self.lightning_module)
         # A run without a seed of its own must go on with the one that it began with. At the end of
         # an epoch Lightning does not hand the loader its state, so the seed is taken from here.
         loop = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
         for state in loop.get("combined_loader", [])[:1]:
             self._seed = int(state.get("samestep", state).get("seed", self._seed or 0))
-        self._due = checkpoint.get(_DUE, {})
+        self._due, self._resumed = checkpoint.get(lightning_plateau.KEY, {}), None
+        if lightning_run.KEY in checkpoint and "loops" in checkpoint:
+            own = {key: checkpoint[key] for key in (lightning_run.KEY, JOURNAL_KEY)}
+            self._resumed = own, checkpoint_path
         return checkpoint
 
     def load_model_state_dict(self, *args: Any, **kwargs: Any) -> None:
@@ -216,31 +226,40 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
             super().load_model_state_dict(*args, **kwargs)
 
     def load_optimizer_state_dict(self, checkpoint: dict[str, Any]) -> None:
-        if lightning_shards.KEY in checkpoint:
+        if SHARDS_KEY in checkpoint:
             lightning_shards.load_optimizers(checkpoint, self.optimizers)
             return
-        with whole_tensors_taken(self.lightning_module, self.optimizers if self._sharded else []):
+        module, state = self.lightning_module, checkpoint.get("state_dict", {})
+        dtypes = {name: str(value.dtype) for name, value in state.items() if torch.is_tensor(value)}
+        with (
+            whole_tensors_taken(module, self.optimizers if self._sharded else []),
+            saved_dtypes_kept(self.optimizers, conversions_since(module, dtypes)),
+        ):
             super().load_optimizer_state_dict(checkpoint)
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
-        if "lr_schedulers" in checkpoint and (due := self._plateaus.due()):
-            checkpoint = {**checkpoint, _DUE: due}
+        if "lr_schedulers" in checkpoint and self._run is not None:
+            checkpoint = {**checkpoint, **self._run.state()}
         write = partial(super().save_checkpoint, filepath=filepath, storage_options=storage_options)
         if self._sharded:
             lightning_shards.save(self._group, checkpoint, filepath, write)
         else:
             write(checkpoint)
+        if self.is_global_zero:
+            lightning_run.remove_journal(filepath)
+            if not self._sharded:
+                lightning_shards.remove(filepath)
+        if self._run is not None:
+            self._run.begin_journal(filepath, checkpoint)
 
     def remove_checkpoint(self, filepath: Any) -> None:
         linked = os.path.islink(filepath)
         super().remove_checkpoint(filepath)
         if self.is_global_zero and not linked:
             lightning_shards.remove(filepath)
-
-    def on_validation_start(self) -> None:
-        self._plateaus.begin_validation()
+            lightning_run.remove_journal(filepath)
 
     def process_dataloader(self, dataloader: Any) -> Any:
         trainer = self.lightning_module.trainer
@@ -257,9 +276,12 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
             limit = self._limits[_LIMITS[trainer.testing]]
             return RoundLoader(self._maker.for_evaluation(dataloader, seed, _CPU), limit)
         loader = self._maker(dataloader, seed, _CPU)
-        return StepLoader(
+        steps = StepLoader(
             loader, self._global_batch, lambda: trainer.num_training_batches, self._sharded
         )
+        if self._run is not None:
+            self._run.use(steps)
+        return steps
 
     def on_train_start(self) -> None:
         loaders = self.lightning_module.trainer.train_dataloader
@@ -267,7 +289,7 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
         refuse_any(
             _WHO, {"more than one training loader": (several, "Join the datasets into one.")}
         )
-        self._plateaus.resume(self._due, mid_epoch=loaders.loader.position > 0)
+        lightning_plateau.take_due_steps(self.lightning_module.trainer, self._due)
         self._due = {}
 
     def _on_device(self, batch: Any, dataloader_idx: int = 0) -> Any:
@@ -285,7 +307,7 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
         if isinstance(redeemed := batch.redeem(), Step):
             key_device_too(self.root_device)
             self._step_samples = self._global_batch
-            self._plateaus.begin_step()
+            lightning_plateau.allow_steps(self.lightning_module.trainer)
             # Its micro-batches move later, each under its key, since a hook may augment them.
             return redeemed
         self._dealt = redeemed
@@ -304,6 +326,8 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
             scaler.scale(torch.ones((), device=self.root_device))
         others: dict[str, Any] = {}
         with self._reducer.accumulate(step) as total:
+            assert self._run is not None
+            self._run.begin_backward(total._open())
             for number, batch in enumerate(total):
                 part = step._parts[number]
                 index = [own * step._layout.slots + part.slot for own in batch_idx]
@@ -313,7 +337,7 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
                     scores = self._scores(output, others)
                 self._quiet.end()
                 total.backward(scores)
-        self._plateaus.note_epoch_means(logs.share(self._group, self, merge=True))
+        logs.share(self._group, self, merge=True)
         self._step_samples = logs.samples
         # Lightning zeroes the gradients between this call and backward().
         self._gradients = [(parameter, parameter.grad) for parameter in module.parameters()]
@@ -363,6 +387,8 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
                     output = step(batch, *indices)
                 self._quiet.end()
         logs.share(self._group, self, merge=False)
+        if self._run is not None and self.lightning_module.trainer.state.fn == "fit":
+            self._run.heed_signals()
         return output
 
     def validation_step(self, *args: Any) -> Any:

@@ -4,6 +4,7 @@ The Trainer's own loop stays. It runs without gradient accumulation, and each of
 one whole step, whose micro-batches go through the Trainer's training_step() under a reducer.
 """
 
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -13,8 +14,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from samestep._checkpoint.checkpoint import save_checkpoint
-from samestep._frameworks import trainer_shards
+from samestep._checkpoint.checkpoint import _bare
+from samestep._frameworks import trainer_resume, trainer_shards, trainer_weights
 from samestep._frameworks.common import (
     Quiet,
     check_framework,
@@ -23,7 +24,9 @@ from samestep._frameworks.common import (
     threads_are_chosen,
 )
 from samestep._frameworks.evaluation import Rounds
-from samestep._frameworks.trainer_resume import LOADER_FILE, Start, last_whole_checkpoint, resume
+from samestep._frameworks.trained import digests_of, trained_tensors
+from samestep._frameworks.trainer_resume import Start
+from samestep._frameworks.trainer_run import TrainerRun
 from samestep._frameworks.trl_metrics import metrics_shared, notes_metrics
 from samestep._group import join
 from samestep._loader.loader import PreparedLoader
@@ -31,7 +34,9 @@ from samestep._loader.step import Step
 from samestep._objects.patch import replaced
 from samestep._prepare.loaders import LoaderMaker
 from samestep._reduce.reducer import GradientReducer
+from samestep._sharded.fsdp import is_sharded
 from samestep._sharded.serving import evaluating
+from samestep._signals import Block
 from samestep._warning import warn
 
 _WHO = "prepare"
@@ -50,6 +55,10 @@ HOOKS = (
     "evaluation_loop",
     "prediction_step",
     "_init_training_state",
+    "_run_epoch",
+    "_evaluate",
+    "_maybe_log_save_evaluate",
+    "_save_checkpoint",
     "_save_rng_state",
     "_load_rng_state",
     *trainer_shards.HOOKS,
@@ -62,9 +71,19 @@ class _StepLoader:
     def __init__(self, loader: PreparedLoader, global_batch_size: int, interleaved: bool) -> None:
         self.loader, self.dataset, self.set_epoch = loader, loader.dataset, loader.set_epoch
         self._steps = loader.steps(global_batch_size, interleaved=interleaved)
+        self._pass: Any = None
 
     def __iter__(self) -> Iterator[Step]:
-        return iter(self._steps)
+        self._pass = weakref.ref(steps := iter(self._steps))
+        return steps
+
+    def end_pass(self) -> None:
+        """The Trainer counts its steps, and never asks a pass for more than it has."""
+        if (steps := self._pass and self._pass()) is not None:
+            # A pass that was never started may be the empty one that a loaded state has left.
+            if self.loader.position > 0 and self.loader.state_dict().get("open"):
+                next(steps, None)
+            steps.close()
 
     def __len__(self) -> int:
         return len(self._steps)
@@ -143,6 +162,8 @@ class _Adapter(trainer_shards.ShardedTrainer):
     #: The loader of the evaluation that is under way.
     _samestep_rounds: Rounds | None = None
     _samestep_reducer: GradientReducer | None = None
+    #: Set for as long as train() runs.
+    _samestep_run: TrainerRun | None = None
 
     def _samestep_plain(self: Any, name: str, *args: Any, **kwargs: Any) -> DataLoader[Any]:
         """Calls one of the Trainer's loader methods, and keeps accelerate from sharding."""
@@ -158,21 +179,37 @@ class _Adapter(trainer_shards.ShardedTrainer):
     def _samestep_seed(self: Any) -> int:
         return int(self.args.seed if self.args.data_seed is None else self.args.data_seed)
 
-    def train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def train(
+        self: Any,
+        resume_from_checkpoint: Any = None,
+        trial: Any = None,
+        ignore_keys_for_eval: Any = None,
+        **kwargs: Any,
+    ) -> Any:
         _refuse_settings(self)
         if resume_from_checkpoint is True:
-            resume_from_checkpoint = last_whole_checkpoint(self.args.output_dir) or True
+            resume_from_checkpoint = (
+                trainer_resume.last_whole_checkpoint(self.args.output_dir, join(_WHO)) or True
+            )
         self._samestep_resume, self._samestep_start = resume_from_checkpoint or None, Start()
         self._samestep_reducer, self._samestep_quiet = None, Quiet(self._samestep_sharded())
         self.args.gradient_accumulation_steps = 1
         self._samestep_sizes = _batch_sizes(self.args)
         self._samestep_before_sharding()
+        given = {"trial": trial, "ignore_keys_for_eval": ignore_keys_for_eval}
+        run = TrainerRun(self, given)
+        # Only what was passed is passed on, since a subclass's train() may take less.
+        kwargs.update({name: value for name, value in given.items() if value is not None})
         try:
             with (
+                run.following(),
+                replaced(self, _samestep_run=run),
+                # The loader's state says where to go on, at no cost.
+                replaced(self.args, ignore_data_skip=False),
                 repeatable_kernels(self.args.device, threads_are_chosen()),
                 replaced(self.accelerator, clip_grad_norm_=self._samestep_clip),
             ):
-                return self._samestep_stock().train(resume_from_checkpoint, *args, **kwargs)
+                return self._samestep_stock().train(resume_from_checkpoint, **kwargs)
         finally:
             # The reducer holds memory for several copies of the gradients.
             self._samestep_reducer = None
@@ -190,6 +227,8 @@ class _Adapter(trainer_shards.ShardedTrainer):
 
     def set_initial_training_values(self: Any, args: Any, dataloader: _StepLoader) -> Any:
         self._samestep_loader = dataloader.loader
+        if self._samestep_run is not None:
+            self._samestep_run.use(dataloader.loader, dataloader.end_pass)
         epochs, per_epoch, *rest, steps = self._samestep_stock().set_initial_training_values(
             args, dataloader
         )
@@ -198,9 +237,10 @@ class _Adapter(trainer_shards.ShardedTrainer):
                 known = len(dataloader)
             except TypeError:
                 known = None
-            start = self._samestep_start = resume(
-                Path(self._samestep_resume), dataloader.loader, known
-            )
+            folder, run = Path(self._samestep_resume), self._samestep_run
+            start = self._samestep_start = trainer_resume.resume(folder, dataloader.loader, known)
+            run.saved, run.resumed = trainer_resume.saved_value(folder, "trainer"), True
+            trainer_weights.load_reference(self, folder)
             epochs, steps = start.limits(args, per_epoch) if known else (epochs, steps)
         return epochs, per_epoch, *rest, steps
 
@@ -211,12 +251,45 @@ class _Adapter(trainer_shards.ShardedTrainer):
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         return dataloader
 
+    def _run_epoch(self: Any, *args: Any, **kwargs: Any) -> None:
+        if not self._samestep_run.over:
+            self._samestep_stock()._run_epoch(*args, **kwargs)
+
+    def _evaluate(self: Any, *args: Any, skip_scheduler: bool = False, **kwargs: Any) -> Any:
+        # That is `eval_on_start`. The unbroken run had no such evaluation, which callbacks count.
+        if skip_scheduler and self._samestep_resume is not None:
+            return {}
+        return self._samestep_stock()._evaluate(*args, skip_scheduler=skip_scheduler, **kwargs)
+
+    def _maybe_log_save_evaluate(self: Any, *args: Any, **kwargs: Any) -> None:
+        # A signal's handler must not save between an evaluation and what is done with its result.
+        with Block():
+            self._samestep_stock()._maybe_log_save_evaluate(*args, **kwargs)
+
+    def _save_checkpoint(self: Any, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
+        def save() -> None:
+            folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
+            if self.args.should_save:
+                trainer_resume.begin_save(folder)
+                if not is_sharded(self.model):
+                    trainer_shards.remove_shards(folder)
+            self._samestep_stock()._save_checkpoint(model, trial, *args, **kwargs)
+
+        if self._samestep_run is None:
+            save()
+        else:
+            self._samestep_run.save(save)
+
     def _save_rng_state(self: Any, output_dir: str) -> None:
         self._samestep_stock()._save_rng_state(output_dir)
-        save_checkpoint(Path(output_dir, LOADER_FILE), loader=self._samestep_loader)
+        folder, model, run = Path(output_dir), _bare(self.model), self._samestep_run
+        trained = trained_tensors(model, [self._samestep_optimizer()])
+        trainer_weights.save_rest(self, model, trained, folder)
+        values = {"digests": digests_of(trained), "trainer": {} if run is None else run.state()}
+        trainer_resume.save_loader(folder, self._samestep_loader, self.args, **values)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        """Does nothing: each step seeds the generators, and this would come after that."""
+        """Does nothing: the generators have come back with the loader, on any number of ranks."""
 
     def get_batch_samples(
         self: Any, epoch_iterator: Iterator[Step], num_batches: int, device: torch.device
@@ -228,7 +301,12 @@ class _Adapter(trainer_shards.ShardedTrainer):
                 f"{_batch_sizes(self.args)}. Remove it, and resume from a checkpoint with another "
                 "global_batch_size."
             )
-        step = next(epoch_iterator, None)
+        # A resumed run may have been told to stop before its first step.
+        if self._samestep_run is not None and self._samestep_run.stops():
+            return [], None
+        with Block():
+            if (step := next(epoch_iterator, None)) is not None and step._progress is not None:
+                step._progress.handle.begin_step(step.epoch, step.position)
         names = getattr(self.model, "main_input_name", "input_ids"), "attention_mask"
         return [] if step is None else [_StepInputs(step, names, device)], None
 
@@ -247,6 +325,8 @@ class _Adapter(trainer_shards.ShardedTrainer):
             replaced(self.accelerator, **_ONE_RANK),
             self._samestep_reducer.accumulate(inputs.step) as total,
         ):
+            if self._samestep_run is not None:
+                self._samestep_run.begin_backward(total._open())
             for batch in total:
                 self._samestep_micro_batch(model, batch, total)
         return total.result["unscaled"].to(self.args.device, torch.float32)  # type: ignore[no-any-return]

@@ -2,31 +2,71 @@
 
 import json
 import math
+import os
 import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from samestep._checkpoint.checkpoint import load_checkpoint
+from samestep._checkpoint.checkpoint import load_checkpoint, save_checkpoint
+from samestep._checkpoint.saved import Saved
+from samestep._checks import path_of, raise_if
+from samestep._group import Group
 from samestep._loader.loader import PreparedLoader
+from samestep._native import ops
 from samestep._warning import warn
 
 #: The file that is added to each of the Trainer's checkpoint folders.
 LOADER_FILE = "loader.samestep"
+#: The file that the Trainer writes last.
+_STATE_FILE = "trainer_state.json"
 
 
 def _global_step(folder: Path) -> int:
-    return int(json.loads((folder / "trainer_state.json").read_bytes())["global_step"])
+    return int(json.loads((folder / _STATE_FILE).read_bytes())["global_step"])
 
 
-def last_whole_checkpoint(output_dir: str) -> str | None:
-    """Returns the latest folder whose last file was written. A kill may have left a later one."""
-    named = (re.fullmatch(r"checkpoint-(\d+)", path.name) for path in Path(output_dir).glob("*"))
-    for found in sorted(filter(None, named), key=lambda found: -int(found[1])):
+def last_whole_checkpoint(output_dir: str, group: Group) -> str | None:
+    """Returns the latest folder whose last file was written. Collective.
+
+    A kill may have left a later one, and with `save_on_each_node` may have left it on some nodes.
+    """
+    whole = {}
+    for folder in Path(output_dir).glob("checkpoint-*"):
         with suppress(OSError, ValueError):
-            _global_step(folder := Path(output_dir, found[0]))
-            return str(folder)
-    return None
+            if found := re.fullmatch(r"checkpoint-(\d+)", folder.name):
+                _global_step(folder)
+                whole[int(found[1])] = str(folder)
+    everywhere = set.intersection(*group.gather(set(whole)))
+    return whole[max(everywhere)] if everywhere else None
+
+
+def begin_save(folder: Path) -> None:
+    """Makes a folder that is saved to again count as cut off, until its last file is new too."""
+    (folder / _STATE_FILE).unlink(missing_ok=True)
+
+
+def save_loader(folder: Path, loader: PreparedLoader, args: Any, **values: Any) -> None:
+    """Writes LOADER_FILE, on every node that the Trainer saves on. Collective."""
+    save_checkpoint(file := folder / LOADER_FILE, loader=loader, **values)
+    if args.save_on_each_node:
+        group = loader._group
+        contents = group.gather(file.read_bytes() if group.rank == 0 else b"")[0]
+        # The nodes may share a disk after all.
+        if args.should_save and not (file.exists() and file.read_bytes() == contents):
+            folder.mkdir(parents=True, exist_ok=True)
+            (partial := folder / f"{LOADER_FILE}.{group.rank}").write_bytes(contents)
+            os.replace(partial, file)
+
+
+def saved_value(folder: Path, name: str) -> Any:
+    """Returns a dict that was saved in LOADER_FILE, or an empty one. It does not communicate."""
+    if not (folder / LOADER_FILE).exists():
+        return {}
+    checkpoint = ops._checkpoint()
+    raise_if(*checkpoint.read("", path_of("train", folder / LOADER_FILE)))
+    saved = Saved(checkpoint)
+    return saved.value(f"values/{name}") if name in saved.names("values") else {}
 
 
 class Start(NamedTuple):
@@ -54,7 +94,7 @@ def resume(folder: Path, loader: PreparedLoader, per_epoch: int | None) -> Start
     """Loads the loader's state, and returns where that is. Collective."""
     done, layout = _global_step(folder), loader._steps_layout
     assert layout is not None
-    if (folder / LOADER_FILE).exists():
+    if any(loader._group.gather((folder / LOADER_FILE).exists())):
         load_checkpoint(folder / LOADER_FILE, loader=loader)
     else:
         warn(
@@ -67,5 +107,8 @@ def resume(folder: Path, loader: PreparedLoader, per_epoch: int | None) -> Start
         loader.set_epoch(epoch)
         if not loader._rules.lanes:
             loader.load_state_dict({**loader.state_dict(), "position": steps * layout.step_size})
-    left = layout.count_steps(loader._size(), loader.position)[0] if per_epoch else 0
-    return Start(done, loader.epoch, (per_epoch or 0) - left)
+    if not per_epoch:
+        # The Trainer takes an epoch without any step, done or new, for the end of the data.
+        return Start(done, loader.epoch, min(done, math.ceil(loader.position / layout.step_size)))
+    size = loader._feed.size(loader._progress.handle.seed(), loader.epoch)
+    return Start(done, loader.epoch, per_epoch - layout.count_steps(size, loader.position)[0])

@@ -1,9 +1,10 @@
-"""What a transformers Trainer does differently for a model that FSDP2 shards.
+"""How a transformers Trainer saves and loads its model and optimizer, and clips.
 
-The model and the optimizer go into sharded checkpoints of samestep's, which load on any number of
-ranks, and into a model that is not sharded too.
+For a model that FSDP2 shards, the model and the optimizer go into sharded checkpoints of
+samestep's, which load on any number of ranks, and into a model that is not sharded too.
 """
 
+import shutil
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from samestep._checkpoint.checkpoint import load_checkpoint, save_checkpoint
+from samestep._checkpoint.checkpoint import _bare, load_checkpoint, save_checkpoint
+from samestep._checkpoint.optimizer_dtypes import saved_dtypes_kept
+from samestep._frameworks.trained import conversions_since, differing
+from samestep._frameworks.trainer_resume import saved_value
+from samestep._frameworks.trainer_weights import load_weights
 from samestep._group import join
 from samestep._native import ops
 from samestep._objects.patch import replaced
@@ -30,6 +35,7 @@ HOOKS = (
     "_load_from_checkpoint",
     "_load_best_model",
     "_load_optimizer_and_scheduler",
+    "_issue_warnings_after_load",
     "_has_mixed_mesh_grads",
 )
 
@@ -53,6 +59,13 @@ class _Adapters:
 
 def _saved_part(model: nn.Module) -> Any:
     return _Adapters(model) if hasattr(model, "peft_config") else model
+
+
+def remove_shards(folder: Path) -> None:
+    """Removes what a sharded run has left in a folder that an unsharded one now saves to."""
+    for name in MODEL_FILE, OPTIMIZER_FILE:
+        (folder / name).unlink(missing_ok=True)
+        shutil.rmtree(folder / f"{name}.shards", ignore_errors=True)
 
 
 class ShardedTrainer:
@@ -95,7 +108,10 @@ class ShardedTrainer:
             save_checkpoint(Path(str(output_dir), MODEL_FILE), model=_saved_part(model))
         plugin = self.accelerator.state.fsdp_plugin if self.is_fsdp_enabled else None
         if not sharded or self.is_distributed_loading_by_transformers:
-            stock.save_model(output_dir, _internal_call)
+            # save_pretrained() would write on the first node only, whatever the arguments say.
+            each_node = {"should_save_on_this_rank": bool} if self.args.save_on_each_node else {}
+            with replaced(_bare(model), **{} if sharded else each_node):
+                stock.save_model(output_dir, _internal_call)
         elif not _internal_call or (plugin and "FULL" in str(plugin.state_dict_type)):
             # The Trainer may not know that the model is sharded, and would save rank 0's shards.
             whole = {}
@@ -129,10 +145,28 @@ class ShardedTrainer:
             getattr(self._samestep_stock(), name)(*args)
 
     def _samestep_load_model(self: Any, name: str, folder: str, *args: Any) -> None:
+        """Loads the weights, and checks that each trained tensor is as it was. Collective."""
+        model, digests = _bare(self.model), saved_value(Path(folder), "digests")
+
+        def load_stock(misses_some: bool) -> None:
+            quiet = {"_issue_warnings_after_load": lambda result: None} if misses_some else {}
+            with replaced(self, **quiet):
+                self._samestep_load_stock(name, folder, *args)
+
         if (file := Path(folder, MODEL_FILE)).exists():
             load_checkpoint(file, model=_saved_part(self.model))
         else:
-            self._samestep_load_stock(name, folder, *args)
+            load_weights(model, Path(folder), digests, load_stock)
+        lost = differing(model, digests) if self._samestep_maker.options.check else []
+        with join("train").failing_together("train"):
+            if lost:
+                raise ValueError(
+                    f"train: {len(lost)} of the trained tensors are not as they were when {folder} "
+                    f"was saved, such as {lost[0]}. Build the model as the saved run did, and "
+                    "leave the folder's files as they are. To go on anyway, prepare with "
+                    "check=False."
+                )
+        join("train").agree("train", {}, "")
 
     def _load_from_checkpoint(self, folder: str, model: nn.Module | None = None) -> None:
         self._samestep_load_model("_load_from_checkpoint", folder, folder, model)
@@ -142,7 +176,9 @@ class ShardedTrainer:
 
     def _load_optimizer_and_scheduler(self: Any, folder: str) -> None:
         if not (file := Path(folder, OPTIMIZER_FILE)).exists():
-            self._samestep_load_stock("_load_optimizer_and_scheduler", folder, folder)
+            dtypes = {k: v[0] for k, v in saved_value(Path(folder), "digests").items()}
+            with saved_dtypes_kept([self.optimizer], conversions_since(_bare(self.model), dtypes)):
+                self._samestep_load_stock("_load_optimizer_and_scheduler", folder, folder)
             return
         load_checkpoint(file, optimizer=self._samestep_optimizer())
         state = torch.load(Path(folder, _SCHEDULER_FILE), weights_only=True)

@@ -101,6 +101,10 @@ class Feed(ABC):
     def compare_data(self, group: Group, seed: int, epoch: int, dispatched: bool) -> None:  # noqa: B027
         """Warns if the ranks' data are not as the loader assumes. Collective."""
 
+    def samples(self, seed: int, epoch: int) -> str:
+        """Returns the digests by which a state knows the data, unless it has another way."""
+        return ""
+
     def save_place(self, place: Any, gather: bool) -> dict[str, Any]:
         """Returns the fields that record a stream's place in a state.
 

@@ -17,6 +17,7 @@ from samestep._loader.fingerprint import fingerprint_of
 from samestep._loader.options import Options
 from samestep._loader.orders import ComputedOrder, Epoch, Order
 from samestep._loader.probe import PROBED, first_sample, probed
+from samestep._loader.samples import samples_text
 from samestep._loader.skipping import Skipped, Skips, spares_of
 from samestep._loader.step import Batch, Delivery
 from samestep._loader.workers import Workers, serving_here
@@ -142,6 +143,19 @@ class IndexedFeed(Feed):
             workers = Workers(self._loader, self._server, once=True)
             (digest,) = workers.answer([message], make_key(Purpose.EPOCH, seed, epoch, 0, -1))
         self._warn("data", ops._compare_first_samples(group.name, digest))
+
+    def samples(self, seed: int, epoch: int) -> str:
+        if self.data:
+            return ""
+        if isinstance(self._order, ComputedOrder):
+            indices = self._order.live.sampled_indices()
+        else:
+            # Only the sampler knows which indices the dataset takes.
+            own = self._order.epoch(seed, epoch)
+            size = own.reach(PROBED)
+            spans = (_span(i, 1) for i in range(PROBED if size is None else min(size, PROBED)))
+            indices = [index for span in spans for index in own.read(span)[0][:1]]
+        return samples_text(self._loader, indices, self._dataset_epoch.for_workers())
 
     def set_epoch(self, epoch: int) -> None:
         self._order.set_epoch(epoch)

@@ -16,7 +16,7 @@ from samestep._loader.feed import Feed, Leg
 from samestep._loader.for_accelerate import active_in_accelerate, remainder
 from samestep._loader.metrics import gather_for_metrics
 from samestep._loader.options import Options
-from samestep._loader.progress import Progress, Receipt
+from samestep._loader.progress import Progress
 from samestep._loader.state import parse_state
 from samestep._loader.steerable import Steerable
 from samestep._loader.step import Batch, Delivery, Step, Steps
@@ -25,6 +25,7 @@ from samestep._native import HabitsHandle, ops
 from samestep._nested import to_device
 from samestep._rng import Purpose, key_caller, make_key
 from samestep._samplers.layout import ACROSS, Layout, Rules
+from samestep._signals import Gate
 from samestep._warning import Warner, warn
 
 #: Functions that are called with a step's batches, epoch and position as it is handed out. A trace
@@ -77,6 +78,7 @@ class PreparedLoader(Steerable, DataLoader[Any]):
         group: Group,
         progress: Progress,
         habits: HabitsHandle,
+        gate: Gate,
         remake: tuple[Callable[..., Any], tuple[Any, ...]],
     ) -> None:
         # Copy the settings instead of calling DataLoader's constructor. A finished loader has both
@@ -96,7 +98,8 @@ class PreparedLoader(Steerable, DataLoader[Any]):
         self._layout = Layout(*rules.handle().loader_layout())
         #: The layout of the last steps() call, which batch_at() needs for lanes.
         self._steps_layout: Layout | None = None
-        self._receipt = Receipt(progress, options.device, options.seed_steps)
+        #: Makes signal handlers wait during steps. None where a framework's adapter does that.
+        self._gate: Gate | None = gate
         #: An epoch and a position, and the place where the stream stood at that cursor. The one
         #: before is kept too, because a state goes back there if the step in between fails.
         self._place: tuple[int, int, Any] | None = None
@@ -112,8 +115,12 @@ class PreparedLoader(Steerable, DataLoader[Any]):
 
     @property
     def epoch(self) -> int:
-        """The next batch's epoch. It rises as soon as an epoch's last batch is handed out."""
-        return self._progress.handle.next()[0]
+        """The next batch's epoch. It rises as soon as an epoch's last batch is handed out.
+
+        After loading a state that was taken inside the loop, on an epoch's last batch, it is still
+        that epoch. Its next pass is empty, so the code after the loop runs as it would have.
+        """
+        return self._progress.handle.shown()[0]
 
     @property
     def position(self) -> int:
@@ -122,7 +129,7 @@ class PreparedLoader(Steerable, DataLoader[Any]):
         It counts samples, or whole batches with lanes or with a batch sampler other than a plain
         BatchSampler.
         """
-        return self._progress.handle.next()[1]
+        return self._progress.handle.shown()[1]
 
     @property
     def total_batch_size(self) -> int | None:
@@ -143,7 +150,8 @@ class PreparedLoader(Steerable, DataLoader[Any]):
         if self._feed.order == "stream" or self._rules.batched or self._rules.lanes:
             return -1
         try:
-            return remainder(self._rules, self._layout, self._size() - self.position, 0)
+            left = self._size() - self._progress.handle.next()[1]
+            return remainder(self._rules, self._layout, left, 0)
         except TypeError:
             return -1
 
@@ -174,7 +182,7 @@ class PreparedLoader(Steerable, DataLoader[Any]):
         self._follow()
 
     def _size(self) -> int:
-        return self._feed.size(self._progress.handle.seed(), self.epoch)
+        return self._feed.size(self._progress.handle.seed(), self._progress.handle.next()[0])
 
     def __len__(self) -> int:
         """Returns how many batches a whole epoch gives this rank, wherever the cursor stands.
@@ -274,7 +282,7 @@ class PreparedLoader(Steerable, DataLoader[Any]):
         warn(progress.handle.use_global_batch(layout.step_size))
         if (fields := progress.handle.begin_pass(steps)) is None:
             return
-        leg_id, count = fields[0], 0
+        leg_id, count, gate, dropped = fields[0], 0, self._gate if steps else None, False
         borrows = self._feed.borrows_generators or self._options.seed_steps
         threads.begin_pass()
         self.end_of_dataloader, outside = False, ExitStack()
@@ -296,8 +304,10 @@ class PreparedLoader(Steerable, DataLoader[Any]):
                         # backward() is collective. Plain iteration only moves the cursor past it.
                         items = []
                         if batches is not None and (steps or batches):
-                            if borrows or count == 0:
-                                self._watch_generators(leg, position, borrows, first=count == 0)
+                            if borrows and threads.generators_are_shared():
+                                self._warn("shared", SHARED)
+                            if gate is not None:
+                                gate.close()
                             items.append(self._hand_out(leg, position, batches))
                             self._last = epoch, even, position, batches
                             count += 1
@@ -315,23 +325,23 @@ class PreparedLoader(Steerable, DataLoader[Any]):
                             self._tail = 0 if steps else end - position
                             self._follow()
                         yield from items
+                        if gate is not None and items:
+                            gate.end_step()
                         # The loop's body may have moved the cursor, which ends this leg.
                         if ended or not progress.owns(leg_id):
                             break
                 fields = progress.handle.follow(leg_id, epoch, steps, end, ended)
+        except GeneratorExit:
+            dropped = True
+            raise
         finally:
             threads.iterating = None
             outside.close()
             # A pass that is still open at exit ends when torch can no longer call an op.
             if not sys.is_finalizing():
                 progress.handle.end_pass(leg_id, fields is not None and count == 1)
-
-    def _watch_generators(self, leg: Leg, position: int, borrows: bool, first: bool) -> None:
-        """Looks for draws that a rerun or a resume would not repeat, as a step is handed out."""
-        if borrows and self._threads.generators_are_shared():
-            self._warn("shared", SHARED)
-        if first and leg.steps:
-            self._receipt.note_generators(leg.epoch, position, handing_out=True)
+                if gate is not None:
+                    _interrupter = gate.open_in_finalizer() if dropped else gate.open()
 
     def _begin_epoch(self, leg: Leg, end: int, empty: bool) -> None:
         """Warns if an epoch that is about to be handed out has no step, or repeats a shuffle."""
@@ -356,7 +366,9 @@ class PreparedLoader(Steerable, DataLoader[Any]):
 
     def __setstate__(self, saved: tuple[str, Any, bool, Layout | None]) -> None:
         text, place, held, self._steps_layout = saved
-        self._plan_move(*parse_state(text))(place, 0)
+        fields, text = parse_state(text)
+        self._progress.handle.know_samples(fields.get("samples", ""))
+        self._plan_move(fields, text)(place, 0)
         if not held:
             self._progress.handle.release()
 
@@ -373,7 +385,7 @@ class PreparedLoader(Steerable, DataLoader[Any]):
             position_and_slot = (position, 1) if leg.steps else (batches[0].position, 0)
             key_caller(self.device, make_key(Purpose.STEP, leg.seed, leg.epoch, *position_and_slot))
         if leg.steps:
-            return Step(leg.seed, leg.epoch, position, leg.layout, batches, self._receipt)
+            return Step(leg.seed, leg.epoch, position, leg.layout, batches, self._progress)
         return batches[0].value
 
     def _state_json(self) -> str:
@@ -395,9 +407,9 @@ class PreparedLoader(Steerable, DataLoader[Any]):
         Returns:
             A flat dict of ints and strings, which restores any rank on any number of ranks. It
                 survives JSON, YAML and `torch.save`. After an epoch's last batch it holds the end
-                of that epoch, whereas `epoch` and `position` tell the start of the next. After a
-                reducer has failed in a step, it holds the start of that step until the loop goes
-                on.
+                of that epoch, whereas `epoch` and `position` tell the start of the next. While a
+                reducer is in a step, and after it has failed in one until the loop goes on, it
+                holds the start of that step.
 
         Example:
             >>> loader = samestep.prepare(DataLoader(range(8), batch_size=2, shuffle=True), seed=0)
@@ -424,25 +436,26 @@ class PreparedLoader(Steerable, DataLoader[Any]):
         """
         return self._state(gather=True)
 
-    def _plan_move(self, fields: dict[str, Any], text: str) -> Callable[[Any, int], None]:
+    def _plan_move(self, fields: dict[str, Any], text: str) -> Callable[[Any, int], str | None]:
         """Checks that a state is of this loader's order, and returns the function that goes there.
 
-        That takes the stream's place, and a checkpoint's global batch or 0.
+        That takes the stream's place, and a checkpoint's global batch or 0. It returns any warning.
         """
         identity = self._feed.identity(self._progress.handle.seed_after(text), fields["epoch"])
-        self._progress.handle.check(text, self._feed.order, *identity, self._feed.data)
+        warning = self._progress.handle.check(text, self._feed.order, *identity, self._feed.data)
         apply_changes = self._feed.plan_changes(fields.get("changes", ""))
 
-        def move(place: Any, global_batch: int) -> None:
+        def move(place: Any, global_batch: int) -> str | None:
             self._progress.handle.load(text, global_batch)
             apply_changes()
             self._place_before, self._place = None, (fields["epoch"], fields["position"], place)
             self._follow()
+            return warning
 
         return move
 
-    def _plan_load(self, state: Any, global_batch: int = 0) -> Callable[[], None]:
-        """Checks a state, and returns the function that loads it.
+    def _plan_load(self, state: Any, global_batch: int = 0) -> Callable[[], str | None]:
+        """Checks a state, and returns the function that loads it and returns any warning.
 
         The two are apart so that a checkpoint can check all its objects before it changes any.
         """
@@ -453,16 +466,15 @@ class PreparedLoader(Steerable, DataLoader[Any]):
         """Moves the cursor to that of a state. It never communicates: load it on every rank.
 
         A loader without an explicit seed also takes the state's seed, and any loader takes its
-        changes. Except for `TokenFiles`, a state cannot tell that the dataset holds other samples,
-        if their number is the same.
+        changes.
 
         Args:
             state: What `state_dict` or `gather_state_dict` gave, on any number of ranks, or its
                 JSON text.
 
         Raises:
-            ValueError: If the state is damaged, or is of another size, order or explicit seed. The
-                cursor then stays.
+            ValueError: If the state is damaged, or is of other data, or of another size, order or
+                explicit seed. The cursor then stays.
             TypeError: If `state` is neither a dict nor its JSON.
 
         Example:
@@ -473,7 +485,7 @@ class PreparedLoader(Steerable, DataLoader[Any]):
             >>> torch.equal(next(iter(resumed)), next(iter(loader)))
             True
         """
-        self._plan_load(state)()
+        warn(self._plan_load(state)())
 
     def _replay(
         self, who: str, epoch: int, position: int, count: int | None

@@ -1,9 +1,11 @@
 """A loader's seed and cursor. C++ holds them and has all the rules: see csrc/order/progress.h."""
 
-import torch
+import logging
 
 from samestep._native import ProgressHandle, ops
-from samestep._rng import numpy_and_random_digest
+from samestep._warning import warn
+
+log = logging.getLogger("samestep")
 
 
 class Progress:
@@ -44,20 +46,9 @@ class Progress:
         if self._owner == leg or self.owns(leg):
             self._unreported = leg, position, ended
 
-
-class Receipt:
-    """Lets a reducer tell a loader what becomes of its steps, which its states depend on."""
-
-    def __init__(self, progress: Progress, device: torch.device, seed_steps: bool) -> None:
-        self._progress, self._device, self._seed_steps = progress, device, seed_steps
-
-    def note_generators(self, epoch: int, position: int, handing_out: bool = False) -> None:
-        """Tells where the program's own generators stand before the step."""
-        if not self._seed_steps:
-            others = numpy_and_random_digest()
-            self._progress.handle.note_generators(
-                epoch, position, self._device, others, handing_out
-            )
-
-    def end(self, epoch: int, position: int, succeeded: bool) -> None:
-        self._progress.handle.end_step(epoch, position, succeeded)
+    def note_step(self, step: tuple[int, int, int], loss: float, digest: int, logs: bool) -> None:
+        """Gives the journal a step, as its epoch, position and slots, and reports any verdict."""
+        verified, departed = self.handle.note_step(*step, loss, digest)
+        if verified and logs:
+            log.info(verified)
+        warn(departed)

@@ -8,7 +8,10 @@ from typing import Any
 
 from samestep._native import ops
 
-_CHECKED = ("version", "epoch", "position", "size", "seed", "order", "digest", "changes", "data")
+_CHECKED = (
+    *("version", "epoch", "position", "size", "seed", "order"),
+    *("digest", "changes", "data", "samples", "open"),
+)
 
 
 def damaged(problem: str) -> ValueError:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from samestep._loader.progress import Receipt
+from samestep._loader.progress import Progress
 from samestep._samplers.layout import Layout
 
 
@@ -56,8 +56,9 @@ class Step:
         (0, 0, [[0, 1], [2, 3]])
     """
 
-    #: A copy of a step has none, since it may be in another process than its loader.
-    _receipt: Receipt | None = None
+    #: The loader's, which a reducer tells what becomes of the step. A copy of a step has none,
+    #: since it may be in another process than its loader.
+    _progress: Progress | None = None
 
     def __init__(
         self,
@@ -66,7 +67,7 @@ class Step:
         position: int,
         layout: Layout,
         parts: list[Batch],
-        receipt: Receipt,
+        progress: Progress,
     ) -> None:
         self.epoch = epoch
         self.position = position
@@ -74,10 +75,10 @@ class Step:
         self._seed = seed
         self._layout = layout
         self._parts = parts
-        self._receipt = receipt
+        self._progress = progress
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_receipt": None}
+        return {**vars(self), "_progress": None}
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.batches)

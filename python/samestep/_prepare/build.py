@@ -23,6 +23,7 @@ from samestep._prepare.steering import steer
 from samestep._samplers.layout import Rules
 from samestep._samplers.samplers import NativeOrder, OrderSampler, SeedableRandomSampler, is_native
 from samestep._samplers.shard import is_plain
+from samestep._signals import Gate
 from samestep._streams.lanes import LaneFeed
 from samestep._streams.stream import StreamFeed
 
@@ -158,15 +159,21 @@ def assemble(
         )
     progress = Progress(feed.order, seed, explicit_seed)
     remake = assemble, (loader, options, group, seed, explicit_seed, f"{token}'")
-    prepared = PreparedLoader(loader, feed, rules, options, group, progress, habits, remake)
+    gate = Gate(group.process_group, token)
+    prepared = PreparedLoader(loader, feed, rules, options, group, progress, habits, gate, remake)
     if epoch := sampler.epoch if is_native(sampler) else 0:
         prepared.set_epoch(epoch)
     steer(prepared, loader, sampler)
     return prepared
 
 
-def build_loader(loader: DataLoader[Any], options: Options, group: Group) -> PreparedLoader:
-    """Returns the prepared form of `loader`, which is itself left as it was. Collective."""
+def build_loader(
+    loader: DataLoader[Any], options: Options, group: Group, resumable: bool = True
+) -> PreparedLoader:
+    """Returns the prepared form of `loader`, which is itself left as it was. Collective.
+
+    The states of a loader that is not `resumable` are never used, so they need not know its data.
+    """
     check_loader(loader, options)
     sampler, rules = _rules_of(loader, options, group)
     seed, explicit_seed = _agreed_seed(group, options, rules, sampler, loader)
@@ -182,4 +189,8 @@ def build_loader(loader: DataLoader[Any], options: Options, group: Group) -> Pre
         ops._agree_on_order(group.name, state, "" if unread else feed.sample(seed, epoch))
         if options.check:
             feed.compare_data(group, seed, epoch, options.dispatch_batches)
+    if options.check and resumable:
+        # All ranks use rank 0's digests, so that they have one state and accept the same ones.
+        own = feed.samples(seed, epoch) if group.process_group is None or group.rank == 0 else ""
+        prepared._progress.handle.know_samples(group.agree("prepare", {}, "", own)[0])
     return prepared

@@ -72,17 +72,17 @@ class LoaderMaker:
     options: Options
 
     def _make(
-        self, loader: DataLoader[Any], seed: int, device: torch.device, **changes: Any
+        self, loader: DataLoader[Any], seed: int, device: torch.device, trains: bool, **changes: Any
     ) -> PreparedLoader:
         if isinstance(loader, PreparedLoader):
             return loader
         seed = seed % 2**64 if self.options.seed is None else self.options.seed
-        options = self.options._replace(seed=seed, device=device, **changes)
-        return build_loader(loader, options, join("prepare", None, device))
+        options = self.options._replace(seed=seed, device=device, seed_steps=trains, **changes)
+        return build_loader(loader, options, join("prepare", None, device), resumable=trains)
 
     def __call__(self, loader: DataLoader[Any], seed: int, device: torch.device) -> PreparedLoader:
         """Prepares a loader for training. Callbacks may draw between steps, so those are seeded."""
-        return self._make(loader, seed, device, seed_steps=True)
+        return self._make(loader, seed, device, trains=True)
 
     def for_evaluation(
         self, loader: DataLoader[Any], seed: int, device: torch.device
@@ -92,7 +92,7 @@ class LoaderMaker:
             loader,
             seed,
             device,
-            seed_steps=False,
+            trains=False,
             order="torch",
             on_error="raise",
             lanes=None,

@@ -7,7 +7,8 @@ buffer that starts as None, since those bind a name to a new tensor.
 
 import json
 import operator
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import Any
 
@@ -43,6 +44,12 @@ def _bind(table: Any, name: str, value: Any) -> None:
         table.pop(name, None)
     else:
         table[name] = value
+
+
+def _is_state(name: str, value: Any) -> bool:
+    """Whether an attribute's new value may be part of what a module computes with."""
+    plain = value is _ABSENT or type(value) in _SCALARS or isinstance(value, torch.Tensor)
+    return plain and name != "training"
 
 
 def _fits(value: Any, original: Any) -> bool:
@@ -95,8 +102,7 @@ class _Names:
         attributes = {
             name: value
             for name, value in _changes(self.attributes, vars(module)).items()
-            if name != "training"
-            and (value is _ABSENT or type(value) in _SCALARS or isinstance(value, torch.Tensor))
+            if _is_state(name, value)
         }
         if not attributes:
             return []
@@ -156,6 +162,22 @@ class Bindings:
                 _bind(vars(module) if kind == "attribute" else module._buffers, name, value)
                 if kind == "cache":
                     module._non_persistent_buffers_set.add(name)
+
+    @contextmanager
+    def at_start(self) -> Iterator[None]:
+        """Binds the names, for the block, to what they had when the step began."""
+        with ExitStack() as back:
+            for names in self._names.values():
+                module = names.module
+                for table, before in (
+                    (module._buffers, names.buffers),
+                    (vars(module), names.attributes),
+                ):
+                    for name, value in _changes(before, table).items():
+                        if _is_state(name, value):
+                            back.callback(_bind, table, name, value)
+                            _bind(table, name, before.get(name, _ABSENT))
+            yield
 
     def warn_of_new_parameters(self) -> None:
         if _same(self._bound(), self._objects):

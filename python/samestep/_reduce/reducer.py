@@ -13,6 +13,7 @@ from samestep._loader.step import Step
 from samestep._reduce.accumulation import Accumulation
 from samestep._reduce.model import Model
 from samestep._reduce.run import Run
+from samestep._signals import Gate
 
 _Loss = torch.Tensor | tuple[torch.Tensor, Any] | list[Any]
 
@@ -63,6 +64,7 @@ class GradientReducer:
         overlap: bool = True,
     ) -> None:
         self._model = Model(model, group, flag("GradientReducer", "overlap", overlap))
+        Gate.needed = True
 
     @property
     def bytes_sent(self) -> int:

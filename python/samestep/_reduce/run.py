@@ -1,21 +1,37 @@
 """Takes one step through the calls that csrc/reduce/reduction.h describes."""
 
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from samestep._checks import integer, signed
+from samestep._loader.progress import Progress
 from samestep._loader.step import Step
 from samestep._nested import digest_text
 from samestep._reduce.bindings import Bindings
 from samestep._reduce.model import Model
 from samestep._reduce.results import encoding_of, score_of
-from samestep._rng import key_numpy_and_random, numpy_and_random_kept
+from samestep._rng import key_numpy_and_random, numpy_and_random_kept, numpy_and_random_restorer
 from samestep._sharded.rounds import Rounds
+from samestep._signals import Block, note_backward
 from samestep._warning import warn
+
+#: The steps that are under way in this process.
+_open_runs: list["Run"] = []
+
+
+def open_run(loaders: Collection[Progress] = ()) -> "Run | None":
+    """Returns the step of one of these loaders, or else the one that this thread is in, if any.
+
+    On a GPU, a hook of the backward pass runs on another thread, and only the loader gives it away.
+    """
+    own = (r for r in _open_runs if r.thread == threading.get_ident() or r.progress in loaders)
+    return next(own, None)
 
 
 def _backward_from(loss: torch.Tensor) -> None:
@@ -68,9 +84,23 @@ class Run:
         self._bindings = Bindings({}, model.warn)
         #: None unless the step is interleaved.
         self._rounds: Rounds | None = None
+        self.thread, self.progress = threading.get_ident(), step._progress
+        #: Whether at_start() is to work after the step has ended, as a framework needs.
+        self.keeps_start = False
+        #: The saves that wait for the step's end, by path.
+        self._saves: dict[str, Callable[[], None]] = {}
+        self._restore_generators = numpy_and_random_restorer()
+        self._signals = Block()
+        # A checkpoint's journal is rank 0's, so a group without that rank has nothing to compare.
+        group = model.group.process_group
+        self._journals = group is None or dist.get_global_rank(group, 0) == 0
         with self.guarded():
-            if step._receipt is not None:
-                step._receipt.note_generators(step.epoch, step.position)
+            self._signals.__enter__()
+            _open_runs.append(self)
+            self._cleanup.callback(_open_runs.remove, self)
+            self._cleanup.callback(self._restore_generators)
+            cursor = step.epoch, step.position
+            digest = self.progress is not None and self.progress.handle.begin_step(*cursor)
             models, (own, *others), modules = model.with_the_others()
             for module in modules.values():
                 _forget_optimized_graph(module)
@@ -91,7 +121,9 @@ class Run:
             if layout.interleaved:
                 self._rounds = Rounds(self._handle, own, others, model.overlap, model.warn)
                 units, host = self._rounds.fields(), model.host.name
-            self._handle.begin(model.group.name, *numbers, parts, models, draw, joint, units, host)
+            self._handle.begin(
+                model.group.name, *numbers, parts, models, draw, joint, units, host, digest
+            )
             if self._rounds is not None:
                 self._rounds.begin(self._cleanup)
                 _compare_with_companions(model, step, draw)
@@ -101,7 +133,6 @@ class Run:
                     f"step.batches {len(step.batches)}. To leave one out, give it the weight 0."
                 )
             self._bindings = Bindings(modules, model.warn)
-            self._cleanup.enter_context(numpy_and_random_kept())
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
@@ -127,14 +158,55 @@ class Run:
         try:
             self._bindings.undo(self._handle.changed)
         finally:
-            self._end(succeeded=False)
-            self._handle.abandon(reason)
+            self._end()
+            with self._last_part():
+                self._handle.abandon(reason)
+                self._save_waiting()
 
-    def _end(self, succeeded: bool) -> None:
+    def _end(self) -> None:
         self._ended = True
         self._cleanup.close()
-        if self._step._receipt is not None:
-            self._step._receipt.end(self._step.epoch, self._step.position, succeeded)
+
+    @contextmanager
+    def _last_part(self) -> Iterator[None]:
+        """Signal handlers wait until this block has ended, and then as long as a loop wants."""
+        try:
+            yield
+        finally:
+            note_backward()
+            self._signals.__exit__()
+
+    @contextmanager
+    def at_start(self) -> Iterator[None]:
+        """Makes the cursor, the models and the generators look as they did when the step began.
+
+        The block may only read them. While the step is under way, it needs can_pause().
+        """
+        with ExitStack() as back:
+            back.enter_context(self._bindings.at_start())
+            back.enter_context(numpy_and_random_kept())
+            self._restore_generators()
+            self._handle.show_start(True)
+            back.callback(self._handle.show_start, False)
+            if (progress := self.progress) is not None:
+                progress.handle.take_back_step(True)
+                back.callback(lambda: progress.handle.take_back_step(False))
+            yield
+
+    def save(self, path: str, save: Callable[[], None]) -> None:
+        """Calls `save` under at_start(): at once if the step can pause, and else at its end.
+
+        Of several saves to one path that wait, the last is made.
+        """
+        self._saves[path] = save
+        if self._handle.can_pause():
+            self._save_waiting()
+
+    def _save_waiting(self) -> None:
+        saves, self._saves = self._saves, {}
+        for save in saves.values():
+            with self.at_start():
+                save()
 
     def _came_inside(self) -> None:
         self._inside = True
@@ -197,11 +269,36 @@ class Run:
             self._leave()
             if self._rounds is not None and self._entered == len(self._step._parts):
                 self._rounds.catch_up()
-            means, named, tensors, notes, shards, warnings = self._handle.finish()
-        self._end(succeeded=True)
+            result = self._handle.finish(self.keeps_start or bool(self._saves))
+        self._end()
+        with self._last_part():
+            return self._apply(*result)
+
+    def _apply(
+        self,
+        means: dict[str, torch.Tensor],
+        named: bool,
+        tensors: dict[str, torch.Tensor],
+        notes: dict[str, str],
+        shards: list[torch.Tensor | None],
+        warnings: list[str],
+        loss: float,
+        digest: int,
+    ) -> Any:
+        """Takes the fields of the StepResult in csrc/reduce/reduction.h."""
+        step = self._step
         self._bindings.redo(tensors, notes)
         if self._rounds is not None:
             self._rounds.assign(shards)
+        if self._saves:
+            self._save_waiting()
+            if not self.keeps_start:
+                self._handle.forget_start()
+        if self.progress is not None:
+            self.progress.handle.end_step(step.epoch, step.position)
+            if self._journals:
+                place = step.epoch, step.position, step._layout.slots
+                self.progress.note_step(place, loss, digest, logs=step._layout.rank == 0)
         self._bindings.warn_of_new_parameters()
         for warning in warnings:
             warn(warning)

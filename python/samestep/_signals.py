@@ -1,0 +1,203 @@
+"""Makes Python's handlers for SIGTERM and SIGUSR1 wait until a checkpoint would be right.
+
+Schedulers announce a pre-emption with these signals, and a program's handler then saves. Python
+calls it between any two lines, such as after the loader has handed out a step and before the
+optimizer has trained it. So for such stretches the handler is replaced by a stand-in, which only
+notes the signal. Signals without a Python handler are left alone.
+"""
+
+import _thread
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch.distributed as dist
+
+_SIGNALS = signal.SIGTERM, signal.SIGUSR1
+#: How many seconds a rank that has a signal waits for the others to get theirs.
+_PATIENCE = 2.0
+
+#: What makes the handlers wait: the blocks that are under way, and the gates that are closed.
+_blocks: set["Block"] = set()
+_closed: set["Gate"] = set()
+#: The closed gates whose step no reducer has worked on yet.
+_untrained: set["Gate"] = set()
+#: The signals that wait, each with the program's handler.
+_waiting: dict[int, Callable[..., Any]] = {}
+#: The signals that have a stand-in.
+_replaced: set[int] = set()
+#: Handlers that only set a flag for a framework, and so need not wait.
+exempt: list[Callable[..., Any]] = []
+
+
+class _StandIn:
+    def __init__(self, handler: Callable[..., Any]) -> None:
+        self.handler = handler
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        # The program may have taken a stand-in for its own handler, and have put it back later.
+        if _blocks or _closed:
+            _waiting[number] = self.handler
+        else:
+            self.handler(number, frame)
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _replace_handlers() -> None:
+    for number in _SIGNALS:
+        handler = signal.getsignal(number)
+        if callable(handler) and not isinstance(handler, _StandIn) and handler not in exempt:
+            signal.signal(number, _StandIn(handler))
+            _replaced.add(number)
+
+
+def _restore_handlers() -> None:
+    while _replaced and not (_blocks or _closed):
+        number = _replaced.pop()
+        if isinstance(handler := signal.getsignal(number), _StandIn):
+            signal.signal(number, handler.handler)
+
+
+def _call_handlers() -> None:
+    while _waiting:
+        number = next(iter(_waiting))
+        _waiting.pop(number)(number, sys._getframe())
+
+
+def _forget_all() -> None:
+    """A forked child is in no step of its own."""
+    for collection in _blocks, _closed, _untrained, _waiting:
+        collection.clear()
+
+
+os.register_at_fork(after_in_child=_forget_all)
+
+
+class Block:
+    """A context manager in which the handlers wait, whatever the gates do."""
+
+    def __enter__(self) -> None:
+        if _on_main_thread():
+            _blocks.add(self)
+            _replace_handlers()
+
+    def __exit__(self, *error: object) -> None:
+        if self in _blocks:
+            _blocks.remove(self)
+            _restore_handlers()
+            if not (_blocks or _closed):
+                _call_handlers()
+
+
+def note_backward() -> None:
+    """Tells that a reducer has worked on the steps that have been handed out."""
+    _untrained.clear()
+
+
+class Gate:
+    """Makes the handlers wait during each step of one loop.
+
+    `group` has the ranks that take those steps together, or is None. `name` is the same on all of
+    them, and no other gate has it.
+    """
+
+    #: Whether the program has made a reducer. Without one, a step counts when it is handed out.
+    needed = False
+
+    def __init__(self, group: Any, name: str) -> None:
+        self._group, self._name = group if group is not None and group.size() > 1 else None, name
+        self._steps, self._has_waited = 0, False
+
+    def close(self) -> None:
+        """Call it before a step is handed out."""
+        if Gate.needed and _on_main_thread():
+            _closed.add(self)
+            _untrained.add(self)
+            _replace_handlers()
+
+    def end_step(self) -> None:
+        """Calls the handlers that wait. Call it when the loop asks for its next step."""
+        self._steps += 1
+        if self not in _closed or not _on_main_thread():
+            return
+        _untrained.discard(self)
+        # On several ranks the gate stays closed, since handlers may only run where the ranks meet.
+        if self._group is None:
+            _closed.remove(self)
+            _restore_handlers()
+        # With zip() over two loaders, the first may have handed out its next step already.
+        if _waiting and not (_blocks or _untrained) and self._ranks_meet():
+            self._has_waited = False
+            _call_handlers()
+
+    def open(self) -> None:
+        """Calls the handlers that wait. Call it when the loop has ended."""
+        if self in _closed:
+            _closed.remove(self)
+            _untrained.discard(self)
+            if _on_main_thread():
+                _restore_handlers()
+                if not (_blocks or _untrained):
+                    _call_handlers()
+
+    def open_in_finalizer(self) -> object:
+        """Does open() for a generator that is being dropped, where Python would ignore an error.
+
+        If a handler raises one, as `sys.exit` does, that is raised again once the result of this
+        call is gone. So keep the result in a variable of the generator.
+        """
+        number = next(iter(_waiting), None)
+        try:
+            self.open()
+        except BaseException as error:
+            if number is None:
+                raise
+            return _raising_when_dropped(number, error)
+        return None
+
+    def _ranks_meet(self) -> bool:
+        """Whether to call the handlers now. A handler that saves must be called on all ranks.
+
+        A signal reaches the ranks at slightly different moments, so some may be in the next step
+        already. The others then take that step too. After it they no longer wait for a rank that
+        has no signal. The store carries this, so a step without a signal costs nothing.
+        """
+        if self._group is None:
+            return True
+        store, key = self._group.get_group_store(), f"samestep/signal/{self._name}/{self._steps}"
+        # The store ends with rank 0, which may be gone.
+        with suppress(dist.DistError):
+            last = store.add(f"{key}/ranks", 1) == self._group.size()
+            deadline = time.monotonic() + _PATIENCE
+            while not (last or store.check([key])) and time.monotonic() < deadline:
+                time.sleep(0.005)
+            proposal, self._has_waited = "now" if last or self._has_waited else "later", True
+            return bool(store.compare_set(key, "", proposal) == b"now")
+        return True
+
+
+def _raising_when_dropped(number: int, error: BaseException) -> object:
+    """Returns an object whose end makes the main thread raise `error`, by way of that signal."""
+    handler, interrupt = signal.getsignal(number), partial(_thread.interrupt_main, number)
+
+    def raise_error(*unused: object) -> None:
+        # A generator around ours, such as a progress bar's, may still be in its own finalizer.
+        if isinstance(sys.exc_info()[1], GeneratorExit):
+            threading.Timer(0.001, interrupt).start()
+            return
+        signal.signal(number, handler)
+        raise error
+
+    signal.signal(number, raise_error)
+    # This __del__ has no Python code, so the signal is handled only after the finalizer has ended.
+    return type("Interrupter", (), {"__del__": staticmethod(interrupt)})()
