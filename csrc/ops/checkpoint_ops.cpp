@@ -132,7 +132,7 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
          "(int?, Dict(str, str))",
          restore_states);
   define(lib, "_remove_journal(str path) -> ()", remove_journal);
-  define(lib, "_read_journal(str path, int id, str loader) -> (int, int, float, int)[]",
+  define(lib, "_read_journal(str path, int id, str loader) -> ((int, int, float, int)[])",
          journal_steps);
   define(lib, "_check_name(str who, str name) -> ()", check_name);
   define(lib, "_check_module(str name, (str, str)[] saved, (str, str)[] own) -> ()", check_module);

@@ -162,6 +162,8 @@ class Gate:
         except BaseException as error:
             if number is None:
                 raise
+            # Both of these lead to the generator's frame, which must not outlive the finalizer.
+            error.__traceback__ = error.__context__ = None
             return _raising_when_dropped(number, error)
         return None
 

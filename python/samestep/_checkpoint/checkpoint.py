@@ -243,6 +243,11 @@ def load_checkpoint(
                 changes.append(warning)
         if loaders:
             restore_generators(group, _device_of(loaders), generators)
+        # An empty pass is followed by a scheduler's step, and torch would warn that the optimizer
+        # has not stepped first. It has, in the saved run.
+        for item in objects.values() if any(one.position for one in loaders.values()) else ():
+            if isinstance(item, Optimizer):
+                vars(item)["_opt_called"] = True
         repeats = not changes and checkpoint.should_repeat(list(objects))
         for name, loader in loaders.items():
             progress = loader._progress.handle
