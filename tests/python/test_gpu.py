@@ -21,7 +21,19 @@ import samestep
 import sharding
 from ranks import ranks
 from samestep._native import ops
-from support import BUILD, DEVICES, ROOT, on_ranks, rank, world
+from support import (
+    BUILD,
+    DEVICES,
+    ROOT,
+    Noisy,
+    digest_of,
+    loss_of,
+    make_model,
+    on_ranks,
+    rank,
+    shuffled,
+    world,
+)
 from test_reducer import one_step, weighted_step
 
 #: Makes a rank the only one of its machine, where there are too few GPUs for all.
@@ -115,6 +127,33 @@ def test_on_two_ranks(device, monkeypatch):
         check_the_reducer_and_fsdp_give_the_bits_of_one_rank,
         check_metrics_from_different_kinds_of_device,
     )
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_resume_gets_the_devices_generator_back_and_is_verified(device, tmp_path, caplog):
+    def train(resumes):
+        model, loader = make_model().to(device), shuffled(Noisy(20), 2, device=device)
+        optimizer, reducer = torch.optim.Adam(model.parameters()), samestep.GradientReducer(model)
+        objects = {"model": model, "optimizer": optimizer, "loader": loader}
+
+        def loss(batch):
+            value = loss_of(model, batch)
+            # On a GPU the hook runs on autograd's own thread, in the middle of the step.
+            if loader.position == 8 and not resumes:
+                value.register_hook(lambda _: samestep.save_checkpoint(tmp_path / "run", **objects))
+            return value
+
+        if resumes:
+            samestep.load_checkpoint(tmp_path / "run", **objects)
+        for step in loader.steps(4):
+            reducer.backward(step, loss)
+            optimizer.step()
+            model[0].bias.data += torch.randn((), device=device)
+        return digest_of(model)
+
+    with samestep.deterministic(), caplog.at_level("INFO", "samestep"):
+        assert train(resumes=False) == train(resumes=True)
+    assert ["the 4 steps" in line for line in caplog.messages] == [True]
 
 
 @pytest.mark.gpu
