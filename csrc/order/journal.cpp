@@ -87,8 +87,8 @@ Journal::File::~File() {
 void Journal::File::append(const TrainedStep& step) {
   const Note note{.step = step, .check = check_of(step, name_, steps_++)};
   waiting_.append(reinterpret_cast<const char*>(&note), sizeof note);
-  // A checkpoint that has been renamed or removed gets no journal. A private one gets a private
-  // one.
+  // A checkpoint that has been renamed or removed gets no journal. The journal takes the
+  // checkpoint's mode, so that it is no less private.
   if (struct stat saved{}; descriptor_ < 0 && stat(name_.checkpoint.c_str(), &saved) == 0) {
     descriptor_ = open((name_.checkpoint.string() + kJournalSuffix).c_str(),
                        O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK,

@@ -291,8 +291,7 @@ std::optional<std::string> Progress::half_step() const {
   return text(
       "samestep: the step at epoch {}, position {} failed, or is under way, after another backward "
       "of it had succeeded. A run that resumes from this state repeats the whole step, and so any "
-      "update "
-      "that was already made. Resume from a checkpoint that was saved between steps.",
+      "update that was already made. Resume from a checkpoint that was saved between steps.",
       untrained_->epoch, untrained_->position);
 }
 

@@ -85,8 +85,8 @@ std::optional<std::string> compare_samples(const std::string& saved, const std::
       found);
   return text(
       "samestep: {}. The machine or the build has changed too, and may only round them "
-      "differently. "
-      "But if this is other data, or in another sequence, the run repeats and skips samples.",
+      "differently. But if this is other data, or in another sequence, the run repeats and skips "
+      "samples.",
       found);
 }
 

@@ -52,12 +52,14 @@ with samestep.deterministic(threads=1):
         samestep.load_checkpoint(checkpoint, **objects)
 
     while loader.epoch < epochs:
+        scores = None  # A run that resumes from an epoch's last step has no step left in it.
         for step in loader.steps(global_batch_size=96):
             scores = reducer.backward_joint(step, encode, contrast)
             samestep.clip_grad_norm_(parameters, 1.0)
             optimizer.step()
             samestep.save_checkpoint(checkpoint, **objects)
-        print(f"epoch {loader.epoch}: accuracy {scores['accuracy']:.0%}\n", end="")
+        if scores is not None:
+            print(f"epoch {loader.epoch}: accuracy {scores['accuracy']:.0%}\n", end="")
 
 digest = torch.ops.samestep.digest(nn.utils.parameters_to_vector(parameters))
 print(f"digest {int(digest) % 2**64:016x}\n", end="")

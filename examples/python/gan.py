@@ -54,6 +54,7 @@ with samestep.deterministic(threads=1):
         samestep.load_checkpoint(checkpoint, **objects)
 
     while loader.epoch < epochs:
+        scores = None  # A run that resumes from an epoch's last step has no step left in it.
         for step in loader.steps(global_batch_size=96):
             scores = critic_reducer.backward(step, critic_loss)
             critic_adam.step()
@@ -61,7 +62,8 @@ with samestep.deterministic(threads=1):
             generator_reducer.backward(step, generator_loss, draw=1)
             generator_adam.step()
             samestep.save_checkpoint(checkpoint, **objects)
-        print(f"epoch {loader.epoch}: the critic is fooled by {scores['fooled']:.0%}\n", end="")
+        if scores is not None:
+            print(f"epoch {loader.epoch}: the critic is fooled by {scores['fooled']:.0%}\n", end="")
 
 tensors = [*generator.state_dict().values(), *critic.state_dict().values()]
 digest = torch.ops.samestep.digest(torch.cat([tensor.flatten().double() for tensor in tensors]))

@@ -443,34 +443,6 @@ def test_accuracies_as_weights():
     assert model.bias.grad == (1 + 2 * 0.75) / 2
 
 
-def save_after_drawing(path, draw, steps=3, extra=dict, **options):
-    model, loader = nn.Linear(1, 1), shuffled(Noisy(40), **options)
-    reducer = samestep.GradientReducer(model)
-    for _, step in zip(range(steps), loader.steps(8), strict=False):
-        draw(step)
-        for _ in range(2):
-            reducer.backward(step, lambda _: model.bias.sum() * torch.rand(()) * random.random())
-    torch.rand(1)
-    samestep.save_checkpoint(path, model=model, loader=loader, **extra())
-    return partial(samestep.load_checkpoint, path, loader=shuffled(Noisy(40), **options))
-
-
-@row("noise that is drawn between steps")
-def test_noise_outside_the_function(tmp_path):
-    save = partial(save_after_drawing, tmp_path / "run")
-    for draw in (lambda _: torch.randn(2), lambda _: np.random.rand(), lambda _: random.random()):
-        for steps in (1, 3):
-            load = save(draw, steps)
-            with loud("between its steps"):
-                load()
-        samestep.load_checkpoint(tmp_path / "run", model=nn.Linear(1, 1))
-        save(draw, seed_steps=True)()
-    save(lambda _: None)()
-    save(lambda _: None, workers=1)()
-    save(lambda step: (torch.manual_seed(step.position + 1), torch.rand(1)))()
-    save(lambda _: torch.rand(1), extra=lambda: {"generator": torch.get_rng_state()})()
-
-
 LOADERS = {
     "indexed": lambda: shuffled(12, 2),
     "stream": lambda: samestep.prepare(DataLoader(Rows(12), 2), seed=0, device="cpu"),

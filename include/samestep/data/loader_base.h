@@ -218,7 +218,8 @@ class SAMESTEP_API Pass {
 class SAMESTEP_API LoaderBase {
  public:
   /// Returns the epoch of the next batch. Once an epoch's last batch has been handed out, this is
-  /// the following epoch.
+  /// the following epoch. The exception is a loader that has just loaded a state with `open` set.
+  /// It is still in that state's epoch, where one empty pass is left.
   int64_t epoch() const;
 
   /// Returns the position in epoch() at which the next step starts.

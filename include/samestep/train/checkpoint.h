@@ -111,9 +111,9 @@ SAMESTEP_API void save_checkpoint(const std::filesystem::path& path, const Group
 /// ```cpp
 /// const samestep::Group group;
 /// auto loader = samestep::prepare(dataset, group);
-/// torch::optim::StepLR old_scheduler(optimizer, /*step_size=*/30);
-/// samestep::Objects objects{{"optimizer", &optimizer}, {"loader", &loader}, {"lr",
-/// &old_scheduler}}; samestep::save_checkpoint("run.samestep", group, objects);
+/// torch::optim::StepLR decay(optimizer, /*step_size=*/30);
+/// samestep::Objects objects{{"optimizer", &optimizer}, {"loader", &loader}, {"lr", &decay}};
+/// samestep::save_checkpoint("run.samestep", group, objects);
 /// objects.erase("lr");
 /// samestep::load_checkpoint("run.samestep", group, objects, {.strict = false});
 /// ```

@@ -62,8 +62,7 @@ TEST(Checkpoint, SchedulersGoOnWhereTheyWere) {
   EXPECT_TRUE(throws([] { check_rates<HalvesLate>(); }, {"HalvesLate", "Saveable"}));
 }
 
-// Row: C++: a resume without the saved scheduler
-TEST(Checkpoint, AResumeWithoutItsSchedulerWarns) {
+TEST(Checkpoint, AResumeWithoutItsSchedulerIsRefused) {
   const Folder folder;
   auto model = make_model(0);
   optim::SGD optimizer(model->parameters(), 1.0);
@@ -78,9 +77,10 @@ TEST(Checkpoint, AResumeWithoutItsSchedulerWarns) {
   load_checkpoint(folder / "file", Group(), all);
   load_checkpoint(folder / "file", Group(), {{"model", model.get()}, {"optimizer", &optimizer}});
   load_checkpoint(folder / "file", Group(), {{"model", model.get()}, {"loader", &loader}});
+  load_checkpoint(folder / "file", *model, optimizer, loader, {.strict = false});
   EXPECT_EQ(warnings.text, "");
-  load_checkpoint(folder / "file", *model, optimizer, loader);
-  EXPECT_NE(warnings.text.find("without the saved scheduler \"decay\""), std::string::npos);
+  EXPECT_TRUE(throws([&] { load_checkpoint(folder / "file", *model, optimizer, loader); },
+                     {"leaves out", "decay", ".strict = false"}));
 }
 
 struct Average : Saveable {

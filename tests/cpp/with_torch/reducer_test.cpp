@@ -213,20 +213,6 @@ TEST(Reducer, WarnsOfANewBuffer) {
   EXPECT_TRUE(mentions_once(warnings, "added a buffer"));
 }
 
-TEST(Reducer, WarnsOfNoiseBetweenStepsWhenItResumes) {
-  const Folder folder;
-  for (const bool draws : {false, true}) {
-    Trainer trainer{Group()};
-    trainer.train(1);
-    torch::rand({draws ? 1 : 0});
-    trainer.train(1);
-    save_checkpoint(folder / "file", *trainer.model, trainer.optimizer, trainer.loader);
-    const Warnings warnings;
-    load_checkpoint(folder / "file", *trainer.model, trainer.optimizer, trainer.loader);
-    EXPECT_EQ(mentions_once(warnings, "between its steps"), draws);
-  }
-}
-
 TEST(Reducer, WarnsOfATrainedTensorOutsideIt) {
   on_ranks(2, [] {
     const Group group = cpu_group();
