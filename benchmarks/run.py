@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import frameworks
+import journal
 import language
 import loaders
 import orders
@@ -44,6 +45,7 @@ SECTIONS = {
     "reducer": reducer.loopback,
     "slow-link": reducer.slow_link,
     "memory": reducer.memory,
+    "journal": journal.steps,
     "sharded": sharded.steps,
     "sharded-memory": sharded.memory,
     "frameworks": frameworks.steps,

@@ -2,7 +2,7 @@
 
 project = "samestep"
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
-include_patterns = ["README.md", "docs/*.md", "docs/site/*.rst"]
+include_patterns = ["README.md", "CHANGELOG.md", "docs/*.md", "docs/site/*.rst"]
 root_doc = "docs/site/contents"
 
 # With anchors as GitHub makes them, a link to a missing heading is a warning, and fails the build.

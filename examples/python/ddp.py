@@ -18,7 +18,7 @@ model, loader, evaluation = samestep.prepare(
     nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Dropout(0.1), nn.Linear(32, 2)),
     DataLoader(dataset, batch_size=32, shuffle=True),
     DataLoader(dataset, batch_size=64),
-    seed_steps=True,  # Dropout then differs between ranks, and survives a resume.
+    seed_steps=True,  # Dropout then differs between ranks.
 )
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
 

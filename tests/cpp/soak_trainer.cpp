@@ -30,8 +30,9 @@ int main(int argc, char** argv) try {
                                 trainer.loader, {{"uses", uses}, {"ballast", ballast}});
     }
   }
-  std::cout << "result " << uses.eq(1).all().item<bool>() << ' ' << digest_of(*trainer.model)
-            << '\n';
+  // One write, which another rank's output cannot split.
+  std::cout << c10::str("result ", uses.eq(1).all().item<bool>(), " ", digest_of(*trainer.model),
+                        "\n");
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

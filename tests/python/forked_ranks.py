@@ -33,7 +33,8 @@ def be_rank(rank, command):
     for name in command[1:]:
         module, function = name.split(".")
         getattr(importlib.import_module(module), function)()
-    print("all passed", flush=True)
+    # One write, which another rank's output cannot split.
+    print("all passed\n", end="", flush=True)
 
 
 def main(count, modules, *command):

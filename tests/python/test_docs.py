@@ -11,7 +11,7 @@ import samestep
 import surface
 from support import ROOT, need, run
 
-PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+PAGES = {page.name: page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 BLOCKS = {
     name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S) for name, page in PAGES.items()
 }
@@ -50,7 +50,8 @@ def test_the_site_has_the_whole_api_and_fails_on_broken_links_alone(tmp_path):
     need("myst_parser")
     for name in ("docs", "examples", "include", "tests"):
         shutil.copytree(ROOT / name, tmp_path / name)
-    shutil.copy(ROOT / "LICENSE", tmp_path)
+    for name in ("CHANGELOG.md", "LICENSE"):
+        shutil.copy(ROOT / name, tmp_path)
     planted = "\n[a](docs/no-page.md) [b](docs/cpp.md#no-heading) [c](examples/no-file.py)\n"
     (tmp_path / "README.md").write_text(PAGES["README.md"].read_text() + planted)
     (recipe,) = re.findall(r"\$\(run\) (-m sphinx .*)", (ROOT / "Makefile").read_text())

@@ -24,14 +24,16 @@ once = pathlib.Path(sys.argv[1])
 if os.environ.get("RANK") == "1" and not once.exists():
     once.touch()
     os._exit(1)
-print("saw", torch.cat([loader.gather_for_metrics(batch) for batch in loader]).tolist())
+seen = torch.cat([loader.gather_for_metrics(batch) for batch in loader]).tolist()
+# One write, which another rank's output cannot split.
+os.write(1, f"saw {seen}\\n".encode())
 """
 SAW = f"saw {list(range(8))}"
 
 
 def test_two_agents_regroup_after_one_has_lost_its_rank(tmp_path):
     # Rank 0 does not notice the failure, so its agent restarts it without counting that.
-    program = PROGRAM.replace("print(", "if not restarted: time.sleep(300)\nprint(").replace(
+    program = PROGRAM.replace("# One", "if not restarted: time.sleep(300)\n# One").replace(
         "loader = ", "import time\nrestarted = os.path.exists(sys.argv[1])\nloader = "
     )
     (tmp_path / "program.py").write_text(program)

@@ -30,6 +30,8 @@ from support import (
     shuffled,
 )
 
+row = pytest.mark.row
+
 
 class Stopped(BaseException):
     pass
@@ -128,6 +130,9 @@ def sweep(folder, act, stride=1):
         assert Program(folder / str(at)).run() == want, (at, whole.points[at])
 
 
+@row("noise that is drawn between steps")
+@row("a save from a signal handler, or inside a step")
+@row("a save on an epoch's last step")
 @pytest.mark.parametrize("act", [send_signal, save_there, save_there_and_stop])
 def test_stopped_at_every_point(tmp_path, act):
     sweep(tmp_path, act)
