@@ -189,7 +189,7 @@ def prepare(
             a batch, and allows `__getitems__`. None never does, which is faster for cheap samples
             without augmentation.
         seed_steps: Whether your own generators are seeded as each batch or step is handed out, so
-            that dropout survives a resume. In plain iteration each rank gets another key.
+            that dropout follows from the position. In plain iteration each rank gets another key.
         device: Where models and batches go. The default is this rank's GPU if there is one, else
             the CPU.
         ddp_kwargs: Keyword arguments for DistributedDataParallel.

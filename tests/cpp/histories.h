@@ -18,15 +18,19 @@ struct HistoryRules {
 /// An epoch and a position.
 using Spot = std::pair<int64_t, int64_t>;
 
+/// What a state holds: the cursor, and whether the pass that came to the epoch's end is still open.
+using SavedSpot = std::pair<Spot, bool>;
+
 class PlainLoader {
  public:
   explicit PlainLoader(const HistoryRules& rules) : rules_(rules) {}
 
-  Spot state() const { return at_; }
-  Spot next() const { return at_.second == rules_.size ? Spot(at_.first + 1, 0) : at_; }
+  SavedSpot state() const { return {at_, open_}; }
+  Spot shown() const { return loaded_ && open_ ? at_ : next(); }
 
   void begin(size_t pass, bool steps) {
-    if (std::exchange(empty_, false)) {
+    if (empty_) {
+      close();
       epochs_.at(pass).reset();
       return;
     }
@@ -40,14 +44,24 @@ class PlainLoader {
 
   /// Where the pass's next batch starts, or nothing once the pass is over.
   std::optional<Spot> take(size_t pass) {
+    if (!epochs_.at(pass)) {
+      return std::nullopt;
+    }
+    // The end of this pass is all that the loaded state's own had left.
+    if (loaded_ && open_) {
+      close();
+      epochs_.at(pass).reset();
+      return std::nullopt;
+    }
     // An unshuffled pass keeps its own position, unless more than an evaluation came between.
-    if (epochs_.at(pass) && !rules_.shuffle && own_.at(pass)) {
+    if (!rules_.shuffle && own_.at(pass)) {
       at_ = own_.at(pass).value_or(at_);
     } else if (epochs_.at(pass) == next().first) {
       follow(pass);
     }
     const Spot from = next();
     if (epochs_.at(pass) != from.first) {
+      open_ = false;
       epochs_.at(pass).reset();
       return std::nullopt;
     }
@@ -57,6 +71,7 @@ class PlainLoader {
     own_.at(pass) = at_;
     loaded_ = sought_ = std::nullopt;
     empty_ = false;
+    open_ = at_.second == rules_.size;
     return rules_.size - from.second < least ? take(pass) : from;
   }
 
@@ -67,6 +82,7 @@ class PlainLoader {
     sought_ = sought_ && sought_->first == epoch ? sought_ : std::nullopt;
     at_ = loaded_ && loaded_->first == epoch ? *loaded_ : sought_.value_or(Spot(epoch, 0));
     empty_ = at_.second == rules_.size;
+    open_ = loaded_ == at_ && loaded_open_;
     own_ = {};
   }
 
@@ -74,17 +90,20 @@ class PlainLoader {
     sought_ = at_ = {next().first, position};
     loaded_.reset();
     own_ = {};
-    empty_ = false;
+    close();
   }
 
-  void load(const Spot& saved) {
-    loaded_ = at_ = saved;
+  void load(const SavedSpot& saved) {
+    loaded_ = at_ = saved.first;
     sought_.reset();
     own_ = {};
-    empty_ = false;
+    empty_ = open_ = loaded_open_ = saved.second;
   }
 
  private:
+  Spot next() const { return at_.second == rules_.size ? Spot(at_.first + 1, 0) : at_; }
+  void close() { empty_ = open_ = loaded_open_ = false; }
+
   /// The pass takes up from the cursor. If it is one of steps(), the other must follow it in turn.
   void follow(size_t pass) {
     own_.at(pass) = next();
@@ -98,6 +117,8 @@ class PlainLoader {
   std::optional<Spot> loaded_;
   std::optional<Spot> sought_;
   bool empty_ = false;
+  bool open_ = false;
+  bool loaded_open_ = false;
   /// The epoch of each pass that is open.
   std::array<std::optional<int64_t>, 2> epochs_;
   std::array<bool, 2> steps_{};
@@ -118,7 +139,7 @@ std::string play_history(uint32_t seed) {
   Loader loader(rules);
   loader.begin(0, false);
   loader.begin(1, true);
-  Spot saved = loader.state();
+  SavedSpot saved = loader.state();
   std::ostringstream log;
   for (int turn = 0; turn < 40; ++turn) {
     const char action = std::string_view("ttttttbbsleek")[below(13)];
@@ -138,7 +159,7 @@ std::string play_history(uint32_t seed) {
     } else {
       log << static_cast<bool>(throws([&] { loader.set_epoch(number % 3); }, {"before"}));
     }
-    log << testing::PrintToString(std::pair(loader.state(), loader.next())) << '\n';
+    log << testing::PrintToString(std::pair(loader.state(), loader.shown())) << '\n';
   }
   return log.str();
 }

@@ -208,7 +208,7 @@ def check_both_are_verified_in_either_form():
             with verified(4 if rank() == 0 else 0):
                 of_tokens(name, model).load().train(5)
     resumed = of_tokens("plain", sharding.shard(sharding.net(1))).load()
-    resumed.loss = lambda batch, loss=resumed.loss: 2 * loss(batch)[0]
+    resumed.loss = lambda batch, loss=resumed.loss: 2 * loss(batch)
     with loud("step 1 after the checkpoint"):
         resumed.train(2)
 

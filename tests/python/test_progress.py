@@ -18,6 +18,8 @@ class PlainLoader:
         self.size, self.batch_size, self.kind = size, batch_size, kind
         self.least = batch_size if drop_last else 1
         self.state, self.loaded, self.empty = (0, 0), None, False
+        #: Whether the pass that came to the epoch's end is open, now and in the loaded state.
+        self.open = self.loaded_open = False
         #: Where each pass left the cursor, unless it must follow a move.
         self.own = {}
 
@@ -25,40 +27,53 @@ class PlainLoader:
     def next(self):
         return (self.state[0] + 1, 0) if self.state[1] == self.size else self.state
 
+    @property
+    def shown(self):
+        return self.state if self.loaded and self.open else self.next
+
+    def close(self):
+        self.empty = self.open = self.loaded_open = False
+
     def begin(self, steps):
         if self.empty:
-            self.empty = False
-            return
+            return self.close()
         if self.kind == "sequential" and not (steps or self.loaded) and self.state[1] < self.size:
             self.state = self.state[0], 0
         epoch, me = self.next[0], object()
         order = randperm(self.size, 7 + epoch) if self.kind == "torch" else list(range(self.size))
         while True:
+            # The end of this pass is all that the loaded state's own had left.
+            if self.loaded and self.open:
+                return self.close()
             # An unshuffled pass keeps its position, unless more than an evaluation came between.
             if self.kind == "sequential" and me in self.own:
                 self.state = self.own[me]
             elif steps and self.next[0] == epoch:
                 self.own.clear()
             if self.next[0] != epoch:
+                self.open = False
                 return
             start = self.next[1]
             end = start + self.batch_size
             self.state = epoch, self.size if self.size - end < self.least else end
             self.loaded, self.empty, self.own[me] = None, False, self.state
+            self.open = self.state[1] == self.size
             if self.size - start >= self.least:
                 yield order[start:end]
 
     def save(self):
-        return self.state
+        return self.state, self.open
 
     def load(self, state):
-        self.state, self.loaded, self.empty, self.own = state, state, False, {}
+        self.state, self.loaded, self.own = state[0], state[0], {}
+        self.empty = self.open = self.loaded_open = state[1]
 
     def set_epoch(self, epoch):
         if self.loaded and epoch < self.loaded[0]:
             raise ValueError("before")
         self.state = self.loaded if self.loaded and epoch == self.loaded[0] else (epoch, 0)
         self.empty, self.own = self.state[1] == self.size, {}
+        self.open = self.loaded == self.state and self.loaded_open
 
 
 class Real:
@@ -70,7 +85,7 @@ class Real:
         self.set_epoch = self.loader.set_epoch
 
     @property
-    def next(self):
+    def shown(self):
         return self.loader.epoch, self.loader.position
 
     def begin(self, steps):
@@ -104,7 +119,7 @@ def play(make, seed, kind):
                 log.append("before" in str(error))
         # Asking for the cursor brings C++ up to date, which would hide a fault in putting that off.
         if chance.random() < 0.3:
-            log.append(loader.next)
+            log.append(loader.shown)
     return log
 
 

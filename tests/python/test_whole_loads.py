@@ -49,9 +49,20 @@ def assert_state_keeps_its_bits(path, wrap=lambda model: model):
     torch.testing.assert_close(loaded, saved, rtol=0, atol=0)
 
 
+@pytest.mark.filterwarnings("error")
 @row("an optimizer with float32 state for bfloat16 weights")
 def test_an_optimizers_state_keeps_its_dtypes_and_bits(tmp_path):
     assert_state_keeps_its_bits(tmp_path / "run")
+
+
+def test_a_stock_optimizer_keeps_float32_moments_also_in_a_load_of_its_own(tmp_path):
+    model = nn.Linear(2, 3).bfloat16()
+    old, new = (torch.optim.AdamW(model.parameters()) for _ in range(2))
+    moments = {"step": torch.ones(()), "exp_avg": torch.rand(3, 2), "exp_avg_sq": torch.rand(3, 2)}
+    old.state[model.weight] = moments
+    samestep.save_checkpoint(tmp_path / "run", model=model, optimizer=old)
+    samestep.load_checkpoint(tmp_path / "run", optimizer=new)
+    torch.testing.assert_close(new.state[model.weight], moments, rtol=0, atol=0)
 
 
 def test_the_moments_follow_a_model_that_was_converted(tmp_path):

@@ -218,8 +218,18 @@ def present_state(item: Any) -> Any:
 
 
 def conversions(objects: dict[str, Any], saved: dict[str, Stored]) -> dict[int, bool]:
-    """Tells, by its id, whether a module's parameter has another dtype than it was saved in."""
-    return {
+    """Tells, by its id, whether a parameter has another dtype than it was saved in."""
+    # An optimizer may be loaded without its model. A saved tensor of a parameter's shape and dtype
+    # then stands for that parameter.
+    forms = {(stored.form.shape, stored.form.dtype) for stored in saved.values()}
+    unchanged = {
+        id(parameter): False
+        for item in objects.values()
+        for group in getattr(item, "param_groups", ())
+        for parameter in group["params"]
+        if (parameter.shape, parameter.dtype) in forms
+    }
+    return unchanged | {
         id(parameter): parameter.dtype != stored.form.dtype
         for name, module in objects.items()
         if isinstance(module, nn.Module)

@@ -64,6 +64,9 @@ def saved_dtypes_kept(optimizers: Iterable[Any], converted: Mapping[int, bool]) 
                     optimizer.state[parameter] = _as_saved(entry, state["state"][index], shape)
 
     with ExitStack() as hooks:
+        # Later releases of torch warn of the cast, which is undone here.
+        if choose := getattr(torch.optim, "preserve_state_dtype_on_load", None):
+            hooks.enter_context(choose(False))
         for optimizer in map(innermost, optimizers):
             if hasattr(optimizer, "_optimizer_load_state_dict_pre_hooks"):
                 hooks.enter_context(optimizer.register_load_state_dict_pre_hook(before))

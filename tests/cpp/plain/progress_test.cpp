@@ -15,17 +15,19 @@ class Driven {
         identity_{.order = rules.shuffle ? "torch" : "sequential", .size = rules.size},
         progress_(identity_.order, 7, true) {}
 
-  Spot state() const {
-    return {progress_.state(identity_).epoch, progress_.state(identity_).position};
+  SavedSpot state() const {
+    const State now = progress_.state(identity_);
+    return {{now.epoch, now.position}, now.open};
   }
-  Spot next() const { return {progress_.next().epoch, progress_.next().position}; }
+  Spot shown() const { return {progress_.shown().epoch, progress_.shown().position}; }
   void begin(size_t pass, bool steps) { passes_.at(pass) = {progress_.begin_pass(steps), 0}; }
   void set_epoch(int64_t epoch) { progress_.set_epoch(epoch); }
   void seek(int64_t position) { progress_.seek(position, identity_.size); }
 
-  void load(const Spot& saved) {
+  void load(const SavedSpot& saved) {
     State state = progress_.state(identity_);
-    std::tie(state.epoch, state.position) = saved;
+    std::tie(state.epoch, state.position) = saved.first;
+    state.open = saved.second;
     progress_.check(state, identity_);
     progress_.load(state, 0);
   }

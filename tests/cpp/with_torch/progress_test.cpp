@@ -19,14 +19,18 @@ class Steered {
                          .workers = rules.size % 2,
                          .drop_last = rules.drop_last})) {}
 
-  Spot state() const { return {loader_.state_dict().epoch, loader_.state_dict().position}; }
-  Spot next() const { return {loader_.epoch(), loader_.position()}; }
+  SavedSpot state() const {
+    const State now = loader_.state_dict();
+    return {{now.epoch, now.position}, now.open};
+  }
+  Spot shown() const { return {loader_.epoch(), loader_.position()}; }
   void set_epoch(int64_t epoch) { sampler_.set_epoch(epoch); }
   void seek(int64_t position) { sampler_.seek(position); }
 
-  void load(const Spot& saved) {
+  void load(const SavedSpot& saved) {
     State state = loader_.state_dict();
-    std::tie(state.epoch, state.position) = saved;
+    std::tie(state.epoch, state.position) = saved.first;
+    state.open = saved.second;
     loader_.load_state_dict(state);
   }
 
