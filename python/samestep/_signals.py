@@ -125,8 +125,12 @@ class Gate:
             _untrained.add(self)
             _replace_handlers()
 
-    def end_step(self) -> None:
-        """Calls the handlers that wait. Call it when the loop asks for its next step."""
+    def end_step(self, last: bool = False) -> None:
+        """Calls the handlers that wait. Call it when the loop asks for its next step.
+
+        After a pass's `last` step they cannot wait for another, and the pass must still be open
+        when they save, or a resumed run would pass over the code after the loop.
+        """
         self._steps += 1
         if self not in _closed or not _on_main_thread():
             return
@@ -136,7 +140,7 @@ class Gate:
             _closed.remove(self)
             _restore_handlers()
         # With zip() over two loaders, the first may have handed out its next step already.
-        if _waiting and not (_blocks or _untrained) and self._ranks_meet():
+        if _waiting and not (_blocks or _untrained) and (last or self._ranks_meet()):
             self._has_waited = False
             _call_handlers()
 
@@ -179,11 +183,12 @@ class Gate:
         store, key = self._group.get_group_store(), f"samestep/signal/{self._name}/{self._steps}"
         # The store ends with rank 0, which may be gone.
         with suppress(dist.DistError):
-            last = store.add(f"{key}/ranks", 1) == self._group.size()
+            all_here = store.add(f"{key}/ranks", 1) == self._group.size()
             deadline = time.monotonic() + _PATIENCE
-            while not (last or store.check([key])) and time.monotonic() < deadline:
+            while not (all_here or store.check([key])) and time.monotonic() < deadline:
                 time.sleep(0.005)
-            proposal, self._has_waited = "now" if last or self._has_waited else "later", True
+            proposal = "now" if all_here or self._has_waited else "later"
+            self._has_waited = True
             return bool(store.compare_set(key, "", proposal) == b"now")
         return True
 

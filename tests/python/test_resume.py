@@ -54,7 +54,7 @@ class Program:
         samestep.set_seed(0)
         self.model = model = make_model()
         model.register_buffer("seen", torch.zeros(()))
-        self.loader, self.reducer = shuffled(Noisy(20), 2), samestep.GradientReducer(model)
+        self.loader, self.reducer = shuffled(Noisy(22), 2), samestep.GradientReducer(model)
         self.optimizer = optimizer = torch.optim.Adam(model.parameters(), 0.05)
         self.by_step = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
         self.by_epoch = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
@@ -157,6 +157,14 @@ def check_a_signal_that_reaches_the_ranks_in_different_steps():
     assert Program(folder("late")).run() == want
 
 
+def check_a_signal_that_reaches_some_ranks_only_after_the_loop():
+    (whole := Program(folder("whole"))).run()
+    end = whole.points.index("epoch done")
+    Program(folder("last"), end - 1 if rank() == 0 else end, send_signal).run()
+    samestep.load_checkpoint(folder("last"), loader=whole.loader)
+    assert (whole.loader.epoch, whole.loader.position) == (0, 22)
+
+
 def draws():
     return [torch.rand(()).item(), np.random.randn(), random.gauss()]
 
@@ -194,6 +202,7 @@ def test_on_several_ranks(tmp_path):
         check_signals_on_all_ranks,
         check_a_save_inside_a_step_is_put_off,
         check_a_signal_that_reaches_the_ranks_in_different_steps,
+        check_a_signal_that_reaches_some_ranks_only_after_the_loop,
         check_each_rank_gets_its_own_generators,
         folder=tmp_path,
     )

@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from samestep._checkpoint.encoding import Stored
-from samestep._checkpoint.optimizer_dtypes import saved_dtypes_kept
+from samestep._checkpoint.optimizer_dtypes import casts_unreported, saved_dtypes_kept
 from samestep._loader.loader import PreparedLoader
 from samestep._native import ops
 from samestep._sharded.tensors import copy_own_part, is_distributed
@@ -193,7 +193,8 @@ def _plan_stock_optimizer(
     optimizer: Optimizer, state: Any, converted: dict[int, bool]
 ) -> Callable[[], Any]:
     """Tries a state on a copy of the optimizer, with empty tensors, and returns what loads it."""
-    _load_optimizer(copy.copy(optimizer), state, lambda value, owner: torch.empty(0))
+    with casts_unreported():
+        _load_optimizer(copy.copy(optimizer), state, lambda value, owner: torch.empty(0))
 
     def load() -> None:
         # The old state goes before the new one is read, so that memory never holds both.

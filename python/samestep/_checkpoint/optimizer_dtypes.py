@@ -5,7 +5,7 @@ copy of bfloat16 weights, and turns counts into floats.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -38,6 +38,11 @@ def innermost(optimizer: Any) -> Any:
     return optimizer
 
 
+def casts_unreported() -> AbstractContextManager[Any]:
+    """Newer releases of torch warn of their cast, unless a program has chosen it."""
+    return getattr(torch.optim, "preserve_state_dtype_on_load", nullcontext)(False)
+
+
 @contextmanager
 def saved_dtypes_kept(optimizers: Iterable[Any], converted: Mapping[int, bool]) -> Iterator[None]:
     """In the block, these optimizers load each tensor of their state with its saved dtype.
@@ -63,10 +68,7 @@ def saved_dtypes_kept(optimizers: Iterable[Any], converted: Mapping[int, bool]) 
                     entry = optimizer.state[parameter]
                     optimizer.state[parameter] = _as_saved(entry, state["state"][index], shape)
 
-    with ExitStack() as hooks:
-        # Later releases of torch warn of the cast, which is undone here.
-        if choose := getattr(torch.optim, "preserve_state_dtype_on_load", None):
-            hooks.enter_context(choose(False))
+    with casts_unreported(), ExitStack() as hooks:
         for optimizer in map(innermost, optimizers):
             if hasattr(optimizer, "_optimizer_load_state_dict_pre_hooks"):
                 hooks.enter_context(optimizer.register_load_state_dict_pre_hook(before))

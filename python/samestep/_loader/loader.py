@@ -326,7 +326,7 @@ class PreparedLoader(Steerable, DataLoader[Any]):
                             self._follow()
                         yield from items
                         if gate is not None and items:
-                            gate.end_step()
+                            gate.end_step(last=ended)
                         # The loop's body may have moved the cursor, which ends this leg.
                         if ended or not progress.owns(leg_id):
                             break
