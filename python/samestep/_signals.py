@@ -108,19 +108,20 @@ class Gate:
     """Makes the handlers wait during each step of one loop.
 
     `group` has the ranks that take those steps together, or is None. `name` is the same on all of
-    them, and no other gate has it.
+    them, and no other gate has it. A framework's gate is `needed` even before it makes its reducer.
     """
 
     #: Whether the program has made a reducer. Without one, a step counts when it is handed out.
     needed = False
 
-    def __init__(self, group: Any, name: str) -> None:
+    def __init__(self, group: Any, name: str, needed: bool = False) -> None:
+        self._needed = needed
         self._group, self._name = group if group is not None and group.size() > 1 else None, name
         self._steps, self._has_waited = 0, False
 
     def close(self) -> None:
         """Call it before a step is handed out."""
-        if Gate.needed and _on_main_thread():
+        if (Gate.needed or self._needed) and _on_main_thread():
             _closed.add(self)
             _untrained.add(self)
             _replace_handlers()
@@ -143,6 +144,13 @@ class Gate:
         if _waiting and not (_blocks or _untrained) and (last or self._ranks_meet()):
             self._has_waited = False
             _call_handlers()
+
+    def heed(self) -> None:
+        """Lets the handlers run here, in a framework's loop, where they must wait at other times."""
+        try:
+            self.end_step()
+        finally:
+            self.close()
 
     def open(self) -> None:
         """Calls the handlers that wait. Call it when the loop has ended."""

@@ -129,7 +129,7 @@ def fit(out, *extra, module=Module, resume="last.ckpt", **options):
         "enable_progress_bar": False,
         "enable_model_summary": False,
         "max_epochs": 5,
-        "enable_checkpointing": any(isinstance(c, callbacks.ModelCheckpoint) for c in extra),
+        "enable_checkpointing": any(isinstance(c, callbacks.Checkpoint) for c in extra),
         "reload_dataloaders_every_n_epochs": 2,
     }
     strategy = samestep.LightningStrategy(4, process_group_backend="gloo")
@@ -211,7 +211,7 @@ def requeued(folder, stride):
 
     Slurm.main_port = int(os.environ.get("MASTER_PORT", need("ranks").free_port()))
     variables = {"SLURM_JOB_ID": "1", "SLURM_PROCID": str(rank()), "SLURM_NTASKS": str(world())}
-    variables.update(SLURM_LOCALID=str(rank()), SLURM_NODEID="0")
+    variables.update(SLURM_LOCALID=str(rank()), SLURM_NODEID="0", SLURM_NTASKS_PER_NODE=str(world()))
     scontrol = "lightning.pytorch.trainer.connectors.signal_connector.call"
     want = life(folder / "whole", counter := Stopper())
     for at in range(2, len(counter.hooks) - 12, stride):

@@ -1,5 +1,6 @@
 """A transformers Trainer that is stopped anywhere, and resumed, ends as the unbroken one does."""
 
+import gc
 import json
 import logging
 import os
@@ -168,6 +169,14 @@ def _handler():
     before = signal.signal(signal.SIGUSR1, lambda *_: HANDLER[0]())
     yield
     signal.signal(signal.SIGUSR1, before)
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """Each train() calls the collector, which would go through all that is imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def sweep(folder, settings, act, stride=1):

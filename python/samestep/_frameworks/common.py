@@ -46,9 +46,13 @@ def refuse_any(who: str, refusals: Mapping[str, tuple[Any, str]]) -> None:
             )
 
 
+#: Lightning's launcher sets this variable in the first fit(), which must not change a second.
+_THREADS_WERE_GIVEN = "OMP_NUM_THREADS" in os.environ
+
+
 def threads_are_chosen() -> bool:
-    """Whether the program has settled its thread count. Ask before a launcher has set it."""
-    return "OMP_NUM_THREADS" in os.environ or torch.are_deterministic_algorithms_enabled()
+    """Whether the program has settled its thread count."""
+    return _THREADS_WERE_GIVEN or torch.are_deterministic_algorithms_enabled()
 
 
 @contextmanager

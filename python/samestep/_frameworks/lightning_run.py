@@ -71,7 +71,7 @@ class LightningRun:
         self._loop, self._steps = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._call = import_module(f"{lightning.__name__}.trainer.call")
         self._hooks = HookCalls(trainer, lightning, self._on_hook)
-        self._gate = Gate(group.process_group, group.gather(secrets.token_hex(8))[0])
+        self._gate = Gate(group.process_group, group.gather(secrets.token_hex(8))[0], needed=True)
         #: None until the loop has begun.
         self._stage: Stage | None = None
         self._epoch, self._cut_short = 0, False
@@ -121,8 +121,7 @@ class LightningRun:
     def heed_signals(self) -> None:
         """Lets signal handlers run, which otherwise wait for as long as the loop does."""
         if self._stage not in (None, Stage.FIT_END):
-            self._gate.end_step()
-            self._gate.close()
+            self._gate.heed()
 
     def _note_sigterm(self, stock: Any, number: int, frame: Any) -> None:
         """Lightning's own handler would start a collective, wherever this rank happens to be."""

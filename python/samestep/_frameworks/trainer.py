@@ -36,7 +36,6 @@ from samestep._prepare.loaders import LoaderMaker
 from samestep._reduce.reducer import GradientReducer
 from samestep._sharded.fsdp import is_sharded
 from samestep._sharded.serving import evaluating
-from samestep._signals import Block
 from samestep._warning import warn
 
 _WHO = "prepare"
@@ -261,11 +260,6 @@ class _Adapter(trainer_shards.ShardedTrainer):
             return {}
         return self._samestep_stock()._evaluate(*args, skip_scheduler=skip_scheduler, **kwargs)
 
-    def _maybe_log_save_evaluate(self: Any, *args: Any, **kwargs: Any) -> None:
-        # A signal's handler must not save between an evaluation and what is done with its result.
-        with Block():
-            self._samestep_stock()._maybe_log_save_evaluate(*args, **kwargs)
-
     def _save_checkpoint(self: Any, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         def save() -> None:
             folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
@@ -302,11 +296,10 @@ class _Adapter(trainer_shards.ShardedTrainer):
                 "global_batch_size."
             )
         # A resumed run may have been told to stop before its first step.
-        if self._samestep_run is not None and self._samestep_run.stops():
+        if self._samestep_run is not None and not self._samestep_run.may_step():
             return [], None
-        with Block():
-            if (step := next(epoch_iterator, None)) is not None and step._progress is not None:
-                step._progress.handle.begin_step(step.epoch, step.position)
+        if (step := next(epoch_iterator, None)) is not None and step._progress is not None:
+            step._progress.handle.begin_step(step.epoch, step.position)
         names = getattr(self.model, "main_input_name", "input_ids"), "attention_mask"
         return [] if step is None else [_StepInputs(step, names, device)], None
 

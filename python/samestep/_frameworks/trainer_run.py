@@ -84,20 +84,21 @@ class TrainerRun:
     def use(self, loader: PreparedLoader, end_pass: Callable[[], None]) -> None:
         """Takes the training loader, and a function that ends its present pass."""
         self.loader, self._end_pass = loader, end_pass
-        self._gate = Gate(
-            loader._group.process_group, loader._group.gather(secrets.token_hex(8))[0]
-        )
+        group = loader._group
+        self._gate = Gate(group.process_group, group.gather(secrets.token_hex(8))[0], needed=True)
         self._cleanup.enter_context(replaced(loader, _gate=None))
         self._cleanup.callback(self._gate.open)
 
-    def stops(self) -> bool:
-        """Whether the saved run left its epoch at the checkpoint. It is true at most once."""
+    def may_step(self) -> bool:
+        """Call it before a step. It is false, once, if the saved run left its epoch here."""
         control, asked, self._may_stop = self._trainer.control, self._may_stop, False
-        return asked and bool(control.should_training_stop or control.should_epoch_stop)
+        if asked and (control.should_training_stop or control.should_epoch_stop):
+            return False
+        self._gate.heed()
+        return True
 
     def begin_backward(self, step: Run) -> None:
         trainer, step.keeps_start = self._trainer, True
-        self._gate.close()
         self._phase, self._step = _Phase.GRADIENTS, step
         self._sums = {
             "_tr_loss": trainer._tr_loss.clone(),
@@ -158,6 +159,8 @@ class TrainerRun:
 
     def _on_train_begin(self, send: Callable[[], None]) -> None:
         trainer, saved = self._trainer, self.saved
+        # From here on, signal handlers run only before a step and at its end.
+        self._gate.close()
         if not self.resumed:
             send()
             self._freezes = Freezes(_bare(trainer.model))
@@ -248,7 +251,7 @@ class TrainerRun:
         # Handlers come first, so that callbacks see the flags that they set. If one of them saves
         # and exits, the callbacks and the save must still follow.
         try:
-            self._gate.end_step()
+            self._gate.heed()
         finally:
             with Block():
                 self._phase, self._step = _Phase.SETTLED, None

@@ -150,7 +150,9 @@ class ShardedTrainer:
 
         def load_stock(misses_some: bool) -> None:
             quiet = {"_issue_warnings_after_load": lambda result: None} if misses_some else {}
-            with replaced(self, **quiet):
+            # That warning needs this attribute, which a plain module lacks.
+            ignored = getattr(self.model, "_keys_to_ignore_on_save", None)
+            with replaced(self, **quiet), replaced(self.model, _keys_to_ignore_on_save=ignored):
                 self._samestep_load_stock(name, folder, *args)
 
         if (file := Path(folder, MODEL_FILE)).exists():
