@@ -25,7 +25,12 @@ HOOKS = (
     *("on_before_optimizer_step", "on_train_batch_end", "on_validation_start"),
     *("on_validation_batch_end", "on_validation_end", "on_train_epoch_end"),
 )
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning")
+
+
+@pytest.fixture(autouse=True)
+def _one_thread(monkeypatch):
+    """Otherwise Lightning would set the variable, for all later tests and their programs."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 
 class Killed(BaseException):
@@ -186,8 +191,8 @@ SWEEPS = {
         kill,
         {"saves": on_exception, "max_steps": 5, "val_check_interval": 2},
     ),
-    "a save from a hook": (save_and_kill, {"min_epochs": 4, "stride": 3}),
-    "SIGTERM": (terminate, {"saves": on_exception, "stride": 3}),
+    "a save from a hook": (save_and_kill, {"min_epochs": 4}),
+    "SIGTERM": (terminate, {"saves": on_exception, "stride": 2}),
     "a checkpoint of each step": (kill, {"saves": periodic(every_n_train_steps=1), "stride": 3}),
     "one of each epoch": (kill, {"saves": periodic(), "stride": 7}),
     "one of each validation": (kill, {"saves": periodic(), "val_check_interval": 1, "stride": 3}),
@@ -258,6 +263,11 @@ def test_on_two_ranks_and_then_on_one(tmp_path, caplog):
     assert "bit for bit, the 3 steps" in caplog.text
     shown = run(sys.executable, "-m", "samestep", "inspect", "--json", saved).stdout
     assert [step["position"] for step in json.loads(shown)["journal"]["loader"]] == [0, 4, 8]
+
+
+def test_a_second_fit_in_one_process_has_the_threads_of_the_first(tmp_path, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    assert life(tmp_path) == life(tmp_path)
 
 
 def test_export_takes_no_shards_of_an_earlier_save(tmp_path):

@@ -57,6 +57,8 @@ def load(trainer: Any, state: dict[str, Any], group: Group) -> None:
             metric._update_count += 1
             metric._reduce_states(objects[name])
     for options, shared, sums in state["logged"]:
+        # Otherwise the next batch would count as the epoch's first, which starts the sums anew.
+        trainer._logger_connector._first_loop_iter = False
         value = parts.get(options["metric_attribute"]) if sums is None else sums["value"]
         if value is None:
             continue
