@@ -209,7 +209,9 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
     def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
         checkpoint = super().load_checkpoint(checkpoint_path, *args, **kwargs)
         if SHARDS_KEY in checkpoint:
-            lightning_shards.load_model(checkpoint, checkpoint_path, self.lightning_module)
+            # This comes before setup(), and the load compares the thread count with the saved one.
+            with repeatable_kernels(self.root_device, self._threads_chosen):
+                lightning_shards.load_model(checkpoint, checkpoint_path, self.lightning_module)
         # A run without a seed of its own must go on with the one that it began with. At the end of
         # an epoch Lightning does not hand the loader its state, so the seed is taken from here.
         loop = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
