@@ -7,6 +7,7 @@
 #include "order/identity.h"
 
 #include <sstream>
+#include <tuple>
 
 namespace samestep {
 namespace {
@@ -62,6 +63,14 @@ void check_data(const State& state, const Identity& own) {
 }
 
 }  // namespace
+
+bool State::operator==(const State& other) const {
+  const auto fields = [](const State& s) {
+    return std::tie(s.epoch, s.position, s.size, s.seed, s.order, s.digest, s.changes, s.data,
+                    s.place, s.open);
+  };
+  return fields(*this) == fields(other);
+}
 
 std::string State::to_json() const {
   Record record;

@@ -54,8 +54,9 @@ struct SAMESTEP_API State {
   /// incomplete, has a number out of range, or is of a version that this library does not read.
   static State from_json(std::string_view json);
 
-  /// Two states are equal if all their fields are.
-  bool operator==(const State&) const = default;
+  /// Two states are equal if all their fields are, except `samples`. A loader gives its own digests
+  /// even after it has loaded a state without any, and it then still stands at the same place.
+  bool operator==(const State& other) const;
 };
 
 }  // namespace samestep

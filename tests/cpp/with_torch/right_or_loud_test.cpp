@@ -55,7 +55,7 @@ TEST(Probe, NoticesAPrivateGenerator) {
   }
 }
 
-TEST(Probe, RaisesNoFalseAlarmAndCostsEightSamples) {
+TEST(Probe, RaisesNoFalseAlarmAndCostsSixteenSamples) {
   const Computed keyed([](int64_t) {
     return torch::dropout(torch::rand({}, sample_generator()), 0.5, /*train=*/false).item<double>();
   });
@@ -64,7 +64,8 @@ TEST(Probe, RaisesNoFalseAlarmAndCostsEightSamples) {
   auto loader = prepare(dataset, Group(), {.batch_size = 6, .workers = 2});
   take(loader);
   take(loader);
-  EXPECT_EQ(*dataset.reads, (2 * 24) + 8);
+  // The probe reads eight, and the digests by which a state knows its data eight more.
+  EXPECT_EQ(*dataset.reads, (2 * 24) + 8 + 8);
 }
 
 TEST(Ranks, CompareOneSample) {
