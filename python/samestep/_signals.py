@@ -1,9 +1,9 @@
-"""Makes Python's handlers for SIGTERM and SIGUSR1 wait until a checkpoint would be right.
+"""Makes a program's handlers for SIGTERM and its like wait until a checkpoint would be right.
 
 Schedulers announce a pre-emption with these signals, and a program's handler then saves. Python
 calls it between any two lines, such as after the loader has handed out a step and before the
 optimizer has trained it. So for such stretches the handler is replaced by a stand-in, which only
-notes the signal. Signals without a Python handler are left alone.
+notes the signal. Signals without a handler of the program's are left alone, Ctrl-C too.
 """
 
 import _thread
@@ -20,7 +20,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-_SIGNALS = signal.SIGTERM, signal.SIGUSR1
+_SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGINT
 #: How many seconds a rank that has a signal waits for the others to get theirs.
 _PATIENCE = 2.0
 
@@ -33,8 +33,8 @@ _untrained: set["Gate"] = set()
 _waiting: dict[int, Callable[..., Any]] = {}
 #: The signals that have a stand-in.
 _replaced: set[int] = set()
-#: Handlers that only set a flag for a framework, and so need not wait.
-exempt: list[Callable[..., Any]] = []
+#: The handlers that do not wait: Python's own for Ctrl-C, and those that only set a framework's flag.
+exempt: list[Callable[..., Any]] = [signal.default_int_handler]
 
 
 class _StandIn:

@@ -241,6 +241,23 @@ def test_a_signal_during_a_fetch_saves_the_programs_generators(tmp_path):
         assert [(batch[0].tolist(), draws()) for batch in loader] == want[2:]
 
 
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP, signal.SIGUSR2])
+def test_handlers_of_other_signals_wait_too_but_ctrl_c_does_not(number):
+    model, events = make_model(), []
+    reducer, loader = samestep.GradientReducer(model), shuffled(Noisy(4), 2)
+    with handling(lambda: events.append("handled"), number):
+        for step in loader.steps(4):
+            reducer.backward(step, lambda batch: loss_of(model, batch))
+            signal.raise_signal(number)
+            events.append("trained")
+    assert events == ["trained", "handled"]
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    for _ in loader.steps(4):
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.parametrize(
     "wrap", [iter, lambda steps: need("tqdm").tqdm(steps)], ids=["bare", "bar"]
 )

@@ -331,3 +331,92 @@ def test_the_journal_finds_state_that_no_checkpoint_holds(tmp_path):
     fit(tmp_path, saver, module=Warming, max_epochs=2)
     with loud("at epoch 1, position 4, which is step 1 after the checkpoint"):
         fit(tmp_path, module=Warming, resume="step=4.ckpt", max_epochs=2)
+
+
+class Annealing(Module):
+    """Sets what no checkpoint holds when an epoch starts, and also changes what one does hold."""
+
+    def on_train_epoch_start(self):
+        self.temperature, self.losses = self.current_epoch + torch.rand(()), []
+        self.note(self.current_epoch)
+        self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.5
+
+    def loss(self, batch):
+        return super().loss(batch) * getattr(self, "temperature", 1)
+
+
+class Averaged(Module):
+    """Has one scheduler and no batch normalization, as StochasticWeightAveraging needs."""
+
+    def __init__(self):
+        super().__init__()
+        self.backbone[1] = nn.Identity()
+
+    def configure_optimizers(self):
+        optimizers, schedulers = super().configure_optimizers()
+        return optimizers, schedulers[1:2]
+
+
+@pytest.mark.parametrize(
+    ("module", "extra"),
+    [
+        (Annealing, list),
+        (lambda: Annealing(sharded=True), list),
+        (Averaged, lambda: [callbacks.StochasticWeightAveraging(0.001, 1, annealing_epochs=3)]),
+    ],
+    ids=["annealing", "sharded", "swa"],
+)
+def test_what_the_start_of_an_epoch_sets_up_is_there_after_a_resume(tmp_path, module, extra):
+    saver = callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=2, save_top_k=-1)
+    want = digest_of(fit(tmp_path, saver, *extra(), module=module, max_epochs=3)[1])
+    for step in 4, 6:
+        _, resumed = fit(tmp_path, *extra(), module=module, resume=f"step={step}.ckpt", max_epochs=3)
+        assert digest_of(resumed) == want
+
+
+@pytest.mark.parametrize("act", [kill, terminate])
+def test_a_stop_in_a_validation_with_averaged_weights(tmp_path, act):
+    def saves(out):
+        average = callbacks.WeightAveraging(avg_fn=lambda old, new, _: (old + new) / 2)
+        return [average, *on_exception(out)]
+
+    want = life(tmp_path / "whole", counter := Stopper(), saves, max_epochs=2)
+    batch = counter.hooks.index("on_validation_batch_end")
+    for at in batch - 2, batch - 1, batch:
+        life(tmp_path / str(at), Stopper(at, act), saves, max_epochs=2)
+        assert life(tmp_path / str(at), saves=saves, max_epochs=2) == want
+
+
+def test_weights_that_a_callback_of_ones_own_has_swapped_in_are_noticed(tmp_path):
+    class Swapping(lightning.Callback):
+        def on_validation_start(self, trainer, module):
+            module.head.weight.data.neg_()
+
+        on_validation_end = on_validation_start
+
+    def saves(out):
+        return [Swapping(), *on_exception(out)]
+
+    want = life(tmp_path / "whole", counter := Stopper(), saves)
+    at = counter.hooks.index("on_validation_start")
+    life(tmp_path / "signal", Stopper(at, terminate), saves)
+    assert life(tmp_path / "signal", saves=saves) == want
+    life(tmp_path / "error", Stopper(at + 1, kill), saves)
+    with loud("a hook had changed the weights"):
+        life(tmp_path / "error", saves=saves)
+
+
+def test_an_epochs_end_that_lacks_its_outputs_does_not_block_the_resume(tmp_path):
+    class Collecting(Annealing):
+        def training_step(self, batch, batch_idx):
+            self.losses.append(batch[1].sum())
+            return super().training_step(batch, batch_idx)
+
+        def on_train_epoch_end(self):
+            self.log("mean", torch.stack(self.losses).mean())
+
+    saver = callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=3, save_top_k=-1)
+    want = digest_of(fit(tmp_path, saver, module=Collecting, max_epochs=2)[1])
+    with loud("lacks what it had collected"):
+        _, resumed = fit(tmp_path, module=Collecting, resume="step=3.ckpt", max_epochs=2)
+    assert digest_of(resumed) == want

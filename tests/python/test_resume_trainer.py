@@ -339,6 +339,17 @@ def test_a_layer_that_is_trained_beside_a_peft_adapter(tmp_path):
     assert list(rest) == ["base_model.model.model.norm.weight"]
 
 
+def test_an_encoder_of_prompts_whose_result_peft_cannot_load(tmp_path):
+    peft = need("peft")
+    options = {"num_virtual_tokens": 2, "prefix_projection": True, "encoder_hidden_size": 4}
+
+    def model():
+        config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", **options)
+        return peft.get_peft_model(tiny("llama"), config)
+
+    assert resumes(tmp_path, model)
+
+
 def test_a_tensor_that_does_not_come_back_is_an_error(tmp_path):
     files, settings = need("safetensors.torch"), {"save_steps": 1, "max_steps": 1}
     make(tmp_path, settings).train()
@@ -349,13 +360,38 @@ def test_a_tensor_that_does_not_come_back_is_an_error(tmp_path):
     assert make(tmp_path, settings, check=False).train(True).global_step == 1
 
 
-def test_the_synced_reference_model_of_dpo(tmp_path):
-    trl, tokenizers = need("trl"), need("tokenizers")
+def numbers_tokenizer():
+    tokenizers = need("tokenizers")
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(32)}, "0"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(
+    return transformers.PreTrainedTokenizerFast(
         tokenizer_object=words, pad_token="0", eos_token="1"
     )
+
+
+def test_what_trl_has_noted_since_its_last_log_survives(tmp_path):
+    trl, rows = need("trl"), [{"text": f"{i} 3 {i + 5} 2 "} for i in range(2, 14)]
+
+    def logs(out, resume=None):
+        transformers.set_seed(0)
+        options = {"bf16": False, "use_cpu": True, "disable_tqdm": True, "report_to": "none"}
+        arguments = trl.SFTConfig(
+            out, per_device_train_batch_size=2, save_steps=2, logging_steps=3, max_steps=3, **options
+        )
+        data = need("datasets").Dataset.from_list(rows)
+        trainer = trl.SFTTrainer(
+            tiny("llama"), arguments, train_dataset=data, processing_class=numbers_tokenizer()
+        )
+        samestep.prepare(trainer, global_batch_size=4).train(resume)
+        return trainer.state.log_history[0]
+
+    want = logs(tmp_path / "whole")
+    assert want["num_tokens"] >= 4 * 12
+    assert logs(tmp_path / "resumed", str(tmp_path / "whole/checkpoint-2")) == want
+
+
+def test_the_synced_reference_model_of_dpo(tmp_path):
+    trl, tokenizer = need("trl"), numbers_tokenizer()
     pairs = [
         {"prompt": f"{i} 3", "chosen": f" {i + 5} ", "rejected": " 2 4 "} for i in range(2, 14)
     ]

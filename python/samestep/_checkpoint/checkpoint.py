@@ -82,7 +82,7 @@ def save_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> None:
     previous checkpoint whole. A symbolic link at `path` stays, and a file that is replaced passes
     on its mode.
 
-    Save after `optimizer.step()`, or from a handler for SIGTERM or SIGUSR1. A save inside a
+    Save after `optimizer.step()`, or from a handler for SIGTERM or its like. A save inside a
     reducer's backward pass records that step's start; on several ranks, or for a sharded model, it
     is put off until that pass ends. With a loader among the objects, it also saves each rank's
     global generators, and the steps that follow are noted in the file PATH.journal.

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from samestep._objects.patch import replaced
+from samestep._warning import warn
 
 MODULE = "the module"
 #: The hooks that a resume may have to complete, and one more in which a run may be stopped early.
@@ -20,6 +21,11 @@ _HOOKS = (
     "on_validation_epoch_end",
     "on_validation_end",
     "on_train_epoch_end",
+)
+_NO_OUTPUTS = (
+    "samestep: this run resumed after its epoch's last step, and on_train_epoch_end of {} raised "
+    "{!r}. It probably lacks what it had collected from the epoch's steps, so the run goes on "
+    "without the rest of that call. Save such values in on_save_checkpoint to keep them."
 )
 
 
@@ -51,6 +57,8 @@ class HookCalls:
         self._wrapped: set[tuple[str, str]] = set()
         #: The owner that has stopped the run because of how training went, if any.
         self.stopper = ""
+        #: Whether this call of fit() has begun a step, or else is completing a saved epoch.
+        self.has_stepped = True
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -81,6 +89,12 @@ class HookCalls:
             self._inside, stopped = name, trainer.should_stop
             try:
                 own(*args, **kwargs)
+            except Exception as error:
+                # Otherwise the checkpoint could never be resumed, whereas Lightning skips the hook.
+                saves = isinstance(self._owners[name], self._lightning.callbacks.Checkpoint)
+                if self.has_stepped or hook != "on_train_epoch_end" or saves:
+                    raise
+                warn(_NO_OUTPUTS.format(name, error))
             finally:
                 self._inside = None
             if trainer.should_stop and not stopped and not self._stops_early(name, hook):
@@ -96,6 +110,11 @@ class HookCalls:
     def _stops_early(self, name: str, hook: str) -> bool:
         early_stopping = isinstance(self._owners[name], self._lightning.callbacks.EarlyStopping)
         return early_stopping or "validation" in hook
+
+    def any_has(self, hook: str) -> bool:
+        """Whether the module, or a callback other than a progress bar, has this hook."""
+        owners = (self._owners[name] for name, own in self._wrapped if own == hook)
+        return not all(isinstance(o, self._lightning.callbacks.ProgressBar) for o in owners)
 
     def forget(self) -> None:
         """Tells that the loop has gone on, so that the next call starts a new round of a hook."""
@@ -128,6 +147,7 @@ class HookCalls:
         bar = self._lightning.callbacks.ProgressBar
         bars = [n for n, o in self._owners.items() if isinstance(o, bar) and "validation" in hook]
         self._skipped = {(name, hook) for name in (*state["done"], *bars)} & self._wrapped
+        self.has_stepped = False
         for name in state["saves"].keys() & self._owners.keys():
             self._owners[name]._last_global_step_saved = state["saves"][name]
         # A program that has dropped that callback means to go on.

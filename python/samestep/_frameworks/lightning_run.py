@@ -20,10 +20,11 @@ import torch
 
 from samestep._checkpoint.generators import gather_generators, restore_generators
 from samestep._checks import path_of
-from samestep._frameworks import lightning_metrics
+from samestep._frameworks import lightning_epoch, lightning_metrics
 from samestep._frameworks.lightning_data import StepLoader
 from samestep._frameworks.lightning_file import JOURNAL_KEY
 from samestep._frameworks.lightning_hooks import MODULE, HookCalls
+from samestep._frameworks.lightning_swaps import SWAPPED, Swaps
 from samestep._frameworks.trained import Freezes
 from samestep._group import Group
 from samestep._native import ops
@@ -70,6 +71,7 @@ class LightningRun:
         self._trainer, self._group, self._saved = trainer, group, saved
         self._loop, self._steps = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._call = import_module(f"{lightning.__name__}.trainer.call")
+        self._sigterm = import_module(f"{lightning.__name__}.utilities.exceptions").SIGTERMException
         self._hooks = HookCalls(trainer, lightning, self._on_hook)
         self._gate = Gate(group.process_group, group.gather(secrets.token_hex(8))[0], needed=True)
         #: None until the loop has begun.
@@ -82,6 +84,11 @@ class LightningRun:
         self._outputs: Any = None
         #: The model's flags from before the validation that is under way.
         self._flags: dict[str, bool] | None = None
+        #: What hooks have done to the weights for that validation, and whether a save must take it.
+        self._swaps: Swaps | None = None
+        self._saves_swapped = False
+        #: The generators as they were when the epoch began, if a hook may have drawn from them.
+        self._epoch_generators: dict[str, torch.Tensor] = {}
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -118,10 +125,19 @@ class LightningRun:
     def begin_backward(self, step: Run) -> None:
         self._step, step.keeps_start = step, True
 
-    def heed_signals(self) -> None:
+    @contextmanager
+    def validation_batch(self) -> Iterator[None]:
+        """Lets signal handlers run after the block, if a save would be right there. Collective."""
+        swapped = self._swaps is not None and self._swaps.changed()
+        yield
+        if self._swaps is not None and not any(self._group.gather(swapped)):
+            self._heed_signals()
+
+    def _heed_signals(self) -> None:
         """Lets signal handlers run, which otherwise wait for as long as the loop does."""
-        if self._stage not in (None, Stage.FIT_END):
-            self._gate.heed()
+        self._gate.heed()
+        connector = self._trainer._signal_connector
+        connector.received_sigterm = any(self._group.gather(connector.received_sigterm))
 
     def _note_sigterm(self, stock: Any, number: int, frame: Any) -> None:
         """Lightning's own handler would start a collective, wherever this rank happens to be."""
@@ -157,12 +173,16 @@ class LightningRun:
         self._epoch, self._cut_short = self._trainer.current_epoch, False
         self._enter(Stage.EPOCH_START)
         self._gate.close()
+        if self._hooks.any_has(lightning_epoch.HOOK):
+            device = self._trainer.strategy.root_device
+            self._epoch_generators = gather_generators(self._group, device)
         stock()
         self._enter(Stage.STEP)
 
     def _take_step(self, stock: Any, *args: Any) -> None:
         trainer, steps = self._trainer, self._steps
-        self.heed_signals()
+        self._gate.heed()
+        self._hooks.has_stepped = True
         # Only `min_epochs` or `min_steps` keeps a run going under this flag. It is no pre-emption.
         if trainer.should_stop:
             self._hooks.stopper = self._hooks.stopper or MODULE
@@ -174,20 +194,22 @@ class LightningRun:
     def _end_step(self) -> None:
         self._enter(Stage.VALIDATION)
         self._before = self._step = self._outputs = None
-        self.heed_signals()
-        connector = self._trainer._signal_connector
-        connector.received_sigterm = any(self._group.gather(connector.received_sigterm))
+        self._heed_signals()
 
     def _validate(self, stock: Any, *args: Any) -> None:
         validation = self._steps.val_loop
 
         def run(validate: Callable[[], Any] = validation.run) -> Any:
-            self._flags = self._freezes.present()
-            result = validate()
-            self._flags = None
+            # Lightning would raise this after the first batch, when hooks may have swapped weights.
+            if self._trainer.received_sigterm:
+                raise self._sigterm
+            self._flags, self._swaps = self._freezes.present(), Swaps(self._trainer)
+            with self._swaps.following():
+                result = validate()
+            self._flags = self._swaps = None
             return result
 
-        # SIGTERM makes the method raise, but only once it has done all its work.
+        # SIGTERM may also make the method raise once it has done all its work.
         counted = self._steps._batches_that_stepped
         try:
             with replaced(validation, run=run):
@@ -228,6 +250,9 @@ class LightningRun:
         elif self._step is not None and self._present_stage() is Stage.STEP:
             with self._step.at_start():
                 save()
+        elif self._swaps is not None and self._stage is Stage.VALIDATION:
+            with self._swaps.undone() as swapped, replaced(self, _saves_swapped=swapped):
+                save()
         else:
             save()
 
@@ -253,6 +278,8 @@ class LightningRun:
             "freezes": self._freezes.state_dict(self._flags),
             "metrics": lightning_metrics.state_of(trainer, sums, group),
             "generators": gather_generators(group, trainer.strategy.root_device),
+            "epoch_generators": self._epoch_generators,
+            "swapped": self._saves_swapped,
         }
         if stage is Stage.STEP_END and before is not None:
             state["schedulers"] = self._steps.scheduler_progress.total.completed - before[1]
@@ -298,6 +325,12 @@ class LightningRun:
         torch.set_grad_enabled(True)
         loop.on_run_start()
         assert self.loader is not None
+        inside = stage not in (Stage.EPOCH_START, Stage.FIT_END)
+        if inside and self._hooks.any_has(lightning_epoch.HOOK):
+            self._epoch_generators = state["epoch_generators"]
+            restore_generators(self._group, trainer.strategy.root_device, self._epoch_generators)
+            lightning_epoch.start_epoch_again(trainer, self._call)
+        warn(SWAPPED if state["swapped"] else None)
         self._freezes.load_state_dict(state["freezes"])
         lightning_metrics.load(trainer, state["metrics"], self._group)
         batch = self.loader.step_from(state["step"]) if "step" in state else None
@@ -305,7 +338,7 @@ class LightningRun:
         if "://" not in str(path):
             name = path_of("fit", path), int(checkpoint[JOURNAL_KEY], 16), "loader"
             self.loader.loader._progress.handle.expect_journal(self._group.name, *name, repeats)
-        if stage not in (Stage.EPOCH_START, Stage.FIT_END):
+        if inside:
             self._finish_epoch(stage, state, batch)
         return True
 

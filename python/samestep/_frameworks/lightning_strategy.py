@@ -382,15 +382,15 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
             getattr(self.lightning_module, name), "batch_idx", min_args=2
         ):
             indices = dealt.number, *indices[1:]
-        with evaluating(self.lightning_module) if self._sharded else nullcontext():
-            if dealt.samples > 0:
-                self._quiet.begin()
-                with logs.noted(dealt.samples), dealt.keyed(self.root_device):
-                    output = step(batch, *indices)
-                self._quiet.end()
-        logs.share(self._group, self, merge=False)
-        if self._run is not None and self.lightning_module.trainer.state.fn == "fit":
-            self._run.heed_signals()
+        fitting = self.lightning_module.trainer.state.fn == "fit"
+        with self._run.validation_batch() if self._run and fitting else nullcontext():
+            with evaluating(self.lightning_module) if self._sharded else nullcontext():
+                if dealt.samples > 0:
+                    self._quiet.begin()
+                    with logs.noted(dealt.samples), dealt.keyed(self.root_device):
+                        output = step(batch, *indices)
+                    self._quiet.end()
+            logs.share(self._group, self, merge=False)
         return output
 
     def validation_step(self, *args: Any) -> Any:

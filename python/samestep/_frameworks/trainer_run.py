@@ -17,7 +17,7 @@ from typing import Any
 
 from samestep import _signals
 from samestep._checkpoint.checkpoint import _bare
-from samestep._frameworks import trainer_callbacks
+from samestep._frameworks import trainer_callbacks, trl_metrics
 from samestep._frameworks.trained import Freezes
 from samestep._loader.loader import PreparedLoader
 from samestep._objects.patch import replaced
@@ -53,6 +53,7 @@ class TrainerRun:
         #: The reducer's last step, and the Trainer's running sums as they were before it.
         self._step: Run | None = None
         self._sums: dict[str, Any] = {}
+        self._noted: dict[str, Any] = {}
         #: A save that has been put off until the step has ended.
         self._put_off: Callable[[], None] | None = None
         #: The class of the callback that has stopped training because of an evaluation.
@@ -100,6 +101,7 @@ class TrainerRun:
     def begin_backward(self, step: Run) -> None:
         trainer, step.keeps_start = self._trainer, True
         self._phase, self._step = _Phase.GRADIENTS, step
+        self._noted = trl_metrics.noted_so_far(trainer)
         self._sums = {
             "_tr_loss": trainer._tr_loss.clone(),
             "current_flos": trainer.current_flos,
@@ -133,6 +135,7 @@ class TrainerRun:
         trainer, control = self._trainer, self._trainer.control
         # The flag for a save is still set during the one that it has asked for.
         due = {flag for flag in _DUE[:2] if getattr(control, flag)}.union(self._due_before_jit)
+        undone = self._phase is _Phase.GRADIENTS
         return {
             "due": sorted(due),
             "epoch_ended": self._epoch_ended,
@@ -141,6 +144,7 @@ class TrainerRun:
             "callbacks": self._first_states,
             "freezes": self._freezes.state_dict() if self._freezes else {},
             "loss": (trainer._tr_loss.item(), trainer._globalstep_last_logged),
+            "noted": self._noted if undone else trl_metrics.noted_so_far(trainer),
         }
 
     def _event(
@@ -186,6 +190,7 @@ class TrainerRun:
         # The next log covers the steps since the last one, and the final mean only this run's.
         trainer._tr_loss += loss
         trainer._total_loss_scalar -= loss
+        trl_metrics.take_noted(trainer, saved.get("noted", {}))
         self._epoch_ended = saved.get("epoch_ended", self.loader.position == 0)
         if trainer_callbacks.still_stops(trainer, stopper := saved.get("stopper", "")):
             log.warning("samestep: %s had stopped the saved run, so no step is left.", stopper)

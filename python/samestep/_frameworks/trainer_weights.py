@@ -34,6 +34,9 @@ def _is_pretrained(model: nn.Module) -> bool:
 def _left_out(model: Any, trained: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Returns the trained tensors that the model's own `save_pretrained` does not write."""
     if getattr(model, "peft_config", None):
+        # Of an encoder of prompts, peft writes only the result, which it cannot always load.
+        if any(config.is_prompt_learning for config in model.peft_config.values()):
+            return dict(trained)
         state_of = import_module("peft").get_peft_model_state_dict
         adapters = (state_of(model, None, name, False, False) for name in model.peft_config)
         written = {value.data_ptr() for state in adapters for value in state.values()}
@@ -65,20 +68,27 @@ def save_rest(
             torch.save(rest, folder / _REST_FILE)
 
 
-def _load_rest(model: nn.Module, folder: Path, key: str) -> bool:
-    """Loads a part of the file that save_rest() wrote, and returns whether it has that part."""
+def _read_rest(folder: Path, key: str) -> dict[str, torch.Tensor]:
+    """Returns a part of the file that save_rest() wrote, which is empty if there is none."""
     file = folder / _REST_FILE
     rest = torch.load(file, "cpu", weights_only=True, mmap=True) if file.exists() else {}
-    with whole_tensors_taken(model):
-        return key in rest and model.load_state_dict(rest[key], strict=False) is not None
+    return dict(rest.get(key, {}))
+
+
+def _load_some(model: nn.Module, state: dict[str, torch.Tensor]) -> None:
+    if state:
+        with whole_tensors_taken(model):
+            model.load_state_dict(state, strict=False)
 
 
 def load_reference(trainer: Any, folder: Path) -> None:
     """Collective."""
     reference, sharded = _reference(trainer), folder / _SHARDED_REFERENCE_FILE
-    if reference is None or _load_rest(reference, folder, "ref_model"):
+    if reference is None:
         return
-    if sharded.exists():
+    if state := _read_rest(folder, "ref_model"):
+        _load_some(reference, state)
+    elif sharded.exists():
         load_checkpoint(sharded, model=reference)
 
 
@@ -136,8 +146,7 @@ def _load_converted(model: Any, folder: Path) -> None:
             output_loading_info=True,
         )
     state = {k: v for k, v in loaded.state_dict().items() if k not in report["missing_keys"]}
-    with whole_tensors_taken(model):
-        model.load_state_dict(state, strict=False)
+    _load_some(model, state)
 
 
 def load_weights(
@@ -151,10 +160,12 @@ def load_weights(
     own = {k: list(v.shape) for k, v in model.state_dict().items() if torch.is_tensor(v)}
     saved = _saved_shapes(folder) if _is_pretrained(model) else {}
     converted = any(own.get(name) != shape for name, shape in saved.items())
+    rest = _read_rest(folder, "model")
+    has_all = bool(digests) and digests.keys() <= rest.keys()
     # The Trainer's load would raise for a tensor that has kept its name but not its layout.
-    if all(own.get(name, shape) == shape for name, shape in saved.items()):
+    if not has_all and all(own.get(name, shape) == shape for name, shape in saved.items()):
         load_stock(converted)
-    _load_rest(model, folder, "model")
+    _load_some(model, rest)
     # A square matrix that was transposed shows only in its digest.
     if converted or (saved and differing(model, digests)):
         _load_converted(model, folder)

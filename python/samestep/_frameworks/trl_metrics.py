@@ -11,6 +11,22 @@ def notes_metrics(trainer: Any) -> bool:
     return hasattr(trainer, "_total_train_tokens") and hasattr(trainer, "_metrics")
 
 
+def noted_so_far(trainer: Any) -> dict[str, Any]:
+    """Returns a copy of what TRL has noted in training since its last log, for a checkpoint."""
+    if not notes_metrics(trainer):
+        return {}
+    metrics = {name: list(map(float, own)) for name, own in trainer._metrics["train"].items()}
+    return {"tokens": int(trainer._total_train_tokens), "metrics": metrics}
+
+
+def take_noted(trainer: Any, noted: dict[str, Any]) -> None:
+    """Puts back what noted_so_far() gave."""
+    if noted and notes_metrics(trainer):
+        trainer._total_train_tokens = noted["tokens"]
+        trainer._metrics["train"].clear()
+        trainer._metrics["train"].update(noted["metrics"])
+
+
 @contextmanager
 def metrics_shared(
     trainer: Any, group: Group, mode: str, interleaved: bool = False, counts: bool = True

@@ -48,7 +48,11 @@ class _AfterTorch:
         return spec
 
 
-sys.meta_path.insert(0, _AfterTorch())
+# A .pth file may have imported torch already.
+if "torch" in sys.modules:
+    _start()
+else:
+    sys.meta_path.insert(0, _AfterTorch())
 
 # Python imports only the first sitecustomize on its path, which is this one. Execute the one that
 # it hides too, or the program would behave differently under `samestep check`.
