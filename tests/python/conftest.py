@@ -1,6 +1,12 @@
 import os
+import runpy
+import socket
+import subprocess
 import sys
+import tempfile
+from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -19,8 +25,35 @@ if "SAMESTEP_REQUIRE_GPU" not in os.environ:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
+def start_fork_servers(cleanup, folder):
+    """See fork_server.py. A server ends when its input is closed, so also if pytest is killed."""
+    here, addresses = Path(__file__).parent, [f"{folder}/{number}" for number in range(2)]
+    for number, address in enumerate(addresses):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+            listener.bind(address)
+            listener.listen(64)
+            command = [sys.executable, here / "fork_server.py", str(listener.fileno())]
+            server = subprocess.Popen(
+                command,
+                env={**os.environ, "PYTHONHASHSEED": str(number)},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[listener.fileno()],
+            )
+            cleanup.enter_context(server)
+    settings = runpy.run_path(str(here / "sitecustomize.py"))["start_up_settings"](os.environ)
+    os.environ.update(SAMESTEP_TEST_SERVERS=":".join(addresses), SAMESTEP_TEST_LATER=settings)
+
+
 def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "ignore:This DataLoader will create")
+    if not hasattr(config, "workerinput"):
+        config.add_cleanup((cleanup := ExitStack()).close)
+        folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="samestep-"))
+        os.environ["HF_HOME"] = f"{folder}/hf"
+        # CUDA does not survive a fork, and an import may start it.
+        if "SAMESTEP_REQUIRE_GPU" not in os.environ:
+            start_fork_servers(cleanup, folder)
 
 
 def pytest_runtest_setup(item):
@@ -43,12 +76,21 @@ def backend(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _a_program_of_its_own():
-    """Otherwise a shuffle without a seed would be compared with those of earlier tests."""
+    """Otherwise earlier tests would change its implicit seeds, and Lightning leaves variables."""
     import samestep
 
     samestep.set_seed(0)
+    with mock.patch.dict(os.environ):
+        yield
 
 
-@pytest.fixture(autouse=True)
-def _caches_of_its_own(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("HF_HOME", str(tmp_path_factory.getbasetemp() / "hf"))
+@pytest.fixture(autouse=True, scope="session")
+def _programs_are_forked():
+    """This comes only now, since the processes of pytest-xdist must start as usual."""
+    os.environ["SAMESTEP_TEST_SETTINGS"] = os.environ.get("SAMESTEP_TEST_LATER", "")
+
+
+@pytest.fixture
+def new_processes(monkeypatch):
+    """For a test of what happens as a program starts, or of its processes themselves."""
+    monkeypatch.setenv("SAMESTEP_TEST_SERVERS", "")

@@ -199,4 +199,5 @@ def loss_of(model, batch):
 
 
 def digest_of(model):
-    return [torch.ops.samestep.digest(tensor).item() for tensor in model.state_dict().values()]
+    tensors = (getattr(t, "full_tensor", t.detach)() for t in model.state_dict().values())
+    return [torch.ops.samestep.digest(tensor).item() for tensor in tensors]

@@ -98,6 +98,7 @@ def test_a_state_at_an_epochs_end_starts_the_next():
         "size": 24,
         "seed": "7",
         "order": "torch",
+        "samples": shuffled(24).state_dict()["samples"],
     }
     assert flat(resumed(loader, 24)[0]) == randperm(24, 8)
 

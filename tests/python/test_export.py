@@ -63,7 +63,7 @@ def test_shards_are_joined(export, tmp_path):
     same(export("model.samestep"), net(4).state_dict())
     # A Trainer's checkpoint is a folder with this file, and Lightning's has one in PATH.shards.
     same(export(tmp_path), net(4).state_dict())
-    torch.save({}, "last.ckpt")
+    torch.save({"samestep_shards": "0a"}, "last.ckpt")
     shutil.copytree("model.samestep.shards", "last.ckpt.shards/0a.shards")
     shutil.copy("model.samestep", "last.ckpt.shards/0a")
     same(export("last.ckpt"), net(4).state_dict())

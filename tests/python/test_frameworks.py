@@ -282,11 +282,9 @@ def check_a_plateau_scheduler_across_a_resume():
         whole = fit(save_on_train_epoch_end=at_the_end)
         for step in steps:
             assert_equal(fit(step, every_n_epochs=0), whole)
-    fit(every_n_train_steps=1, mode="max")
-    with loud("before 'error' was final"):
-        fit(4)
-    with loud("lacks the earlier steps"):
-        fit(1, plateau="loss_epoch")
+    for plateau, step in [("error", 4), ("loss_epoch", 1)]:
+        whole = fit(plateau=plateau, every_n_train_steps=1, mode="max")
+        assert_equal(fit(step, plateau, every_n_epochs=0), whole)
 
 
 def check_lightning_refuses():

@@ -55,7 +55,9 @@ def test_datasets_keep_their_bulk_fetch_and_their_files(tmp_path, kind, monkeypa
     monkeypatch.setattr(
         type(dataset), "__getitems__", lambda self, keys: calls.append(keys) or fetch(self, keys)
     )
-    batch = next(iter(shuffled(dataset)))
+    loader = shuffled(dataset)
+    calls.clear()
+    batch = next(iter(loader))
     assert [batch["id"].tolist()] == calls == [randperm(9, 7)[:4]]
     assert batch["text"] == ["raw"] * 4
 

@@ -63,7 +63,7 @@ def test_rng_batch_and_none():
     dataset = Bulk(8)
     first, second = (next(iter(shuffled(dataset, 4, workers, rng="batch"))) for workers in (0, 1))
     assert torch.equal(first[1], second[1])
-    assert dataset.reads == 0
+    assert dataset.reads == 2 * 4, "only prepare() reads single samples, for its digests"
     torch.manual_seed(1)
     with loud("rng=None"):
         unkeyed = next(iter(shuffled(dataset, rng=None)))[1]

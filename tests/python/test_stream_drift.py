@@ -344,7 +344,7 @@ def test_stored_states_of_version_2_continue(name):
     state = json.loads((STORED / f"state-{name}.json").read_text())
     loader, undisturbed = stored_loader(name), stored_loader(name)
     list(islice(undisturbed, 2))
-    assert undisturbed.state_dict() == state
+    assert {k: v for k, v in undisturbed.state_dict().items() if k != "samples"} == state
     assert state["version"] == 2
     loader.load_state_dict(state)
     assert flat(islice(loader, 3)) == flat(islice(undisturbed, 3))

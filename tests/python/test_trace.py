@@ -65,7 +65,7 @@ def test_planted_faults_are_named(command, fault, expected, monkeypatch):
         assert "The planted line" in Path(file).read_text().splitlines()[int(line) - 1]
 
 
-def test_a_set_of_strings_is_named(command):
+def test_a_set_of_strings_is_named(command, new_processes):
     verdict = check(command, "set", flags=["--steps", 2])
     assert verdict["cause"] == "batch"
     assert "agreed under PYTHONHASHSEED=0" in verdict["advice"][0]

@@ -34,7 +34,7 @@ with samestep.deterministic(threads=1):
     reducer = samestep.GradientReducer(model)
     uses = torch.zeros(int(sys.argv[3]), 59)
     if checkpoint.exists():
-        uses = samestep.load_checkpoint(checkpoint, **objects)["uses"]
+        uses = samestep.load_checkpoint(checkpoint, **objects, ballast=ballast)["uses"]
     while loader.epoch < len(uses):
         for step in loader.steps(20, interleaved=sharded):
             if (rank(), step.epoch, step.position) == (1, 1, 20) and os.environ.get(
