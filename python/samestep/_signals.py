@@ -33,7 +33,7 @@ _untrained: set["Gate"] = set()
 _waiting: dict[int, Callable[..., Any]] = {}
 #: The signals that have a stand-in.
 _replaced: set[int] = set()
-#: The handlers that do not wait: Python's own for Ctrl-C, and those that only set a framework's flag.
+#: The handlers that do not wait: Python's for Ctrl-C, and those that only set a framework's flag.
 exempt: list[Callable[..., Any]] = [signal.default_int_handler]
 
 
@@ -146,7 +146,7 @@ class Gate:
             _call_handlers()
 
     def heed(self) -> None:
-        """Lets the handlers run here, in a framework's loop, where they must wait at other times."""
+        """Lets the handlers run here, in a framework's loop, where they wait at other times."""
         try:
             self.end_step()
         finally:
@@ -203,7 +203,8 @@ class Gate:
 
 def _raising_when_dropped(number: int, error: BaseException) -> object:
     """Returns an object whose end makes the main thread raise `error`, by way of that signal."""
-    handler, interrupt = signal.getsignal(number), partial(_thread.interrupt_main, number)
+    handler = signal.getsignal(number)
+    interrupt = partial(_thread.interrupt_main, signal.Signals(number))
 
     def raise_error(*unused: object) -> None:
         # A generator around ours, such as a progress bar's, may still be in its own finalizer.

@@ -2,7 +2,7 @@
 
 Those imports take up to ten seconds, and the tests start a thousand programs. conftest.py starts
 this server, and sitecustomize.py makes each new `python` hand its command line, variables, folder
-and open files to it. That `python` stays as a proxy: it passes signals on, and ends as the fork does.
+and open files to it. That `python` is then a proxy, which passes signals on and ends with the fork.
 """
 
 import fcntl
@@ -41,7 +41,7 @@ def await_request(listener):
 
 
 def watch(connection, program):
-    """Tells the proxy the program's id and then its status, and kills it if the proxy goes first."""
+    """Tells the proxy the program's id and its status, and kills it if the proxy goes first."""
 
     def kill_with_the_proxy():
         with suppress(OSError):

@@ -15,7 +15,9 @@ READ_EARLY = ("PYTHON", "LD_", "ATEN_", "MKL_", "ONEDNN_", "CUDA", "CUBLAS", "TO
 def start_up_settings(variables):
     own = {**variables, "PYTHONPATH": ""}
     early = (pair for pair in own.items() if pair[0].startswith(READ_EARLY))
-    return repr([sys.executable, *sorted(pair for pair in early if pair != ("PYTHONHASHSEED", "0"))])
+    return repr(
+        [sys.executable, *sorted(pair for pair in early if pair != ("PYTHONHASHSEED", "0"))]
+    )
 
 
 def be_a_proxy(address):

@@ -1,13 +1,11 @@
 """What a forward pass writes, and other ways for training to depend on ranks or a resume."""
 
 import os
-import random
 import warnings
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from torch import nn

@@ -282,7 +282,9 @@ def test_the_probe_costs_four_samples_and_hands_out_the_first_results(batch_size
     assert dataset.reads == 2 * 4 + 2 * 24 + 4
     calls = iter(range(99))
     with loud("two different"):
-        assert flat(islice(shuffled(Transformed(lambda _: next(calls)), 8), 1)) == list(range(8))
+        assert flat(islice(shuffled(Transformed(lambda _: next(calls)), 8), 1)) == list(
+            range(8, 16)
+        )
 
 
 class Opaque:

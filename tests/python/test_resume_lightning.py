@@ -216,7 +216,9 @@ def requeued(folder, stride):
 
     Slurm.main_port = int(os.environ.get("MASTER_PORT", need("ranks").free_port()))
     variables = {"SLURM_JOB_ID": "1", "SLURM_PROCID": str(rank()), "SLURM_NTASKS": str(world())}
-    variables.update(SLURM_LOCALID=str(rank()), SLURM_NODEID="0", SLURM_NTASKS_PER_NODE=str(world()))
+    variables.update(
+        SLURM_LOCALID=str(rank()), SLURM_NODEID="0", SLURM_NTASKS_PER_NODE=str(world())
+    )
     scontrol = "lightning.pytorch.trainer.connectors.signal_connector.call"
     want = life(folder / "whole", counter := Stopper())
     for at in range(2, len(counter.hooks) - 12, stride):
@@ -370,7 +372,9 @@ def test_what_the_start_of_an_epoch_sets_up_is_there_after_a_resume(tmp_path, mo
     saver = callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=2, save_top_k=-1)
     want = digest_of(fit(tmp_path, saver, *extra(), module=module, max_epochs=3)[1])
     for step in 4, 6:
-        _, resumed = fit(tmp_path, *extra(), module=module, resume=f"step={step}.ckpt", max_epochs=3)
+        _, resumed = fit(
+            tmp_path, *extra(), module=module, resume=f"step={step}.ckpt", max_epochs=3
+        )
         assert digest_of(resumed) == want
 
 

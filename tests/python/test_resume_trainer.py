@@ -376,7 +376,12 @@ def test_what_trl_has_noted_since_its_last_log_survives(tmp_path):
         transformers.set_seed(0)
         options = {"bf16": False, "use_cpu": True, "disable_tqdm": True, "report_to": "none"}
         arguments = trl.SFTConfig(
-            out, per_device_train_batch_size=2, save_steps=2, logging_steps=3, max_steps=3, **options
+            out,
+            per_device_train_batch_size=2,
+            save_steps=2,
+            logging_steps=3,
+            max_steps=3,
+            **options,
         )
         data = need("datasets").Dataset.from_list(rows)
         trainer = trl.SFTTrainer(

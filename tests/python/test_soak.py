@@ -63,7 +63,7 @@ def stop_inside_a_save(process, partial):
 
 
 @languages
-def test_kills_at_random_moments_change_nothing(language, tmp_path):
+def test_kills_at_random_moments_change_nothing(language, tmp_path, new_processes):
     kills = int(os.environ.get("SAMESTEP_SOAK_KILLS", 6 if language == "cpp" else 3))
     chance, epochs = random.Random(8), 4 * kills
     partial = tmp_path.resolve() / "checkpoint.partial"
@@ -83,7 +83,7 @@ def test_kills_at_random_moments_change_nothing(language, tmp_path):
         assert results(processes[0].stdout.read()) == {undisturbed(language, tmp_path, epochs)}
 
 
-def test_kills_and_resizes_of_a_sharded_run_change_nothing(tmp_path):
+def test_kills_and_resizes_of_a_sharded_run_change_nothing(tmp_path, new_processes):
     kills = int(os.environ.get("SAMESTEP_SOAK_KILLS", 3))
     chance, epochs, folder = random.Random(9), 4 * kills, tmp_path.resolve()
     trainer = [*TRAINERS["python"], "--fsdp", folder, 0, epochs]
@@ -117,7 +117,9 @@ def group_is_gone(process):
 @languages
 @pytest.mark.parametrize("fault", ["dead rank", "ctrl-c"])
 @pytest.mark.filterwarnings("ignore:.*the checkpoint's threads is 1")
-def test_a_fault_ends_every_process_and_keeps_the_checkpoint(language, fault, tmp_path):
+def test_a_fault_ends_every_process_and_keeps_the_checkpoint(
+    language, fault, tmp_path, new_processes
+):
     def as_in_a_terminal():
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 

@@ -159,7 +159,7 @@ def _varying(checkpoint: CheckpointHandle, texts: dict[str, str], name: str) -> 
 
 
 def load_checkpoint(
-    path: str | os.PathLike[str], /, *, strict: bool = True, **objects: Any
+    path: str | os.PathLike[str], /, *, strict: object = True, **objects: Any
 ) -> dict[str, Any]:
     """Restores objects from a checkpoint, on any number of ranks. Collective over all ranks.
 

@@ -15,7 +15,7 @@ from samestep._rng import key_numpy_and_random
 def _start_cuda(device: torch.device) -> None:
     """Until torch has started CUDA, it holds back any seed that the program has given the GPUs."""
     if device.type == "cuda":
-        torch.cuda.init()  # type: ignore[no-untyped-call]
+        torch.cuda.init()
 
 
 def gather_generators(group: Group, device: torch.device) -> dict[str, torch.Tensor]:

@@ -16,7 +16,8 @@ def marks_in(path: Path) -> dict[str, str]:
     """
     if not zipfile.is_zipfile(path):
         return {}
-    marks, last = {}, None
+    marks: dict[str, str] = {}
+    last = None
     try:
         with zipfile.ZipFile(path) as archive:
             for name in (name for name in archive.namelist() if name.endswith("/data.pkl")):

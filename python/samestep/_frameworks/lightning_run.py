@@ -82,6 +82,8 @@ class LightningRun:
         self._before: tuple[int, int, dict[str, Any]] | None = None
         self._step: Run | None = None
         self._outputs: Any = None
+        #: The loader's state before the saved run's last step, while this run finishes that.
+        self._saved_step: dict[str, Any] | None = None
         #: The model's flags from before the validation that is under way.
         self._flags: dict[str, bool] | None = None
         #: What hooks have done to the weights for that validation, and whether a save must take it.
@@ -193,7 +195,7 @@ class LightningRun:
 
     def _end_step(self) -> None:
         self._enter(Stage.VALIDATION)
-        self._before = self._step = self._outputs = None
+        self._before = self._step = self._outputs = self._saved_step = None
         self._heed_signals()
 
     def _validate(self, stock: Any, *args: Any) -> None:
@@ -284,7 +286,7 @@ class LightningRun:
         if stage is Stage.STEP_END and before is not None:
             state["schedulers"] = self._steps.scheduler_progress.total.completed - before[1]
             if self._hooks.pending(stage.value):
-                state["step"] = self.loader.state_before_step()
+                state["step"] = self._saved_step or self.loader.state_before_step()
                 outputs = self._outputs.items() if isinstance(self._outputs, dict) else ()
                 plain = {k: v for k, v in outputs if isinstance(v, (torch.Tensor, int, float, str))}
                 state["outputs"] = lightning_metrics.moved(plain, "cpu")
@@ -404,8 +406,10 @@ class LightningRun:
         if stage is Stage.STEP_END:
             self._finish_step(state, batch)
         if stage is Stage.VALIDATION_END:
-            self._trainer.validating = True
-            steps.val_loop._on_evaluation_end()
+            self._trainer.validating, logs = True, self._trainer._logger_connector
+            # Otherwise the next batch would count as the epoch's first, and start its sums anew.
+            with replaced(logs, _first_loop_iter=logs._first_loop_iter):
+                steps.val_loop._on_evaluation_end()
             self._trainer.training = True
             with replaced(steps.val_loop, run=_nothing):
                 steps.on_advance_end(loop._data_fetcher)
@@ -425,7 +429,7 @@ class LightningRun:
         trainer, steps, numbers = self._trainer, self._steps, count()
         module, logs = trainer.lightning_module, trainer._logger_connector
         counts = steps.batch_progress.total.completed, steps.scheduler_progress.total.completed
-        self._before = *counts, {}
+        self._before, self._saved_step = (*counts, {}), state.get("step")
 
         def unless_done(*args: Any, stock: Any = module.lr_scheduler_step) -> None:
             if next(numbers) >= state.get("schedulers", 0):

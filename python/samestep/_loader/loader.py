@@ -340,8 +340,10 @@ class PreparedLoader(Steerable, DataLoader[Any]):
             # A pass that is still open at exit ends when torch can no longer call an op.
             if not sys.is_finalizing():
                 progress.handle.end_pass(leg_id, fields is not None and count == 1)
-                if gate is not None:
-                    _interrupter = gate.open_in_finalizer() if dropped else gate.open()
+                if gate is not None and dropped:
+                    _interrupter = gate.open_in_finalizer()
+                elif gate is not None:
+                    gate.open()
 
     def _begin_epoch(self, leg: Leg, end: int, empty: bool) -> None:
         """Warns if an epoch that is about to be handed out has no step, or repeats a shuffle."""

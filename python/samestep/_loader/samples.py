@@ -87,5 +87,5 @@ def samples_text(loader: DataLoader[Any], indices: list[Any], epochs: tuple[Told
         with suppress(Exception):
             (digests,) = Workers(loader, digester, once=True).answer([(indices, epochs[0])], 0)
     labels = (f"{digest(index)} {epochs}" for index in indices)
-    fields = [(label, *both) for label, both in zip(labels, digests, strict=False)]
+    fields = [(label, both[0], both[1]) for label, both in zip(labels, digests, strict=False)]
     return ops._samples_text(f" {sys.version_info[:2]} {np.__version__}", fields)
