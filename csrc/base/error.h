@@ -23,6 +23,9 @@ struct WrongType : std::invalid_argument {
   using std::invalid_argument::invalid_argument;
 };
 
+/// How a message names the option that accepts a run which is not reproducible.
+inline constexpr std::string_view kCheckOff = "check=False (in C++, .check = false)";
+
 /// The formatting behind text() and fail(). It is not inline, so that fmt's formatters are
 /// compiled only once.
 std::string vtext(fmt::string_view format, fmt::format_args args);

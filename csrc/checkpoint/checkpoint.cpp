@@ -16,12 +16,14 @@
 #include "data/loader_core.h"
 #include "distributed/agreement.h"
 #include "reduce/open_step.h"
+#include "reduce/scripted.h"
 #include "runtime/unobserved.h"
 
 namespace samestep {
 namespace {
 
 constexpr const char* kValues = "values/";
+constexpr const char* kNumbers = "numbers/";
 constexpr const char* kLibTorchScheduler = "libtorch_scheduler";
 
 /// The text of the entry of an object of this kind.
@@ -84,6 +86,11 @@ void add_object(Entries& entries, const std::string& name, const Stateful& objec
                        },
                        [&](detail::OnlySaveable /*only*/) { return marked(kOwnValues); }};
   entries.texts[entry] = std::visit(add, object);
+  if (const auto* scripted = std::get_if<torch::jit::Module*>(&object)) {
+    for (const auto& [key, number] : changed_numbers(**scripted)) {
+      entries.texts[text("{}{}/{}", kNumbers, name, key)] = Record().add("number", number).json();
+    }
+  }
   if (saveable != nullptr) {
     add_own_values(entries, name, *saveable);
   }
@@ -106,6 +113,19 @@ std::function<void()> plan_loader(Entries& entries, const std::string& name, Loa
   }
   note_loader(entries, name, core.rules);
   return [state, size = record.integer("global_batch"), &core] { core.load(state, size); };
+}
+
+/// Returns the function that gives a scripted module the numbers that its forward pass had changed.
+std::function<void()> plan_numbers(const Entries& entries, const std::string& name,
+                                   const torch::jit::Module& module) {
+  const std::string prefix = text("{}{}/", kNumbers, name);
+  std::map<std::string, std::string> numbers;
+  for (const auto& [entry, json] : entries.texts) {
+    if (entry.starts_with(prefix)) {
+      numbers[entry.substr(prefix.size())] = Record::parse(json).get("number");
+    }
+  }
+  return [numbers, module] { set_numbers(module, numbers); };
 }
 
 /// Checks that the checkpoint fits the object, apart from any values of a Saveable, and returns the
@@ -144,6 +164,24 @@ std::map<std::string, LoaderCore*> loaders_among(const Objects& objects) {
   return loaders;
 }
 
+/// The objects' tensors that a reducer keeps equal on all ranks, by name.
+std::map<std::string, at::Tensor> shared_tensors(const Group& group, const Objects& objects) {
+  std::map<std::string, at::Tensor> tensors;
+  for (const auto& [name, object] : objects) {
+    const std::string prefix = name + ".";
+    std::visit(Overloaded{[&]<AnyModule Module>(Module* module) {
+                            tensors.merge(tensors_of(parts_of(*module), prefix));
+                          },
+                          [](auto /*other*/) {}},
+               object);
+  }
+  const auto reduced = reduced_tensors(group);
+  std::erase_if(tensors, [&](const auto& named) {
+    return !reduced.contains(named.second.unsafeGetTensorImpl());
+  });
+  return tensors;
+}
+
 void save_now(const std::filesystem::path& path, const Group& group, const Objects& objects,
               const Values& values) {
   const std::map<std::string, LoaderCore*> loaders = loaders_among(objects);
@@ -166,6 +204,9 @@ void save_now(const std::filesystem::path& path, const Group& group, const Objec
   for (const auto& [name, loader] : loaders) {
     loader->progress->begin_journal({.checkpoint = path, .id = checksum, .loader = name},
                                     /*writes=*/group.rank() == 0);
+  }
+  if (group.size() > 1) {
+    warn_of(compare_models(group, shared_tensors(group, objects)));
   }
 }
 
@@ -200,6 +241,9 @@ Values load_checkpoint(const std::filesystem::path& path, const Group& group,
     bool has_optimizer = false;
     for (const auto& [name, object] : objects) {
       restores.push_back(plan_object(entries, name, object, warnings));
+      if (const auto* scripted = std::get_if<torch::jit::Module*>(&object)) {
+        restores.push_back(plan_numbers(entries, name, **scripted));
+      }
       names.insert(name);
       has_optimizer = has_optimizer || std::holds_alternative<torch::optim::Optimizer*>(object);
     }

@@ -170,7 +170,7 @@ Entries read_together(const Group& group, const std::filesystem::path& path) {
       if (own.seen == kNoFile && !alike) {
         throw FileError(text("load_checkpoint: cannot read {}, which other ranks have. Load one "
                              "file, from a folder that all ranks share.",
-                             path.string()),
+                             printable(path.string())),
                         EIO);
       }
       if (own.error) {

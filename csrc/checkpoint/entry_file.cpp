@@ -24,7 +24,7 @@ constexpr uint64_t kMaxDimensions = 64;
 [[noreturn]] void fail_to_read(const std::filesystem::path& path, int code) {
   throw FileError(text("load_checkpoint: cannot read {}: {}. Check the path, which every rank must "
                        "be able to read.",
-                       path.string(), std::generic_category().message(code)),
+                       printable(path.string()), std::generic_category().message(code)),
                   code);
 }
 
@@ -132,7 +132,7 @@ std::filesystem::path final_target(const std::filesystem::path& path) {
   }
   throw FileError(
       text("save_checkpoint: cannot write {}: its symbolic links form a loop. Remove one.",
-           path.string()),
+           printable(path.string())),
       ELOOP);
 }
 
@@ -175,7 +175,7 @@ void EntryWriter::lock_partial() {
       opened.st_ino != named.st_ino) {
     throw FileError(text("save_checkpoint: another process is saving to {}. Give each job its own "
                          "path, and each job's ranks one group.",
-                         path_.string()),
+                         printable(path_.string())),
                     EBUSY);
   }
   owns_partial_ = true;
@@ -261,7 +261,7 @@ void EntryWriter::check(bool succeeded) const {
   if (const int code = errno; !succeeded) {
     throw FileError(text("save_checkpoint: cannot write {}: {}. Any earlier checkpoint there is "
                          "unchanged. Free some space, or choose another path.",
-                         path_.string(), std::generic_category().message(code)),
+                         printable(path_.string()), std::generic_category().message(code)),
                     code);
   }
 }
@@ -275,7 +275,7 @@ EntryFile::EntryFile(const std::filesystem::path& path,
   require(kMagic.starts_with(start),
           "load_checkpoint: {} is no samestep checkpoint, or its start is damaged. Load a "
           "file that save_checkpoint wrote; torch.load reads those of torch.save.",
-          path.string());
+          printable(path.string()));
   uint64_t version = 0;
   try {
     version = in.number();
@@ -285,12 +285,12 @@ EntryFile::EntryFile(const std::filesystem::path& path,
     }
   } catch (const std::invalid_argument& reason) {
     fail("load_checkpoint: {} is damaged: {}. Load another copy, or an earlier checkpoint.",
-         path.string(), reason.what());
+         printable(path.string()), reason.what());
   }
   fail(
       "load_checkpoint: {} has version {}, and this samestep reads up to version {}. Upgrade "
       "samestep, unless the file is damaged.",
-      path.string(), version, kNewestVersion);
+      printable(path.string()), version, kNewestVersion);
 }
 
 void EntryFile::read(const std::string& name, void* out) {
@@ -305,7 +305,7 @@ void EntryFile::read(const std::string& name, void* out) {
     throw FileError(
         text("load_checkpoint: {} was overwritten, or became unreadable, while it was being "
              "loaded. The objects may be partly loaded, so load again before you use them.",
-             path_.string()),
+             printable(path_.string())),
         EIO);
   }
 }

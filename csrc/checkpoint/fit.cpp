@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "order/identity.h"
 #include "reduce/model_state.h"
+#include "runtime/threads.h"
 
 namespace samestep {
 
@@ -92,7 +93,10 @@ std::vector<std::string> changed_settings(const Entries& entries) {
   const Record saved = saved_run(entries);
   std::vector<std::string> warnings;
   for (const auto& [name, value, quoted] : entries.settings.fields()) {
-    if (saved.has(name) && saved.get(name) != value) {
+    // A program that has yet to make its guard or its reducer is going to train on one thread.
+    const bool undecided = name == "threads" && saved.get(name) == "1" && guarded_threads() == 0 &&
+                           trained_threads() == 0;
+    if (saved.has(name) && saved.get(name) != value && !undecided) {
       warnings.push_back(changed_setting(name, saved.get(name), value));
     }
   }

@@ -35,7 +35,7 @@ std::filesystem::path shard_of(const std::filesystem::path& folder, int64_t rank
   fail(
       "load_checkpoint: the shard {} is missing. Keep that folder beside {}, where every rank can "
       "read it, and copy or rename the two together.",
-      shard.string(), path.string());
+      printable(shard.string()), printable(path.string()));
 }
 
 /// A save puts the shards beside the file that `path` leads to. But a store of files, such as the
@@ -167,7 +167,7 @@ void ShardFolder::list(EntryWriter& writer, const Pieces& pieces,
       require(std::filesystem::exists(file),
               "save_checkpoint: rank {} has written {}, and rank 0 does not see it. Save to a "
               "folder that all ranks share.",
-              rank, file.string());
+              rank, printable(file.string()));
       listed_.insert(file);
     }
   }
@@ -197,7 +197,7 @@ Shards::Shards(const std::filesystem::path& path, TensorFile& main,
     require(right,
             "load_checkpoint: {} is damaged: its list of shards is wrong. Load another copy, or an "
             "earlier checkpoint.",
-            path.string());
+            printable(path.string()));
   };
   if (forms.erase(kShardList) == 0) {
     return;
@@ -243,7 +243,7 @@ TensorFile& Shards::opened(int64_t rank) {
   require(shard.file.checksum() == checksum,
           "load_checkpoint: the shard {} is not the one that {} was saved with. Load another copy, "
           "or an earlier checkpoint.",
-          file.string(), path_.string());
+          printable(file.string()), printable(path_.string()));
   if (opened_.size() + waiting_.size() > kMostOpen) {
     shard.file.close();
   }

@@ -3,9 +3,11 @@
 #include "data/fetch.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
 #include <samestep/data/sample_generator.h>
 
 #include "base/error.h"
+#include "order/implicit_seed.h"
 #include "order/skips.h"
 #include "runtime/error_text.h"
 #include "runtime/generators.h"
@@ -159,6 +161,11 @@ uint64_t sample_seed() {
         "and load through samestep::prepare().");
   }
   return Keyed::current->key();
+}
+
+void set_seed(uint64_t seed) {
+  forget_implicit_seeds();
+  at::manual_seed(seed);
 }
 
 }  // namespace samestep

@@ -12,6 +12,7 @@
 #include "order/mixture_order.h"
 #include "order/plan.h"
 #include "order/progress.h"
+#include "order/samples.h"
 
 namespace samestep {
 
@@ -39,7 +40,7 @@ inline void agree_on_order(const Group& group, const State& state, const std::st
   fields.add("epoch", state.epoch).add("position", state.position);
   fields.add(state.size < 0 ? "the stream's first rows or files"
                             : "the sampler's settings or first indices",
-             state.digest + sample);
+             state.digest + " " + sample);
   agree(group, "prepare", fields,
         "Pass the same data on every rank, and seed any shuffle of your own alike.");
 }
@@ -51,7 +52,8 @@ inline void agree_on_change(const Group& group, std::string_view who, const Prog
   Record fields;
   fields.add("the change", change).add("epoch", progress.next().epoch);
   fields.add("position", progress.next().position);
-  fields.add("the earlier changes", hex(hash_text(progress.changes())));
+  fields.add("the earlier changes",
+             hex(progress.with_history([](const History& history) { return history.hash(); })));
   agree(group, who, fields, "Make the same change, after the same step, on every rank.");
 }
 
@@ -80,19 +82,34 @@ inline void set_global_batch_together(const Group& group, Progress& progress,
   progress.change({.kind = Change::Kind::Batch, .numbers = {positions}});
 }
 
-/// Collective. `digest` is that of the sample at position 0 on this rank, or empty if the rank
-/// could not fetch it. Returns a warning, on every rank, if two ranks have different samples.
-inline std::optional<std::string> compare_first_samples(const Group& group,
-                                                        const std::string& digest) {
-  std::vector<std::string> all = agree(group, "prepare", {}, "", digest);
-  std::erase(all, "");
-  if (std::ranges::adjacent_find(all, std::not_equal_to()) == all.end()) {
-    return std::nullopt;
+/// Collective. Takes this rank's samples_text(), or else the `refusal` that its probe has ended in.
+/// Returns rank 0's text, which the states of all ranks hold. Throws std::invalid_argument on all
+/// ranks if any has a refusal, or if two on one kind of machine have different samples.
+inline std::string agree_on_samples(const Group& group, const std::string& own,
+                                    const std::string& refusal) {
+  if (!refusal.empty()) {
+    fail_together(group, "prepare", std::invalid_argument(refusal));
+    throw std::invalid_argument(refusal);
   }
-  return "samestep: the ranks got different samples for one index and key. If each holds its own "
-         "part of the data, it is sharded twice: most samples are never used, and the batches "
-         "depend on the number of ranks. Give every rank the whole dataset, and seed any split or "
-         "augmentation alike, or prepare with check off to accept this.";
+  const std::vector<std::string> all = agree(group, "prepare", {}, "", own);
+  for (size_t rank = 1; rank < all.size(); ++rank) {
+    const SampleDifference found = difference_of(all[0], all[rank]);
+    require(
+        found.differing == 0 || !found.one_machine,
+        "prepare: ranks 0 and {} got different samples for one index and key. If each holds its "
+        "own part of the data, it would be sharded twice, and most samples never used. Give "
+        "every rank the whole dataset, and seed any split alike, or accept this with {}.",
+        rank, kCheckOff);
+  }
+  return all[0];
+}
+
+/// Collective. Gives a shuffled loader without a seed its own; see order/implicit_seed.h.
+inline void settle_implicit_seed(const Group& group, Progress& progress,
+                                 const std::string& shuffler, int64_t size) {
+  ImplicitSeed family(shuffler, size, progress.seed());
+  family.set_count(std::stoll(agree(group, "prepare", {}, "", std::to_string(family.count()))[0]));
+  progress.shuffle_as(std::move(family));
 }
 
 }  // namespace samestep

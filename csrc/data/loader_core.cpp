@@ -85,8 +85,7 @@ LoaderCore::LoaderCore(std::unique_ptr<detail::Source> source, std::optional<siz
             .batched = info().batched},
       workers(std::move(source), in_range("prepare", "workers", options.workers, 0, 1024),
               group.device()),
-      habits(std::to_string(group.rank())),
-      unprobed(options.check),
+      checks(options.check),
       order_(sampler.order()),
       past_(sampler.order()) {
   if (options.on_error == OnError::Skip) {
@@ -104,28 +103,27 @@ LoaderCore::LoaderCore(std::unique_ptr<detail::Source> source, std::optional<siz
   layout = loader_layout(rules);
   progress = std::make_shared<Progress>(info().name, seed, explicit_seed);
   progress->seek(steering.start, info().size, steering.epoch);
+  if (!explicit_seed && info().name != "sequential" && info().name != "stream") {
+    settle_implicit_seed(group, *progress, text("{}/{}", group.rank(), group.size()), info().size);
+  }
   std::erase_if(steering.followers, [](const auto& other) { return other.progress.expired(); });
   steering.followers.push_back({.progress = progress, .takes_seed = !options.seed});
   // An order of the user's own may differ between ranks although its name, size and digest agree,
   // so the ranks also compare its first indices.
   if (group.size() > 1) {
     const auto first =
-        order_.read(seed, steering.epoch, 0, std::min<int64_t>(info().size, 64), false);
+        order_.read(progress->seed(), steering.epoch, 0, std::min<int64_t>(info().size, 64), false);
     agree_on_order(group, progress->state(identity()),
                    hex(hash_bytes(first.data(), first.size() * 8)));
   }
   workers.set_epoch(steering.epoch);
-  start_stream(dataset_size, options.check);
-  if (group.size() > 1 && options.check) {
-    compare_data(seed, steering.epoch);
-  }
-  // Streams and token files have their own ways to be recognized.
-  if (options.check && !stream && identity().data.empty()) {
-    digest_samples(steering.epoch);
+  start_stream(dataset_size);
+  if (checks) {
+    check_samples(steering.epoch);
   }
 }
 
-void LoaderCore::start_stream(std::optional<size_t> dataset_size, bool check) {
+void LoaderCore::start_stream(std::optional<size_t> dataset_size) {
   std::unique_ptr<detail::Stream> rows = workers.stream();
   if (!rows) {
     return;
@@ -137,12 +135,14 @@ void LoaderCore::start_stream(std::optional<size_t> dataset_size, bool check) {
   }
   stream = std::make_unique<StreamReader>(std::move(rows), size, rules.batch_size,
                                           layout.tail == Tail::Pad ? layout.step_size() : 0);
-  if (!check) {
+  if (!checks) {
     return;
   }
-  std::optional<std::string> warning;
-  together(group, "prepare", [&] { warning = stream->probe({progress->seed(), 0}); });
-  warn_of(warning);
+  together(group, "prepare", [&] {
+    if (const auto refusal = stream->probe({progress->seed(), 0})) {
+      throw std::invalid_argument(*refusal);
+    }
+  });
   if (group.size() > 1 && group.backends().store) {
     witness = Witness(group.backends().store, fresh_token(group, "prepare"));
   } else if (group.size() > 1) {
@@ -153,43 +153,44 @@ void LoaderCore::start_stream(std::optional<size_t> dataset_size, bool check) {
   }
 }
 
-void LoaderCore::compare_data(uint64_t seed, int64_t epoch) {
-  std::string digest;
+void LoaderCore::check_samples(int64_t epoch) {
+  // A fetch that fails is passed over here. The pass that needs that sample will report the error.
+  std::optional<Job> first;
   try {
-    if (stream) {
-      stream->reach({seed, epoch}, 0, 1);
+    const uint64_t seed = progress->seed();
+    const int64_t wanted = std::min(layout.batch_size, info().size);
+    const auto size = stream ? stream->reach({seed, epoch}, 0, wanted) : std::nullopt;
+    if (const int64_t count = std::min(wanted, size.value_or(wanted)); count > 0) {
+      first = job(seed, epoch, 0, count, /*across=*/false);
     }
-    Job first = job(seed, epoch, 0, 1, /*across=*/false);
-    first.indices.resize(1);
-    digest = hex(digest_batch(workers.source(), workers.replay(first)));
   } catch (const DatasetError&) {
-    // The pass that needs this sample will report the error.
-    digest.clear();
+    first.reset();
   }
-  warn_of(compare_first_samples(group, digest));
-}
-
-void LoaderCore::digest_samples(int64_t epoch) {
-  const auto fetch = [&](int64_t index) -> std::optional<uint64_t> {
+  std::vector<SampleDigests> samples;
+  const auto add = [&](int64_t index, const Job& own) {
+    SampleDigests& sample = samples.emplace_back();
+    sample.label = text("{} {}", index, workers.source().follows_epochs() ? epoch : 0);
     try {
-      const Job job{.keys = {.seed = kSampleSeed}, .indices = {index}};
-      return digest_batch(workers.source(), workers.replay(job));
+      sample.first = digest_batch(workers.source(), workers.replay(own));
+      sample.second = digest_batch(workers.source(), workers.replay(own));
     } catch (const DatasetError&) {
-      // The pass that needs this sample will report the error.
-      return std::nullopt;
+      sample.first.reset();
     }
   };
-  std::vector<SampleDigests> samples;
-  if (group.rank() == 0) {
-    for (const int64_t index : sampled_indices(*sampler.order())) {
-      samples.push_back(
-          {.label = text("{} {}", index, workers.source().follows_epochs() ? epoch : 0),
-           .first = fetch(index),
-           .second = fetch(index)});
-    }
+  const std::string refusal = first ? workers.probe(*first).value_or("") : "";
+  // Streams and token files have their own ways to be recognized by a state.
+  const bool for_states = !stream && identity().data.empty();
+  for (const int64_t index :
+       for_states ? sampled_indices(*sampler.order()) : std::vector<int64_t>()) {
+    add(index, {.keys = {.seed = kSampleSeed}, .indices = {index}});
   }
-  const std::string own = samples_text("c++", sample_platform(), samples);
-  progress->know_samples(agree(group, "prepare", {}, "", own)[0]);
+  if (stream && first && group.size() > 1) {
+    first->indices.resize(1);
+    add(0, *first);
+  }
+  const std::string agreed =
+      agree_on_samples(group, samples_text("c++", sample_platform(), samples), refusal);
+  progress->know_samples(for_states ? agreed : "");
 }
 
 Identity LoaderCore::identity() const {
@@ -201,7 +202,7 @@ Identity LoaderCore::identity() const {
 
 std::optional<std::string> LoaderCore::check(const State& state) const {
   std::optional<std::string> warning = progress->check(state, identity());
-  LiveOrder(order_.order()).follow(state.changes);
+  LiveOrder(order_.order()).follow(History::parse(state.changes));
   StreamReader::digest_in(state);
   return warning;
 }
@@ -225,7 +226,7 @@ int64_t LoaderCore::epoch_size() const {
 Job LoaderCore::job(uint64_t seed, int64_t epoch, int64_t position, int64_t count, bool across) {
   LiveOrder& from = epoch == progress->next().epoch ? order_ : past_;
   if (&from == &past_) {
-    past_.follow(progress->changes());
+    follow_changes(past_);
   }
   Job job{.keys = {.seed = seed,
                    .epoch = epoch,

@@ -5,7 +5,6 @@
 #include "data/stream_reader.h"
 #include "data/workers.h"
 #include "distributed/witness.h"
-#include "order/habits.h"
 #include "order/live_order.h"
 #include "order/plan.h"
 #include "order/progress.h"
@@ -32,7 +31,7 @@ struct LoaderCore {
   int64_t epoch_size() const;
 
   /// Brings the order in line with the changes that `progress` holds.
-  void follow_changes() { order_.follow(progress->changes()); }
+  void follow_changes() { follow_changes(order_); }
 
   /// Returns the job that fetches `count` positions, and with `across` those of later epochs too.
   Job job(uint64_t seed, int64_t epoch, int64_t position, int64_t count, bool across);
@@ -60,22 +59,25 @@ struct LoaderCore {
   /// reader uses the workers' dataset, so it must be destroyed first.
   std::unique_ptr<StreamReader> stream;
   Witness witness{nullptr, ""};
-  bool warned_of_ranks = false;
   /// What was handed out last, from which gather_for_metrics() knows the padding.
   Handed last;
-  Habits habits;
-  /// Whether the next batch that is fetched is probed.
-  bool unprobed;
+  /// PrepareOptions::check.
+  bool checks;
+  /// How many passes are open, and what a reducer keeps alive until there is none.
+  std::atomic<int64_t> open_passes = 0;
+  std::shared_ptr<void> during_passes;
 
  private:
   /// Collective. Makes the reader of a stream, and probes it.
-  void start_stream(std::optional<size_t> dataset_size, bool check);
+  void start_stream(std::optional<size_t> dataset_size);
 
-  /// Collective. Warns if the ranks' datasets differ in the sample at position 0.
-  void compare_data(uint64_t seed, int64_t epoch);
+  /// Collective. Throws unless the samples follow from index and key, alike on all ranks. It also
+  /// takes the digests by which a state knows its data.
+  void check_samples(int64_t epoch);
 
-  /// Collective. Has rank 0 take the digests by which the states of all ranks know their data.
-  void digest_samples(int64_t epoch);
+  void follow_changes(LiveOrder& order) const {
+    progress->with_history([&](const History& history) { order.follow(history); });
+  }
 
   /// The order for passes, and one for replays of other epochs, which thus do not make a pass
   /// shuffle its own epoch again.

@@ -17,13 +17,16 @@ class PrefetchingPass final : public detail::Pass, NotCopyable {
   PrefetchingPass(std::shared_ptr<LoaderCore> core, const Layout& layout, bool steps)
       : core_(std::move(core)), steps_(steps), asked_(layout), plan_(layout, 0, 0) {
     warn_of(core_->progress->use_global_batch(steered().step_size()));
+    number_ = core_->progress->open_pass();
     begin();
+    ++core_->open_passes;
   }
 
   ~PrefetchingPass() override {
     if (!over_) {
       core_->progress->end_pass(leg_.id, /*peeked=*/handed_ == 1);
     }
+    leave(/*ended=*/false);
   }
 
   bool done() override {
@@ -35,8 +38,8 @@ class PrefetchingPass final : public detail::Pass, NotCopyable {
       // A rank that has no batch in a short last step still reaches the epoch's end with the
       // others.
       if (progress.owns(leg_.id) && !across()) {
-        if (leg_.start == 0 && plan_.steps() == 0) {
-          warn_of(core_->habits.empty_epoch(plan_.size()));
+        if (leg_.start == 0 && plan_.steps() == 0 && plan_.size() > 0 && core_->checks) {
+          throw std::invalid_argument(empty_epoch(plan_.layout(), plan_.size()));
         }
         note_rows(reached_.position, plan_.size());
         advance(plan_.size());
@@ -49,6 +52,9 @@ class PrefetchingPass final : public detail::Pass, NotCopyable {
         }
       }
       look_ahead(next_);
+    }
+    if (over_) {
+      leave(/*ended=*/true);
     }
     return over_;
   }
@@ -71,8 +77,6 @@ class PrefetchingPass final : public detail::Pass, NotCopyable {
         const auto ticket = std::move(tickets_.front());
         tickets_.pop_front();
         step.batches.push_back(core_->workers.wait(*ticket));
-        core_->unprobed = false;
-        warn_of(ticket->warning);
         core_->note_skips(ticket->job, ticket->remarks, /*replay=*/false);
         const int64_t samples = std::ssize(ticket->job.indices);
         step.micro_batches.push_back(
@@ -85,15 +89,6 @@ class PrefetchingPass final : public detail::Pass, NotCopyable {
         // In an order of batches, `real` and `count` count batches and not samples. A batch there
         // is either all padding or has none.
         handed.real += part.real == part.count ? samples : part.real;
-      }
-      Progress& progress = *core_->progress;
-      const bool shuffles = !core_->stream && core_->info().name != "sequential";
-      if (step.position == 0 && progress.implicit_seed() && shuffles) {
-        warn_of(core_->habits.begin_shuffle({.epoch = leg_.epoch,
-                                             .size = core_->info().size,
-                                             .seed = leg_.seed,
-                                             .order = core_->info().name,
-                                             .digest = identity_of(core_->info()).digest}));
       }
       trace(step);
       for (const detail::AnyBatch& batch : step.batches) {
@@ -108,9 +103,7 @@ class PrefetchingPass final : public detail::Pass, NotCopyable {
     }
     note_rows(step.position, plan_.end(next_));
     advance(plan_.end(next_++));
-    if (++handed_ <= 2 || next_ == length_) {
-      core_->habits.handed(handed_, /*ended=*/next_ == length_);
-    }
+    ++handed_;
     core_->last = handed;
     // Reading a stream may throw, which must not cost the caller this step.
     if (!core_->stream) {
@@ -132,8 +125,15 @@ class PrefetchingPass final : public detail::Pass, NotCopyable {
     do {
       start(core_->progress->begin_pass(steps_));
     } while (over_ && across());
-    if (!over_) {
-      warn_of(core_->habits.begin_pass(leg_.epoch, leg_.start, plan_.layout().step_size()));
+  }
+
+  /// Tells, once, that the caller has seen the end of the pass or has dropped it.
+  void leave(bool ended) {
+    if (const int64_t number = std::exchange(number_, 0); number > 0) {
+      core_->progress->leave_pass(number, ended);
+      if (--core_->open_passes == 0) {
+        core_->during_passes.reset();
+      }
     }
   }
 
@@ -199,11 +199,12 @@ class PrefetchingPass final : public detail::Pass, NotCopyable {
     const bool ended = end == plan_.size();
     if (Witness::is_due(end / plan_.layout().step_size(), ended) &&
         core_->witness.differs(text("{}/{}/{}", leg_.seed, leg_.epoch, ended ? -1 : end),
-                               text("{} {}", end, digest)) &&
-        !std::exchange(core_->warned_of_ranks, true)) {
-      TORCH_WARN("samestep: the ranks have read different rows by row ", end, " of epoch ",
-                 leg_.epoch,
-                 ", so rows are repeated and lost. Every rank must get the whole stream.");
+                               text("{} {}", end, digest))) {
+      fail(
+          "samestep: the ranks have read different rows by row {} of epoch {}, so rows are "
+          "repeated "
+          "and lost. Give every rank the whole stream, or accept this with .check = false.",
+          end, leg_.epoch);
     }
   }
 
@@ -217,8 +218,7 @@ class PrefetchingPass final : public detail::Pass, NotCopyable {
       look_ahead(submitted_);
       for (const Part& part : plan_.parts(submitted_)) {
         tickets_.push_back(core_->workers.submit(
-            core_->job(leg_.seed, leg_.epoch, part.position, part.count, across()),
-            core_->unprobed && tickets_.empty()));
+            core_->job(leg_.seed, leg_.epoch, part.position, part.count, across())));
       }
       ++submitted_;
     }
@@ -245,6 +245,8 @@ class PrefetchingPass final : public detail::Pass, NotCopyable {
   bool steps_;
   Layout asked_;
   Plan plan_;
+  /// What Progress::open_pass() has returned, or 0 once the pass has been left.
+  int64_t number_ = 0;
   Leg leg_;
   /// How far the leg has come, and the steps that the whole pass has handed out.
   Cursor reached_;

@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "base/hash.h"
 #include "base/lifetime.h"
-#include "order/habits.h"
+#include "order/samples.h"
 #include "runtime/generators.h"
 #include "runtime/tensor_digest.h"
 
@@ -56,9 +56,9 @@ std::optional<std::string> probe(detail::Source& source, Job job) try {
   // counts as random even when it is off. Equal results would prove nothing, since a draw may only
   // decide on a rare augmentation.
   if (DrawSpy::seen && generator_digest(shared) != before) {
-    return "samestep: the dataset draws from torch's default generator, which the workers and the "
-           "model share. Batches will differ after a resume, or with other workers or ranks. Pass "
-           "samestep::sample_generator() to each random op.";
+    return "prepare: the dataset draws from torch's default generator, which the workers and the "
+           "model share. Batches would differ after a resume, or with other workers or ranks. Pass "
+           "samestep::sample_generator() to each random op, or accept this with .check = false.";
   }
   if (digest_batch(source, fetch_keyed(source, job)) != first) {
     return unrepeatable(text("the dataset, at position {},", job.keys.position));

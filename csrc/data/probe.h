@@ -10,7 +10,7 @@ namespace samestep {
 /// A digest of the batch's tensors. Whatever else it holds is left out.
 uint64_t digest_batch(const detail::Source& source, const detail::AnyBatch& batch);
 
-/// Fetches the job's first few samples twice, and returns a warning if they differ, or if the
+/// Fetches the job's first few samples twice, and returns a refusal if they differ, or if the
 /// dataset draws from torch's default generator. A fetch that throws gives none: a collation may
 /// insist on whole batches.
 std::optional<std::string> probe(detail::Source& source, Job job);

@@ -196,9 +196,9 @@ std::optional<std::string> StreamReader::probe(const Epoch& epoch) try {
     return std::nullopt;
   }
   return text(
-      "samestep: the stream gives other rows when epoch {} is read again, so it keeps a counter, "
-      "or draws from another generator than sample_generator(). A resumed run will get other "
-      "rows. {}",
+      "prepare: the stream gives other rows when epoch {} is read again, so it keeps a counter, "
+      "or draws from another generator than sample_generator(). A resumed run would get other "
+      "rows. {} Or accept this with .check = false.",
       epoch.second, kStreamRemedy);
 } catch (const DatasetError&) {
   // The pass that needs this row will report the error.

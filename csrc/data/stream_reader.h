@@ -41,7 +41,7 @@ class StreamReader {
 
   /// Returns the digest of the epoch's first few rows.
   uint64_t first_rows(const Epoch& epoch);
-  /// Reads those once more if the stream resets. Returns a warning if they differ.
+  /// Reads those once more if the stream resets. Returns a refusal if they differ.
   std::optional<std::string> probe(const Epoch& epoch);
 
   /// The `place` of a state at this cursor.

@@ -2,9 +2,12 @@
 #include <ATen/ops/empty.h>
 #include <samestep/data/token_files.h>
 
+#include <map>
+
 #include "base/error.h"
 #include "base/hash.h"
 #include "base/mapped_file.h"
+#include "order/token_formats.h"
 #include "order/token_layout.h"
 
 namespace samestep {
@@ -33,36 +36,77 @@ auto about(const fs::path& path, const Read& read) {
   }
 }
 
-TokenFile open_tokens(const fs::path& given, std::optional<TokenType> type) {
-  const bool in_pair = given.extension() == ".bin" || given.extension() == ".idx";
-  const std::string prefix =
-      in_pair ? fs::path(given).replace_extension().string() : given.string();
+/// Returns the index that `given` names, is, or lies beside, if it is a part of a Megatron pair.
+std::optional<fs::path> index_of(const fs::path& given) {
   std::error_code unknown;
+  const fs::path index = given.extension() == ".bin" || given.extension() == ".idx"
+                             ? fs::path(given).replace_extension(".idx")
+                             : fs::path(given) += ".idx";
+  const bool may_have_one = given.extension() == ".bin" || !fs::is_regular_file(given, unknown);
+  return given == index || (may_have_one && fs::exists(index, unknown)) ? std::optional(index)
+                                                                        : std::nullopt;
+}
+
+/// format_of() for a file, whose name the error then has.
+TokenFormat format_at(const fs::path& path, const MappedFile& file) try {
+  return format_of(file.bytes());
+} catch (const std::invalid_argument& reason) {
+  fail("TokenFiles: {} cannot be used: {}.", printable(path.string()), reason.what());
+}
+
+TokenLayout layout_of(const fs::path& path, const MappedFile& file, std::optional<TokenType> type) {
+  const TokenFormat format = format_at(path, file);
+  require(
+      format != TokenFormat::MegatronIndex,
+      "TokenFiles: {} is an index of Megatron's, and holds no tokens. Name it NAME.idx, and put "
+      "it beside NAME.bin.",
+      printable(path.string()));
+  if (format == TokenFormat::Raw && !type) {
+    fail(R"(TokenFiles: {} has no header and no .idx beside it, so it needs a dtype. Pass one, )"
+         R"(such as "uint16", or copy the index too.)",
+         printable(path.string()));
+  }
+  return about(path, [&] {
+    if (format == TokenFormat::Raw && type) {
+      return TokenLayout::raw(file.bytes(), *type);
+    }
+    return (format == TokenFormat::Npy ? TokenLayout::npy : TokenLayout::llm_c)(file.bytes());
+  });
+}
+
+TokenFile open_tokens(const fs::path& given, std::optional<TokenType> type) {
   TokenFile file{.path = given};
-  if (given.extension() == ".idx" ||
-      ((in_pair || !fs::is_regular_file(given, unknown)) && fs::exists(prefix + ".idx", unknown))) {
-    file.path = prefix + ".idx";
-    file.index = MappedFile("TokenFiles", file.path);
-    file.data = MappedFile("TokenFiles", prefix + ".bin");
+  if (const auto index = index_of(given)) {
+    const fs::path data = fs::path(*index).replace_extension(".bin");
+    file.path = *index;
+    file.index = MappedFile("TokenFiles", *index);
+    file.data = MappedFile("TokenFiles", data);
+    // Either may be a pointer to the file that was meant.
+    format_at(*index, file.index);
+    format_at(data, file.data);
     file.layout = about(
         file.path, [&] { return TokenLayout::megatron(file.index.bytes(), file.data.bytes()); });
   } else {
     file.data = MappedFile("TokenFiles", given);
-    if (given.extension() == ".npy") {
-      file.layout = about(given, [&] { return TokenLayout::npy(file.data.bytes()); });
-    } else if (type) {
-      file.layout = about(given, [&] { return TokenLayout::raw(file.data.bytes(), *type); });
-    } else {
-      fail(R"(TokenFiles: {} is no .npy file and has no .idx beside it, so it needs a dtype. Pass )"
-           R"(one, such as "uint16", or copy the index too.)",
-           printable(given.string()));
-    }
+    file.layout = layout_of(given, file.data, type);
   }
   if (type && type->name != file.layout.type().name) {
     fail("TokenFiles: the dtype of {} is {}; got {}. Leave dtype out, or open such files apart.",
          printable(file.path.string()), file.layout.type().name, type->name);
   }
   return file;
+}
+
+void split(TokenFile& file, int64_t separator) {
+  const TokenType type = file.layout.type();
+  require(!file.layout.has_documents(),
+          "TokenFiles: separator is for flat files, and {} has documents already. Leave it out, or "
+          "open such files apart.",
+          printable(file.path.string()));
+  const int64_t bits = std::min<int64_t>((8 * type.bytes) - (type.is_signed ? 1 : 0), 62);
+  in_range("TokenFiles", text("a separator of {}", type.name), separator, 0,
+           (int64_t{1} << bits) - 1);
+  file.layout.split_after(separator);
 }
 
 /// Absorbs the size of `bytes`, and evenly spaced samples of them that include both ends.
@@ -86,15 +130,30 @@ struct TokenFiles::Files {
   std::string fingerprint;
 };
 
-TokenFiles::TokenFiles(const std::vector<fs::path>& paths, std::string_view dtype) {
+TokenFiles::TokenFiles(const std::vector<fs::path>& paths, std::string_view dtype,
+                       std::optional<int64_t> separator) {
   require(!paths.empty(), "TokenFiles: there must be a path; got none. Check your pattern.");
   const auto type = dtype.empty() ? std::nullopt : std::optional(token_type(dtype));
   const auto files = std::make_shared<Files>();
+  // A pattern such as "data/*" lists both files of a pair, which are read under the first name.
+  std::map<fs::path, fs::path> first_names;
   for (const fs::path& path : paths) {
-    const TokenFile& file = files->all.emplace_back(open_tokens(path, type));
+    TokenFile& file = files->all.emplace_back(open_tokens(path, type));
+    if (first_names.try_emplace(file.path, path).first->second != path) {
+      files->documents.push_back(files->documents.back());
+      files->tokens.push_back(files->tokens.back());
+      continue;
+    }
+    if (separator) {
+      split(file, *separator);
+    }
     files->documents.push_back(files->documents.back() + file.layout.documents());
     files->tokens.push_back(files->tokens.back() + file.layout.tokens());
-    const uint64_t hash = absorb_samples(hash_text(file.layout.type().name), file.data.bytes());
+    // The same bytes give other rows if they are read in another way.
+    const bool llm_c = format_of(file.data.bytes()) == TokenFormat::LlmC;
+    const std::string reading = text("{}{}{}", file.layout.type().name, llm_c ? " llm.c" : "",
+                                     separator ? text(" {}", *separator) : "");
+    const uint64_t hash = absorb_samples(hash_text(reading), file.data.bytes());
     files->fingerprint += "f" + hex(absorb_samples(hash, file.index.bytes())).substr(0, 8);
   }
   files_ = files;

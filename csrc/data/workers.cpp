@@ -35,8 +35,8 @@ void Workers::stop() {
   }
 }
 
-std::shared_ptr<Workers::Ticket> Workers::submit(Job job, bool probes) {
-  auto ticket = std::make_shared<Ticket>(Ticket{.job = std::move(job), .probes = probes});
+std::shared_ptr<Workers::Ticket> Workers::submit(Job job) {
+  auto ticket = std::make_shared<Ticket>(Ticket{.job = std::move(job)});
   if (!threads_.empty()) {
     const std::scoped_lock lock(mutex_);
     queue_.push_back(ticket);
@@ -66,7 +66,6 @@ void Workers::serve(Ticket& ticket, detail::Source* own) {
     own = source_.get();
   }
   ticket.batch = fetch_keyed(*own, ticket.job, &ticket.remarks);
-  ticket.warning = ticket.probes ? probe(*own, ticket.job) : std::nullopt;
 }
 
 detail::AnyBatch Workers::replay(const Job& job, Remarks* remarks) {

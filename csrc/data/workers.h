@@ -19,9 +19,6 @@ class Workers {
   /// has not started.
   struct Ticket {
     Job job;
-    /// Whether the job is also probed, and what that found.
-    bool probes = false;
-    std::optional<std::string> warning = std::nullopt;
     /// See MicroBatch::has_gaps.
     Remarks remarks = {};
     bool ready = false;
@@ -42,8 +39,11 @@ class Workers {
   /// Source::stream() of the original dataset.
   std::unique_ptr<detail::Stream> stream() { return source_->stream(); }
 
+  /// probe() of the original dataset. Call it before any job is submitted.
+  std::optional<std::string> probe(const Job& job) { return samestep::probe(*source_, job); }
+
   /// Queues a job, and returns at once.
-  std::shared_ptr<Ticket> submit(Job job, bool probes);
+  std::shared_ptr<Ticket> submit(Job job);
 
   /// Waits for a ticket's job, and returns its batch or throws its error. Call it once for each
   /// ticket. If there are no threads, this call fetches the batch itself.

@@ -18,7 +18,12 @@ bool Witness::differs(const std::string& point, const std::string& digest) try {
   }
   const std::string key = text("samestep/witness/{}/{}/{}", token_, point, ++visits_[point]);
   const std::vector<uint8_t> own(digest.begin(), digest.end());
-  return store_->compareSet(key, std::vector<uint8_t>(), own) != own;
+  // The rank that was here first has seen no difference, and learns of it at its next point.
+  const std::string failed = text("samestep/witness/{}/failed", token_);
+  if (store_->compareSet(key, std::vector<uint8_t>(), own) != own) {
+    store_->set(failed, own);
+  }
+  return store_->check({failed});
 } catch (const c10::DistError&) {
   // The store ends with rank 0, which may have finished its work and gone.
   return false;

@@ -27,8 +27,9 @@ class Witness {
     return ended || (step & (step - 1)) == 0 || step % 1024 == 0;
   }
 
-  /// Whether another rank had another digest at `point`. An epoch may be read again after a change
-  /// that all ranks made, so only equally numbered visits are compared.
+  /// Whether another rank had another digest at `point`, or any has seen that before. An epoch may
+  /// be read again after a change that all ranks made, so only equally numbered visits are
+  /// compared.
   bool differs(const std::string& point, const std::string& digest);
 
  private:

@@ -13,30 +13,57 @@
 #include "guard/watcher.h"
 #include "runtime/gpus.h"
 #include "runtime/launch.h"
+#include "runtime/threads.h"
 
 namespace samestep {
 
 namespace {
 
+void use_threads(int count) {
+  if (at::get_num_threads() != count) {
+    at::set_num_threads(count);
+  }
+}
+
 /// Brings torch's switches, the thread count and the callbacks in line with the live guards. The
 /// caller holds the registry's mutex.
 void refresh(Registry& all) {
-  std::optional<int64_t> threads;
+  at::Context& context = at::globalContext();
+  if (!all.threads) {
+    all.threads = at::get_num_threads();
+    all.algorithms = context.deterministicAlgorithms();
+    all.warn_only = context.deterministicAlgorithmsWarnOnly();
+    all.cudnn = context.deterministicCuDNN();
+    all.benchmark = context.benchmarkCuDNN();
+    all.fills_memory = context.deterministicFillUninitializedMemory();
+  }
+  const bool was_default = std::erase(all.guards, all.fallback) > 0;
+  const bool is_default = all.guards.empty() && all.trainings > 0;
+  if (is_default) {
+    all.fallback = std::make_shared<GuardState>();
+    all.guards.push_back(all.fallback);
+  }
+  // Filling each new tensor takes time, and changes no result of a sound program.
+  if (is_default || was_default) {
+    context.setDeterministicFillUninitializedMemory(all.fills_memory && !is_default);
+  }
+  int64_t threads = 1;
   bool audit = false;
   StandIns stand_ins = StandIns::None;
   for (const auto& guard : all.guards) {
-    stand_ins = std::max(stand_ins, guard->options.stand_ins);
-    threads = guard->options.threads ? guard->options.threads : threads;
+    stand_ins = std::max(stand_ins, guard->options.stand_ins.value_or(StandIns::Cuda));
+    threads = guard->options.threads.value_or(threads);
     audit = audit || guard->options.audit;
   }
-  if (threads) {
-    all.threads = all.threads.value_or(at::get_num_threads());
-    at::set_num_threads(static_cast<int>(*threads));
-  } else if (const auto before = std::exchange(all.threads, std::nullopt)) {
-    at::set_num_threads(*before);
-  }
-  at::Context& context = at::globalContext();
   const bool on = !all.guards.empty();
+  guarded_threads() = on ? static_cast<int>(threads) : 0;
+  use_threads(on ? static_cast<int>(threads) : std::exchange(all.threads, {}).value_or(1));
+  // torch gives each stream a workspace of its own, so cuBLAS is deterministic at any size. The
+  // size does choose among its kernels, and this one keeps the bits of runs that were made with it.
+  // The variable stays set after the guard, because cuBLAS may have read it.
+  if (on && !started_gpu()) {
+    setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*overwrite=*/0);
+  }
   if (!on) {
     all.overrides.reset();
   } else if (!all.overrides || all.stand_ins() != stand_ins) {
@@ -102,9 +129,30 @@ void note_nccl_group() {
   }
 }
 
+TrainingGuard::TrainingGuard() {
+  Registry& all = registry();
+  const std::scoped_lock lock(all.mutex);
+  if (++all.trainings == 1 && all.guards.empty()) {
+    refresh(all);
+  }
+  // The program may have changed these since the guard began, or may train on another thread.
+  use_threads(guarded_threads());
+  all.apply_mode();
+  trained_threads() = guarded_threads().load();
+}
+
+TrainingGuard::~TrainingGuard() {
+  Registry& all = registry();
+  const std::scoped_lock lock(all.mutex);
+  if (--all.trainings == 0 && all.guards.back() == all.fallback) {
+    refresh(all);
+  }
+}
+
 DeterministicGuard::DeterministicGuard(GuardOptions options)
     : state_(std::make_shared<GuardState>()) {
   state_->options = std::move(options);
+  state_->plain_scripts.emplace();
   in_range("deterministic", "threads", state_->options.threads.value_or(1), 1, 4096);
   Registry& all = registry();
   if (all.early_nccl_group) {
@@ -117,19 +165,6 @@ DeterministicGuard::DeterministicGuard(GuardOptions options)
     TORCH_WARN("samestep: ", finding.op, ": ", finding.reason, ". ", finding.advice);
   }
   const std::scoped_lock lock(all.mutex);
-  // torch gives each stream a workspace of its own, so cuBLAS is deterministic at any size. The
-  // size does choose among its kernels, and this one keeps the bits of runs that were made with it.
-  // The variable stays set after the guard, because cuBLAS may have read it.
-  if (!started_gpu()) {
-    setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*overwrite=*/0);
-  }
-  if (all.guards.empty()) {
-    const at::Context& context = at::globalContext();
-    all.algorithms = context.deterministicAlgorithms();
-    all.warn_only = context.deterministicAlgorithmsWarnOnly();
-    all.cudnn = context.deterministicCuDNN();
-    all.benchmark = context.benchmarkCuDNN();
-  }
   all.guards.push_back(state_);
   refresh(all);
 }

@@ -16,7 +16,8 @@ namespace samestep {
 struct GuardState {
   GuardOptions options;
   std::vector<Finding> findings;
-  PlainScripts plain_scripts;
+  /// It is empty for the default guard, which one thread may begin and another end.
+  std::optional<PlainScripts> plain_scripts;
 };
 
 /// The live guards of the process, and what to restore when the last one ends.
@@ -24,6 +25,9 @@ struct Registry {
   std::mutex mutex;
   /// From the oldest to the newest, which decides the mode and the exemptions.
   std::vector<std::shared_ptr<GuardState>> guards;
+  /// How many TrainingGuards live, and the guard that stands for them while there is no other.
+  int trainings = 0;
+  std::shared_ptr<GuardState> fallback;
   /// Whether the newest guard allows any op. If not, ops outside the table of alerts
   /// skip the mutex.
   std::atomic<bool> any_allowed = false;
@@ -39,17 +43,27 @@ struct Registry {
   /// Whether `callback` is given the ops' arguments. That costs time, and only an audit needs them.
   bool sees_inputs = false;
   std::optional<Overrides> overrides;
-  /// torch's four switches as they were before the first guard.
+  /// torch's switches as they were before the first guard.
   bool algorithms = false;
   bool warn_only = false;
   bool cudnn = false;
   bool benchmark = false;
-  /// The thread count from before a guard pinned it; nothing while none does.
+  bool fills_memory = false;
+  /// The thread count from before the first guard; nothing while there is none.
   std::optional<int> threads;
 
   /// Sets torch to throw or to warn, as the newest guard and the running ops require.
   void apply_mode() const;
   StandIns stand_ins() const { return overrides ? overrides->stand_ins() : StandIns::None; }
+};
+
+/// While one lives, a guard is on: the program's, or else the default one. That has the default
+/// options, except that it lets ops run which only a GPU would make nondeterministic, if no GPU is
+/// in use. Making one while another lives costs next to nothing.
+class TrainingGuard : NotCopyable {
+ public:
+  TrainingGuard();
+  ~TrainingGuard();
 };
 
 /// The process's one Registry, which a fork leaves usable in the child.

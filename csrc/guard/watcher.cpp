@@ -126,7 +126,9 @@ class Watcher final : public c10::WarningHandler {
     if (guards.empty()) {
       return true;
     }
-    if (exempt(guards.back()->options) || allows(guards.back()->options, kernel)) {
+    // The default guard has one thread, on which every kernel of the CPU is deterministic.
+    if (exempt(guards.back()->options) || allows(guards.back()->options, kernel) ||
+        (guards.back() == registry().fallback && !started_gpu())) {
       return false;
     }
     bool fresh = false;
@@ -223,7 +225,10 @@ void consider(const at::RecordFunction& call, const Alert* alert, Frame& frame) 
   }
   const StandIn* stand_in = find_stand_in(frame.op);
   const bool replaceable = stand_in != nullptr && stand_in->can_compute(call.inputs());
-  if (replaceable && all.stand_ins() != StandIns::None) {
+  const auto asks_for_them = [](const auto& guard) {
+    return guard->options.stand_ins.value_or(StandIns::None) != StandIns::None;
+  };
+  if (replaceable && std::ranges::any_of(all.guards, asks_for_them)) {
     return;
   }
   frame.audited = true;

@@ -3,7 +3,6 @@
 #include "checkpoint/resume.h"
 #include "data/loader_agreement.h"
 #include "ops/binding.h"
-#include "order/habits.h"
 #include "order/live_order.h"
 #include "order/samples.h"
 #include "runtime/settings.h"
@@ -126,10 +125,21 @@ std::string python_samples(Text libraries, const std::vector<SampleFields>& fiel
   return samples_text("python", sample_platform() + libraries, samples);
 }
 
-auto begin_shuffle(Habits& habits, uint64_t seed, int64_t epoch, Text order, int64_t size,
-                   Text digest) {
-  return habits.begin_shuffle(
-      {.epoch = epoch, .size = size, .seed = seed, .order = order, .digest = digest});
+/// Another order, which is `order` under the changes of `progress`.
+auto order_under(const Progress& progress, const c10::intrusive_ptr<Handle<LiveOrder>>& order) {
+  auto changed = handle<LiveOrder>(order->value.order());
+  progress.with_history([&](const History& history) { changed->value.follow(history); });
+  return changed;
+}
+
+/// A negative epoch stands for no lag.
+void lag(Progress& progress, int64_t epoch, int64_t position, bool ended, bool open) {
+  const Cursor trained{.epoch = epoch, .position = position, .ended = ended, .open = open};
+  progress.lag(epoch < 0 ? std::nullopt : std::optional(trained));
+}
+
+void settle_seed(Progress& progress, const Group& group, Text shuffler, int64_t size) {
+  settle_implicit_seed(group, progress, shuffler, size);
 }
 
 }  // namespace
@@ -152,6 +162,7 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
       .method("resized", resized, "positions")
       .method("count_steps", count_steps, "size", "start")
       .method("plan_steps", plan_steps, "size", "start", "first", "count")
+      .method("empty_epoch", empty_epoch, "size")
       .method("count_replay", replay_count, "who", "size", "position", "count")
       .method("lanes_at", lanes_at, "lanes", "steps", "position");
   define(lib, "_layout(int batch_size, int slots, int ranks, int rank, int tail, bool interleaved)",
@@ -168,8 +179,12 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
       .method("owns", &Progress::owns, "leg")
       .method("advance", &Progress::advance, "leg", "position", "ended")
       .method("follow", follow, "leg", "epoch", "steps", "position", "ended")
-      .method("end_pass", &Progress::end_pass, "leg", "peeked")
-      .method("implicit_seed", &Progress::implicit_seed)
+      .method("end_pass", &Progress::end_pass, "leg", "peeked", "interrupted")
+      .method("open_pass", &Progress::open_pass)
+      .method("leave_pass", &Progress::leave_pass, "number", "ended")
+      .method("settle_seed", settle_seed, "group", "shuffler", "size")
+      .method("order_under", order_under, "order")
+      .method("lag", lag, "epoch", "position", "ended", "open")
       .method("held", &Progress::held)
       .method("release", &Progress::release)
       .method("set_epoch", &Progress::set_epoch, "epoch")
@@ -198,18 +213,12 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
   define(lib, "_progress(str order, int seed, bool explicit_seed)",
          handle_of<Progress, std::string, uint64_t, bool>, "_Progress");
 
-  Class<Habits>("_Habits")
-      .method("begin_pass", &Habits::begin_pass, "epoch", "start", "step_size")
-      .method("handed", &Habits::handed, "count", "ended")
-      .method("begin_shuffle", begin_shuffle, "seed", "epoch", "order", "size", "digest")
-      .method("empty_epoch", &Habits::empty_epoch, "size");
-  define(lib, "_habits(str shuffler)", handle_of<Habits, std::string>, "_Habits");
   define(lib, "_describe_changes(str changes) -> str[]",
          [](Text changes) { return History::parse(changes).describe(); });
   define(lib, "_across_with_set_epoch() -> str", [] { return std::string(kAcrossWithSetEpoch); });
-  define(lib, "_forget_shuffles() -> ()", Habits::forget_shuffles);
+  define(lib, "_forget_shuffles() -> ()", forget_implicit_seeds);
   define(lib, "_unrepeatable(str what) -> str", unrepeatable);
-  define(lib, "_compare_first_samples(str group, str digest) -> str?", compare_first_samples);
+  define(lib, "_agree_on_samples(str group, str own, str refusal) -> str", agree_on_samples);
   define(lib, "_samples_text(str libraries, (str, int?, int?)[] samples) -> str", python_samples);
   define(lib, "_sample_seed() -> int", [] { return kSampleSeed; });
   // Crossing does the work here: the state is parsed and checked on its way in, and written again

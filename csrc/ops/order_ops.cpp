@@ -31,7 +31,7 @@ auto read_spans(LiveOrder& live, uint64_t seed, int64_t epoch, const at::Tensor&
 /// Another order, since several loaders may share this one.
 auto under_changes(const LiveOrder& live, Text changes) {
   auto changed = handle<LiveOrder>(live.order());
-  changed->value.follow(changes);
+  changed->value.follow(History::parse(changes));
   return changed;
 }
 

@@ -20,11 +20,12 @@ struct OpenedFiles {
   std::string message;
 };
 
-auto open_files(const std::vector<std::string>& paths, Text dtype) {
+auto open_files(const std::vector<std::string>& paths, Text dtype,
+                std::optional<int64_t> separator) {
   auto opened = handle<OpenedFiles>();
   try {
     opened->value.files.emplace(std::vector<std::filesystem::path>(paths.begin(), paths.end()),
-                                dtype);
+                                dtype, separator);
   } catch (const FileError& error) {
     opened->value.code = error.code;
     opened->value.message = error.what();
@@ -126,7 +127,7 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
           },
           "document")
       .method("pack", pack_files, "length", "strategy", "too_long");
-  define(lib, "_token_files(str[] paths, str dtype)", open_files, "_TokenFiles");
+  define(lib, "_token_files(str[] paths, str dtype, int? separator)", open_files, "_TokenFiles");
 }
 
 }  // namespace samestep::ops

@@ -51,21 +51,35 @@ struct LiveGuard final : c10::WarningHandler {
   void process(const c10::Warning& warning) override { warnings.push_back(warning.msg()); }
 
   std::optional<DeterministicGuard> guard;
+  std::optional<TrainingGuard> training;
   std::vector<std::string> warnings;
 };
 
 auto start_guard(bool warn, std::optional<int64_t> threads, std::vector<std::string> allow,
-                 bool audit, int64_t stand_ins) {
+                 bool audit, std::optional<int64_t> stand_ins) {
   registry().in_python = true;
   auto live = handle<LiveGuard>();
   const c10::WarningUtils::WarningHandlerGuard collect(&live->value);
   const GuardMode mode = warn ? GuardMode::Warn : GuardMode::Error;
-  live->value.guard.emplace(GuardOptions{.mode = mode,
-                                         .threads = threads,
-                                         .allow = std::move(allow),
-                                         .audit = audit,
-                                         .stand_ins = static_cast<StandIns>(stand_ins)});
+  live->value.guard.emplace(GuardOptions{
+      .mode = mode,
+      .threads = threads,
+      .allow = std::move(allow),
+      .audit = audit,
+      .stand_ins = stand_ins ? std::optional(static_cast<StandIns>(*stand_ins)) : std::nullopt});
   return live;
+}
+
+auto start_training() {
+  registry().in_python = true;
+  auto live = handle<LiveGuard>();
+  live->value.training.emplace();
+  return live;
+}
+
+void stop_guard(LiveGuard& live) {
+  live.guard.reset();
+  live.training.reset();
 }
 
 /// Python asks only while the guard is on.
@@ -116,11 +130,11 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
 
   Class<LiveGuard>("_Guard")
       .method("report", guard_report)
-      .method(
-          "stop", +[](LiveGuard& live) { live.guard.reset(); })
+      .method("stop", stop_guard)
       .method("warnings", +[](LiveGuard& live) { return live.warnings; });
-  define(lib, "_guard(bool warn, int? threads, str[] allow, bool audit, int stand_ins)",
+  define(lib, "_guard(bool warn, int? threads, str[] allow, bool audit, int? stand_ins)",
          start_guard, "_Guard");
+  define(lib, "_training_guard()", start_training, "_Guard");
   define(lib, "_alerts() -> ((str, str, bool, bool, bool)[])", alert_rows);
   define(lib, "_note_nccl_group() -> ()", note_nccl_group);
 }

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/hash.h"
 
 namespace samestep {
 namespace {
@@ -93,20 +94,26 @@ std::vector<std::string> History::describe() const {
 }
 
 void History::append(Change change) {
-  text_ += fmt::format("{}{} {},{} {}{}{}", text_.empty() ? "" : ";",
-                       kKinds[static_cast<size_t>(change.kind)], change.epoch, change.position,
-                       fmt::join(change.numbers, ","), change.weights.empty() ? "" : " ",
-                       fmt::join(change.weights, ","));
+  const std::string own =
+      fmt::format("{} {},{} {}{}{}", kKinds[static_cast<size_t>(change.kind)], change.epoch,
+                  change.position, fmt::join(change.numbers, ","),
+                  change.weights.empty() ? "" : " ", fmt::join(change.weights, ","));
+  text_ += (text_.empty() ? "" : ";") + own;
+  hashes_.push_back(absorb(hash(), hash_text(own)));
+  by_kind_[static_cast<size_t>(change.kind)].push_back(changes_.size());
   changes_.push_back(std::move(change));
 }
 
 bool History::add(Change change) {
   if (change.kind != Kind::Seek) {
-    const auto same_kind = [&](const Change& other) { return other.kind == change.kind; };
-    const auto overtaken = [&](const Change& other) {
-      return same_kind(other) && other.after(change.epoch, change.position);
+    const auto last = [&] {
+      return of_kind(change.kind).empty() ? nullptr : &changes_[of_kind(change.kind).back()];
     };
-    const bool dropped = std::ranges::any_of(changes_, overtaken);
+    const auto overtaken = [&](const Change& other) {
+      return other.kind == change.kind && other.after(change.epoch, change.position);
+    };
+    // Changes of one kind are in the sequence of their positions, so the last tells for all.
+    const bool dropped = last() != nullptr && overtaken(*last());
     if (dropped) {
       for (Change& other : std::exchange(*this, {}).changes_) {
         if (!overtaken(other)) {
@@ -114,9 +121,8 @@ bool History::add(Change change) {
         }
       }
     }
-    const auto last = std::ranges::find_if(changes_.rbegin(), changes_.rend(), same_kind);
-    if (last != changes_.rend() && last->numbers == change.numbers &&
-        last->weights == change.weights) {
+    if (last() != nullptr && last()->numbers == change.numbers &&
+        last()->weights == change.weights) {
       return dropped;
     }
   }
@@ -125,16 +131,15 @@ bool History::add(Change change) {
 }
 
 std::optional<int64_t> History::global_batch() const {
-  const auto last =
-      std::ranges::find(changes_.rbegin(), changes_.rend(), Kind::Batch, &Change::kind);
-  return last == changes_.rend() ? std::nullopt : std::optional(last->numbers[0]);
+  const std::vector<size_t>& own = of_kind(Kind::Batch);
+  return own.empty() ? std::nullopt : std::optional(changes_[own.back()].numbers[0]);
 }
 
 bool History::across(int64_t epoch, int64_t position) const {
-  const auto last = std::ranges::find_if(changes_.rbegin(), changes_.rend(), [&](const Change& c) {
-    return c.kind == Kind::Across && !c.after(epoch, position);
-  });
-  return last != changes_.rend() && last->numbers[0] != 0;
+  const std::vector<size_t>& own = of_kind(Kind::Across);
+  const auto last = std::ranges::find_if(
+      own.rbegin(), own.rend(), [&](size_t i) { return !changes_[i].after(epoch, position); });
+  return last != own.rend() && changes_[*last].numbers[0] != 0;
 }
 
 }  // namespace samestep

@@ -2,6 +2,7 @@
 // and a replay get the samples that the run got. docs/formats.md gives that text's form.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -45,6 +46,14 @@ class History {
   const std::string& text() const { return text_; }
   const std::vector<Change>& changes() const { return changes_; }
   std::vector<std::string> describe() const;
+  /// Where the changes of one kind are in changes().
+  const std::vector<size_t>& of_kind(Change::Kind kind) const {
+    return by_kind_[static_cast<size_t>(kind)];
+  }
+  /// A hash of the first `count` changes, and one of all. With these, nothing but a state takes
+  /// longer as changes pile up.
+  uint64_t hash(size_t count) const { return count == 0 ? 0 : hashes_[count - 1]; }
+  uint64_t hash() const { return hash(changes_.size()); }
 
   /// Records a change, unless it only repeats the one in force. Returns whether it was recorded. A
   /// run that has gone back is taking another course, so later changes of that kind are dropped.
@@ -60,6 +69,8 @@ class History {
 
   std::vector<Change> changes_;
   std::string text_;
+  std::array<std::vector<size_t>, 4> by_kind_;
+  std::vector<uint64_t> hashes_;
 };
 
 }  // namespace samestep

@@ -172,7 +172,7 @@ JournalVerdict Journal::compare(const TrainedStep& step) {
                 "which is step {} after the checkpoint: {}. So the checkpoint lacks something that "
                 "training depends on, or the program has changed. Save all that changes during "
                 "training, with a state_dict(). If you meant the change, nothing is wrong.",
-                loaded_.string(), step.epoch, step.position, matched_ + 1, how)};
+                printable(loaded_.string()), step.epoch, step.position, matched_ + 1, how)};
   }
   ++matched_;
   if (!expected_.empty()) {
@@ -180,7 +180,8 @@ JournalVerdict Journal::compare(const TrainedStep& step) {
   }
   return {.verified = text("samestep: the resume from {} is verified: this run has repeated, bit "
                            "for bit, the {} that the saved run noted after it.",
-                           loaded_.string(), matched_ == 1 ? "step" : text("{} steps", matched_)),
+                           printable(loaded_.string()),
+                           matched_ == 1 ? "step" : text("{} steps", matched_)),
           .departed = std::nullopt};
 }
 

@@ -32,6 +32,8 @@ enum class Purpose : uint8_t {
   Chunk = 13,
   /// Keys a rank's global generators after a resume on another number of ranks.
   Resize = 14,
+  /// Gives the seed of a further loader without one, from the seed of the first.
+  Further = 15,
 };
 
 /// Derives a key. `slot` tells apart several keys of one purpose at one position.

@@ -9,14 +9,14 @@ std::shared_ptr<const Order> LiveOrder::order() const {
   return order_;
 }
 
-void LiveOrder::follow(const std::string& changes) {
+void LiveOrder::follow(const History& history) {
   const std::scoped_lock lock(mutex_);
-  if (changes != changes_) {
-    const auto changed = remixed(order_, History::parse(changes));
+  if (history.hash() != changes_) {
+    const auto changed = remixed(order_, history);
     if (std::exchange(order_, changed) != changed) {
       reader_.reset();
     }
-    changes_ = changes;
+    changes_ = history.hash();
   }
 }
 

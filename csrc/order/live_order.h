@@ -2,6 +2,7 @@
 #pragma once
 
 #include "order/epoch_reader.h"
+#include "order/history.h"
 #include "order/skips.h"
 
 namespace samestep {
@@ -14,9 +15,9 @@ class LiveOrder {
 
   std::shared_ptr<const Order> order() const;
 
-  /// Puts the order under the changes of History::text(). Throws std::invalid_argument, and stays
-  /// as it is, if they do not fit it.
-  void follow(const std::string& changes);
+  /// Puts the order under these changes. Throws std::invalid_argument, and stays as it is, if they
+  /// do not fit it.
+  void follow(const History& history);
 
   /// Appends the indices of `count` positions to `out`, and returns that. Past the epoch's end they
   /// are padding or, with `across`, the next epoch's.
@@ -29,8 +30,8 @@ class LiveOrder {
  private:
   mutable std::recursive_mutex mutex_;
   std::shared_ptr<const Order> order_;
-  /// What follow() was last given. The order may have come with changes of its own.
-  std::optional<std::string> changes_;
+  /// The hash of what follow() was last given. The order may have come with changes of its own.
+  std::optional<uint64_t> changes_;
   std::shared_ptr<EpochReader> reader_;
 };
 

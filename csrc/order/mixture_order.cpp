@@ -7,6 +7,7 @@
 #include "order/mixture_order.h"
 
 #include <numeric>
+#include <ranges>
 
 #include "base/hash.h"
 #include "order/permutation.h"
@@ -70,6 +71,46 @@ struct Stage {
   /// For each source, what to add to the tree's count to get its turn.
   std::vector<int64_t> offsets = {};
   std::vector<std::shared_ptr<const Generation>> sources = {};
+  /// History::hash() up to its change.
+  uint64_t mark = 0;
+};
+
+/// A list of stages. Each change copies the order, so copies share all but the last few.
+class Stages {
+ public:
+  size_t size() const { return (full_.size() * kChunk) + rest_.size(); }
+  const Stage& operator[](size_t i) const {
+    return *(i / kChunk < full_.size() ? *full_[i / kChunk] : rest_)[i % kChunk];
+  }
+
+  /// The number of the stage that has this draw.
+  size_t find(int64_t draw) const {
+    const auto all = std::views::iota(size_t{0}, size());
+    const auto started = [&](size_t i) { return (*this)[i].first <= draw; };
+    return static_cast<size_t>(std::ranges::partition_point(all, started) - all.begin()) - 1;
+  }
+
+  void add(Stage stage) {
+    rest_.push_back(std::make_shared<Stage>(std::move(stage)));
+    if (rest_.size() == kChunk) {
+      full_.push_back(std::make_shared<Chunk>(std::exchange(rest_, {})));
+    }
+  }
+
+  void keep_first(size_t count) {
+    if (count / kChunk < full_.size()) {
+      rest_ = *full_[count / kChunk];
+      full_.resize(count / kChunk);
+    }
+    rest_.resize(count % kChunk);
+  }
+
+ private:
+  static constexpr size_t kChunk = 256;
+  using Chunk = std::vector<std::shared_ptr<const Stage>>;
+
+  std::vector<std::shared_ptr<const Chunk>> full_;
+  Chunk rest_;
 };
 
 /// Throws unless the change can be made to sources that now have the `present` sizes.
@@ -96,14 +137,14 @@ class MixtureOrder final : public Order {
   MixtureOrder(OrderInfo info, std::span<const int64_t> sizes, Change initial)
       : Order(std::move(info)), sizes_(sizes.begin(), sizes.end()), starts_(sizes.size()) {
     std::exclusive_scan(sizes.begin(), sizes.end(), starts_.begin(), int64_t{0});
-    add_stage("MixtureSampler", std::move(initial));
+    add_stage("MixtureSampler", std::move(initial), 0);
   }
 
   const std::vector<int64_t>& sizes() const { return sizes_; }
 
   std::vector<std::pair<int64_t, int64_t>> first_sources() const {
     std::vector<std::pair<int64_t, int64_t>> sources;
-    for (const int64_t size : stages_[0]->change.numbers) {
+    for (const int64_t size : stages_[0].change.numbers) {
       sources.emplace_back(starts_[sources.size()], size);
     }
     return sources;
@@ -114,7 +155,7 @@ class MixtureOrder final : public Order {
   }
 
   int64_t random_index(uint64_t key, int64_t epoch, int64_t position) const {
-    const Stage& stage = stage_of(draw_at("MixtureSampler", epoch, position));
+    const Stage& stage = stages_[stages_.find(draw_at("MixtureSampler", epoch, position))];
     const size_t source = stage.tree.walk(key >> 2).first;
     const auto size = static_cast<uint64_t>(stage.sources[source]->size);
     return starts_[source] + static_cast<int64_t>(uniform_below(key, size));
@@ -122,17 +163,15 @@ class MixtureOrder final : public Order {
 
   /// Makes the stages follow `history`. Those that already do are kept, as they cost time to make.
   void follow(const History& history) {
-    size_t count = 1;
-    for (const Change& change : history.changes()) {
-      if (change.kind == Change::Kind::Mix) {
-        if (count == stages_.size() || stages_[count]->change != change) {
-          stages_.resize(count);
-          add_stage("load_state_dict", change);
-        }
-        ++count;
-      }
+    const std::vector<size_t>& mixes = history.of_kind(Change::Kind::Mix);
+    size_t kept = std::min(stages_.size() - 1, mixes.size());
+    while (kept > 0 && stages_[kept].mark != history.hash(mixes[kept - 1] + 1)) {
+      --kept;
     }
-    stages_.resize(count);
+    stages_.keep_first(kept + 1);
+    for (const size_t i : mixes | std::views::drop(kept)) {
+      add_stage("load_state_dict", history.changes()[i], history.hash(i + 1));
+    }
   }
 
  private:
@@ -163,10 +202,11 @@ class MixtureOrder final : public Order {
     /// Holds up to `count` positions from `start`, as far as they lie in one stage.
     void compute(int64_t start, int64_t count) {
       const int64_t draw = first_draw_ + start;
-      const auto next = std::ranges::upper_bound(order_.stages_, draw, {}, &Stage::first);
-      const Stage& stage = **(next - 1);
+      const Stages& stages = order_.stages_;
+      const size_t next = stages.find(draw) + 1;
+      const Stage& stage = stages[next - 1];
       count =
-          std::min({count, kStretch, next == order_.stages_.end() ? count : (*next)->first - draw});
+          std::min({count, kStretch, next == stages.size() ? count : stages[next].first - draw});
       held_from_ = start;
       held_.resize(static_cast<size_t>(count));
       places_.resize(held_.size());
@@ -209,15 +249,11 @@ class MixtureOrder final : public Order {
            position;
   }
 
-  const Stage& stage_of(int64_t draw) const {
-    return **(std::ranges::upper_bound(stages_, draw, {}, &Stage::first) - 1);
-  }
-
-  void add_stage(std::string_view who, Change change) {
+  void add_stage(std::string_view who, Change change, uint64_t mark) {
     check_sources(who, change, sizes_);
     const int64_t first = draw_at(
         who, change.epoch, in_range(who, "a change's position", change.position, 0, info().size));
-    const Stage* last = stages_.empty() ? nullptr : stages_.back().get();
+    const Stage* last = stages_.size() == 0 ? nullptr : &stages_[stages_.size() - 1];
     const std::vector<int64_t> counts =
         last != nullptr ? last->tree.counts(first) : std::vector<int64_t>();
     if (last != nullptr) {
@@ -241,13 +277,14 @@ class MixtureOrder final : public Order {
       stage.sources.push_back(std::move(source));
     }
     stage.change = std::move(change);
-    stages_.push_back(std::make_shared<Stage>(std::move(stage)));
+    stage.mark = mark;
+    stages_.add(std::move(stage));
   }
 
   /// The present size of each source, and its first index in the dataset.
   std::vector<int64_t> sizes_;
   std::vector<int64_t> starts_;
-  std::vector<std::shared_ptr<const Stage>> stages_;
+  Stages stages_;
 };
 
 }  // namespace

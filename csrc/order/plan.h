@@ -148,4 +148,7 @@ class Plan {
 int64_t replay_count(const Layout& layout, std::string_view who, int64_t size, int64_t position,
                      int64_t count);
 
+/// The refusal of an epoch of `size` positions, all of which drop_last has dropped.
+std::string empty_epoch(const Layout& layout, int64_t size);
+
 }  // namespace samestep

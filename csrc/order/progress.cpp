@@ -15,7 +15,13 @@ uint64_t Progress::seed() const {
 
 Cursor Progress::cursor() const {
   const std::scoped_lock lock(mutex_);
-  return untrained_.value_or(taken_back_ ? succeeded_.value_or(cursor_) : cursor_);
+  const Cursor own = trained_.value_or(unless_cut_off());
+  return untrained_.value_or(taken_back_ ? succeeded_.value_or(own) : own);
+}
+
+Cursor Progress::unless_cut_off() const {
+  const bool inside = cursor_.position > 0 && !cursor_.ended;
+  return joined_.is_cut_off() && inside ? Cursor{.epoch = cursor_.epoch + 1} : cursor_;
 }
 
 Cursor Progress::next() const {
@@ -25,7 +31,7 @@ Cursor Progress::next() const {
 
 Cursor Progress::shown() const {
   const std::scoped_lock lock(mutex_);
-  return held_ && cursor_.open ? cursor_ : next();
+  return cursor_.ended && !(held_ && cursor_.open) ? next() : unless_cut_off();
 }
 
 State Progress::state(const Identity& identity) const {
@@ -40,7 +46,36 @@ State Progress::state(const Identity& identity) const {
           .changes = history_.text(),
           .data = identity.data,
           .samples = samples_,
-          .open = now.open};
+          .open = now.open,
+          .shuffles = family_ && family_->count() > 1 ? family_->count() : 0};
+}
+
+int64_t Progress::open_pass() {
+  const std::scoped_lock lock(mutex_);
+  leave_joined();
+  joined_ = JoinedPass::open();
+  return ++passes_;
+}
+
+void Progress::leave_pass(int64_t pass, bool ended) {
+  const std::scoped_lock lock(mutex_);
+  if (pass == passes_ && ended) {
+    joined_.end();
+  } else if (pass == passes_) {
+    leave_joined();
+  }
+}
+
+void Progress::leave_joined() {
+  // A pass whose last batch was handed out, in the saved run or in this one, is over too.
+  if (joined_.is_cut_off() && cursor_.ended) {
+    close_pass();
+  } else if (const Cursor now = unless_cut_off(); now != cursor_) {
+    cursor_ = now;
+    held_ = untrained_ = succeeded_ = trained_ = std::nullopt;
+    steered_at_ = ++owner_;
+  }
+  joined_ = {};
 }
 
 std::optional<Leg> Progress::begin_pass(bool steps) {
@@ -58,11 +93,11 @@ std::optional<Leg> Progress::begin_pass(bool steps) {
   return new_leg(next().epoch, steps);
 }
 
-void Progress::end_pass(int64_t leg, bool peeked) {
+void Progress::end_pass(int64_t leg, bool peeked, bool interrupted) {
   const std::scoped_lock lock(mutex_);
   if (--open_passes_ > 0 && peeked && leg == owner_ && leg == displaced_.first) {
     cursor_ = displaced_.second;
-  } else if (!held_ && (leg == owner_ || open_passes_ == 0)) {
+  } else if (!held_ && !interrupted && (leg == owner_ || open_passes_ == 0)) {
     close_pass();
   }
 }
@@ -85,6 +120,10 @@ void Progress::advance(int64_t leg, int64_t position, bool ended) {
     cursor_ = {.epoch = owners_epoch_, .position = position, .ended = ended, .open = ended};
     held_ = untrained_ = succeeded_ = std::nullopt;
     next_pass_empty_ = false;
+    joined_.use();
+    if (family_) {
+      family_->use(seed_, owners_epoch_);
+    }
   }
 }
 
@@ -143,7 +182,9 @@ void Progress::set_epoch(int64_t epoch) {
   }
   cursor_ = held_ && epoch == held_->epoch ? *held_ : Cursor{.epoch = epoch};
   next_pass_empty_ = cursor_.ended;
-  untrained_ = succeeded_ = std::nullopt;
+  untrained_ = succeeded_ = trained_ = std::nullopt;
+  seed_ = family_ ? family_->set_epoch(seed_, epoch) : seed_;
+  joined_ = joined_.is_cut_off() ? JoinedPass() : joined_;
   steered_at_ = ++owner_;
 }
 
@@ -153,8 +194,9 @@ int64_t Progress::seek(int64_t position, int64_t size, std::optional<int64_t> ep
   epoch = epoch.value_or(next().epoch);
   held_ = cursor_ = {.epoch = *epoch, .position = position, .ended = position == size};
   held_by_load_ = next_pass_empty_ = false;
-  untrained_ = succeeded_ = std::nullopt;
+  untrained_ = succeeded_ = trained_ = std::nullopt;
   seed_ = seed.value_or(seed_);
+  joined_ = joined_.is_cut_off() ? JoinedPass() : joined_;
   steered_at_ = ++owner_;
   return cursor_.epoch;
 }
@@ -223,7 +265,11 @@ void Progress::load(const State& state, int64_t global_batch) {
   seek(state.position, state.size, state.epoch, state.seed);
   cursor_.open = next_pass_empty_ = state.open && cursor_.ended;
   held_ = cursor_;
-  held_by_load_ = ever_loaded_ = true;
+  held_by_load_ = true;
+  if (family_) {
+    family_->use(seed_, state.epoch);
+    family_->set_count(state.shuffles > 0 ? state.shuffles : family_->count());
+  }
   journal_.reset();
   if (global_batch > 0) {
     global_batch_ = global_batch;
@@ -236,9 +282,10 @@ void Progress::know_samples(std::string samples) {
   samples_ = std::move(samples);
 }
 
-bool Progress::implicit_seed() const {
+void Progress::shuffle_as(ImplicitSeed family) {
   const std::scoped_lock lock(mutex_);
-  return !explicit_seed_ && !ever_loaded_;
+  seed_ = family.set_epoch(family.seed_of(family.count()), cursor_.epoch);
+  family_ = std::move(family);
 }
 
 bool Progress::held() const {
@@ -269,6 +316,7 @@ std::optional<std::string> Progress::use_global_batch(int64_t size) {
 bool Progress::begin_step(const Cursor& start) {
   const std::scoped_lock lock(mutex_);
   untrained_ = start;
+  joined_.use();
   return journal_.wants_gradients();
 }
 
@@ -281,6 +329,11 @@ void Progress::end_step(const Cursor& start) {
 void Progress::take_back_step(bool back) {
   const std::scoped_lock lock(mutex_);
   taken_back_ = back;
+}
+
+void Progress::lag(std::optional<Cursor> trained) {
+  const std::scoped_lock lock(mutex_);
+  trained_ = trained;
 }
 
 std::optional<std::string> Progress::half_step() const {
@@ -315,11 +368,7 @@ void Progress::take_journal(Progress& other) {
 
 JournalVerdict Progress::note_step(TrainedStep step, int64_t slots) {
   const std::scoped_lock lock(mutex_);
-  // The text of the changes may be long. Its length and its end tell two courses apart well enough.
-  const std::string_view changes = history_.text();
-  const std::string_view latest =
-      changes.substr(changes.size() - std::min<size_t>(changes.size(), 256));
-  step.choices = absorb(absorb(hash_text(latest), changes.size()), static_cast<uint64_t>(slots));
+  step.choices = absorb(history_.hash(), static_cast<uint64_t>(slots));
   return journal_.note(step);
 }
 

@@ -6,6 +6,8 @@
 
 #include "order/history.h"
 #include "order/identity.h"
+#include "order/implicit_seed.h"
+#include "order/joined_pass.h"
 #include "order/journal.h"
 
 namespace samestep {
@@ -37,6 +39,7 @@ struct Leg {
 /// The seed and the cursor, which are equal on all ranks. It is thread-safe. A loader makes a
 /// pass like this:
 ///
+///     const int64_t pass = progress.open_pass();
 ///     for (auto leg = progress.begin_pass(steps); leg; leg = progress.follow(*leg, reached)) {
 ///       while (progress.owns(leg->id) && a step of the epoch is left) {
 ///         reached = the cursor after that step;
@@ -45,6 +48,7 @@ struct Leg {
 ///       }
 ///     }
 ///     progress.end_pass(...);
+///     progress.leave_pass(pass, whether the loop came to its end);
 class Progress {
  public:
   /// `order` is the order's name. An explicit seed is one that the caller chose: a state with
@@ -64,6 +68,11 @@ class Progress {
   /// The state of a loader whose order is `identity` in the epoch of cursor().
   State state(const Identity& identity) const;
 
+  /// Tells that the caller has asked for a pass, which joins others; see joined_pass.h. Returns its
+  /// number.
+  int64_t open_pass();
+  /// Tells that the caller has seen the end of that pass or, without `ended`, has dropped it.
+  void leave_pass(int64_t pass, bool ended);
   /// The first leg of a pass, or nothing if the pass is empty. A pass starts at the cursor, except
   /// that plain iteration over a sequential order, as in evaluation, starts at 0 unless a load or a
   /// seek came just before. `steps` tells steps() from plain iteration.
@@ -81,8 +90,9 @@ class Progress {
   std::optional<Leg> follow(const Leg& last, const Cursor& reached);
   /// Ends a pass that begin_pass() gave a leg. `peeked` tells that its caller took a single batch
   /// and left. If that was an evaluation pass inside another pass, the cursor goes back to where it
-  /// was, so that a state taken next is that of the outer pass.
-  void end_pass(int64_t leg, bool peeked);
+  /// was, so that a state taken next is that of the outer pass. A pass that a signal's handler has
+  /// `interrupted` stays open in a state, since the code after its loop has not run.
+  void end_pass(int64_t leg, bool peeked, bool interrupted = false);
 
   /// Starts `epoch` from 0. Between a load or a seek and the next batch, that position is kept if
   /// `epoch` is its own. An epoch before a loaded one throws std::invalid_argument.
@@ -99,6 +109,12 @@ class Progress {
   void jump(int64_t epoch, int64_t position, int64_t size);
   /// Tells whether the steps of the leg that has just begun run across epochs.
   void use_across(bool across);
+  /// Returns what `read` makes of the changes, which cannot change meanwhile.
+  template <typename Read>
+  auto with_history(const Read& read) const {
+    const std::scoped_lock lock(mutex_);
+    return read(history_);
+  }
   /// History::text(), History::global_batch() and History::across().
   std::string changes() const;
   std::optional<int64_t> steered_batch() const;
@@ -116,8 +132,8 @@ class Progress {
   /// Takes the samples_text() by which this loader's states know its data.
   void know_samples(std::string samples);
 
-  /// Whether the seed came neither from the caller nor from a state.
-  bool implicit_seed() const;
+  /// Gives a new loader the seed of the last member of its family.
+  void shuffle_as(ImplicitSeed family);
   /// Whether the next pass keeps the cursor that a load or a seek has set, even in evaluation.
   bool held() const;
   /// Undoes that, and leaves the cursor where it is. A copy of a loader is made by loading a state,
@@ -140,6 +156,9 @@ class Progress {
   /// Makes a state hold the start of the last step that has ended, or with `false` no longer. A
   /// framework calls it for a save that comes before its optimizer has used the gradients.
   void take_back_step(bool back);
+  /// Makes a state hold `trained` in place of the cursor, or with nothing no longer. That is for a
+  /// program that takes its steps ahead of training them. Moving the cursor ends it too.
+  void lag(std::optional<Cursor> trained);
   /// A warning for a state that is taken now, if the step that it repeats is partly done.
   std::optional<std::string> half_step() const;
 
@@ -156,6 +175,9 @@ class Progress {
   std::optional<Leg> new_leg(int64_t epoch, bool steps);
   /// Records that the caller has left the pass that came to the cursor.
   void close_pass();
+  /// The cursor, or the start of the next epoch if a joined pass has ended this one.
+  Cursor unless_cut_off() const;
+  void leave_joined();
 
   const bool sequential_;
   const bool explicit_seed_;
@@ -177,7 +199,11 @@ class Progress {
   int64_t open_passes_ = 0;
   /// The first leg of the latest nested evaluation pass, and the cursor that it found.
   std::pair<int64_t, Cursor> displaced_;
-  bool ever_loaded_ = false;
+  /// The latest pass that was opened, and its number.
+  JoinedPass joined_;
+  int64_t passes_ = 0;
+  std::optional<ImplicitSeed> family_;
+  std::optional<Cursor> trained_;
   /// Since the cursor last moved: the step that has begun and not ended, the last that has ended,
   /// and whether that one has been taken back.
   std::optional<Cursor> untrained_;

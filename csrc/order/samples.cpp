@@ -45,22 +45,19 @@ std::string samples_text(std::string_view language, std::string_view machine,
   std::string words;
   bool any = false;
   for (const auto& [label, first, second] : samples) {
-    if (first && second && first != second) {
-      return "";
-    }
-    const bool known = first && second;
+    const bool known = first && first == second;
     words += known ? text(" {}:{}", short_hex(hash_text(label)), short_hex(*first)) : " -";
     any = any || known;
   }
   return any ? text("{} {}{}", language, short_hex(hash_text(machine)), words) : "";
 }
 
-std::optional<std::string> compare_samples(const std::string& saved, const std::string& own) {
-  const std::vector<std::string> theirs = words_of(saved);
-  const std::vector<std::string> ours = words_of(own);
+SampleDifference difference_of(const std::string& first, const std::string& second) {
+  const std::vector<std::string> theirs = words_of(first);
+  const std::vector<std::string> ours = words_of(second);
   // The languages build their samples with different code, and digest them differently.
   if (theirs.empty() || ours.empty() || theirs[0] != ours[0]) {
-    return std::nullopt;
+    return {};
   }
   int64_t compared = 0;
   int64_t differing = 0;
@@ -71,18 +68,33 @@ std::optional<std::string> compare_samples(const std::string& saved, const std::
       differing += theirs[i] == ours[i] ? 0 : 1;
     }
   }
+  return {.compared = compared,
+          .differing = differing,
+          .one_machine = compared > 0 && theirs[1] == ours[1]};
+}
+
+std::string unrepeatable(std::string_view what) {
+  return text(
+      "prepare: {} gave two different results under one key, so it uses randomness or state that "
+      "samestep does not hold. Batches would differ on a rerun, after a resume or with other "
+      "workers. Seed any generator from sample_seed(), copy stored data before you change it in "
+      "place, and leave out times and ids; or accept this with {}.",
+      what, kCheckOff);
+}
+
+std::optional<std::string> compare_samples(const std::string& saved, const std::string& own) {
+  const auto [compared, differing, one_machine] = difference_of(saved, own);
   if (differing == 0) {
     return std::nullopt;
   }
   const std::string found =
       text("{} of {} samples that were compared are not as they were when the state was saved",
            differing, compared);
-  require(
-      theirs[1] != ours[1],
-      "load_state_dict: this is other data: {}, so the run would repeat and skip data. Use the "
-      "same data in the same sequence; sort any list of files. If you have changed the data or "
-      "its transforms on purpose, prepare the loader with check=False (in C++, .check = false).",
-      found);
+  require(!one_machine,
+          "load_state_dict: this is other data: {}, so the run would repeat and skip data. Use the "
+          "same data in the same sequence; sort any list of files. If you have changed the data or "
+          "its transforms on purpose, prepare the loader with {}.",
+          found, kCheckOff);
   return text(
       "samestep: {}. The machine or the build has changed too, and may only round them "
       "differently. But if this is other data, or in another sequence, the run repeats and skips "

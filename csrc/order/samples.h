@@ -27,10 +27,22 @@ struct SampleDigests {
   std::optional<uint64_t> second;
 };
 
-/// The text for a state. `machine` describes what else than the data decides a sample's bits. The
-/// text is empty if any sample came out in two ways, since such a dataset cannot be recognized.
+/// The text for a state. `machine` describes what else than the data decides a sample's bits. A
+/// sample that came out in two ways is left out.
 std::string samples_text(std::string_view language, std::string_view machine,
                          const std::vector<SampleDigests>& samples);
+
+/// How two such texts differ.
+struct SampleDifference {
+  int64_t compared = 0;
+  int64_t differing = 0;
+  /// Whether only the data can be the cause.
+  bool one_machine = false;
+};
+SampleDifference difference_of(const std::string& first, const std::string& second);
+
+/// The refusal for `what`, such as "dataset index 5", which has given two results under one key.
+std::string unrepeatable(std::string_view what);
 
 /// Compares the text of a state with that of a loader. Throws std::invalid_argument if a sample
 /// differs, unless the machine does too, and then it returns a warning.

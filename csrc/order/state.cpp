@@ -41,6 +41,7 @@ void check_ranges(const State& state) {
             name, low, high, value);
   };
   check("epoch", state.epoch, 0, kMaxSize);
+  check("shuffles", state.shuffles, 0, kMaxSize);
   check("size", state.size, may_be_endless(state.order) ? -1 : 0, kMaxSize);
   check("position", state.position, 0, state.size < 0 ? kMaxSize : state.size);
 }
@@ -99,6 +100,9 @@ std::string State::to_json() const {
   if (open) {
     record.add("open", 1);
   }
+  if (shuffles > 0) {
+    record.add("shuffles", shuffles);
+  }
   return record.json();
 }
 
@@ -125,7 +129,10 @@ State State::from_json(std::string_view json) {
                .data = record.get("data"),
                .place = record.get("place"),
                .samples = record.get("samples"),
-               .open = record.has("open") && record.integer("open") != 0};
+               .open = record.has("open") && record.integer("open") != 0,
+               .shuffles = record.has("shuffles") ? record.integer("shuffles") : 0};
+      require(version != kWithChanges || !state.changes.empty(),
+              "its version says that the run was changed, and its changes are empty");
     }
   } catch (const std::invalid_argument& reason) {
     fail("load_state_dict: the state is damaged: {}. Load a state as state_dict() gave it.",

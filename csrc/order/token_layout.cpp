@@ -126,6 +126,31 @@ TokenLayout TokenLayout::npy(std::string_view file) {
   return layout;
 }
 
+TokenLayout TokenLayout::llm_c(std::string_view file) {
+  const int64_t count = item<int32_t>(take_items(file, "header", 256, 4), 2);
+  // Programs that were forked from llm.c keep its magic number with wider tokens.
+  const bool wide = count > 0 && std::ssize(file) == 4 * count;
+  require(wide || std::ssize(file) == 2 * count,
+          "its header counts {} tokens, and {} bytes follow it", count, file.size());
+  return raw(file, token_type(wide ? "uint32" : "uint16"));
+}
+
+void TokenLayout::split_after(int64_t separator) {
+  constexpr int64_t kChunk = 8192;
+  std::vector<int64_t> chunk(kChunk);
+  starts_ = {0};
+  for (int64_t first = 0; first < tokens(); first += kChunk) {
+    const int64_t count = std::min(kChunk, tokens() - first);
+    copy(first, count, chunk.data());
+    for (int64_t i = 0; i < count; ++i) {
+      if (chunk[static_cast<size_t>(i)] == separator || first + i + 1 == tokens()) {
+        starts_.push_back(first + i + 1);
+      }
+    }
+  }
+  documents_ = std::ssize(starts_) - 1;
+}
+
 TokenLayout TokenLayout::megatron(std::string_view index, std::string_view data) {
   using namespace std::string_view_literals;
   require(take_items(index, "magic", 9, 1) == "MMIDIDX\0\0"sv,
@@ -188,6 +213,9 @@ int64_t TokenLayout::sequence_start(int64_t sequence) const {
 }
 
 int64_t TokenLayout::start(int64_t document) const {
+  if (!starts_.empty()) {
+    return starts_[static_cast<size_t>(document)];
+  }
   if (indexed_) {
     return sequence_start(first_sequence(document));
   }

@@ -1,11 +1,12 @@
 // Reads the headers of token files. It is given their bytes and knows nothing of files or torch, so
-// that it can be fuzzed. Nothing here takes time or memory in proportion to a file.
+// that it can be fuzzed. Only split_after() takes time or memory in proportion to a file.
 #pragma once
 
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace samestep {
 
@@ -27,11 +28,19 @@ class TokenLayout {
   static TokenLayout raw(std::string_view data, TokenType type);
   /// A .npy file with one dimension is one document, and one with two has a document in each row.
   static TokenLayout npy(std::string_view file);
+  /// A shard of llm.c or modded-nanogpt is one document. It starts with 256 int32: a magic number,
+  /// a version and the number of tokens.
+  static TokenLayout llm_c(std::string_view file);
   /// Megatron's .idx and .bin. Only the ends of the index are checked here, and the rest as it is
   /// read.
   static TokenLayout megatron(std::string_view index, std::string_view data);
 
+  /// Makes each `separator` end a document of a file that is one. This reads all tokens.
+  void split_after(int64_t separator);
+
   TokenType type() const { return type_; }
+  /// Whether the file has its own way to tell documents apart.
+  bool has_documents() const { return indexed_ || documents_ > 1; }
   int64_t documents() const { return documents_; }
   int64_t tokens() const { return std::ssize(data_) / type_.bytes; }
 
@@ -54,6 +63,8 @@ class TokenLayout {
   std::string_view lengths_;
   std::string_view pointers_;
   std::string_view document_index_;
+  /// After split_after(), where each document starts, and then the number of tokens.
+  std::vector<int64_t> starts_;
 };
 
 }  // namespace samestep

@@ -17,37 +17,51 @@ namespace samestep {
 namespace detail {
 
 struct ReducerCore {
-  ReducerCore(std::vector<Trainable> all, Group ranks, const ReducerOptions& options)
+  ReducerCore(std::vector<Trainable> all, Group ranks, const ReducerOptions& given)
       : parts(std::move(all)),
         group(std::move(ranks)),
-        reduction(options.overlap, /*sees_optimizers=*/false) {}
+        options(given),
+        reduction(given.overlap, given.check, /*sees_optimizers=*/false) {}
 
-  /// The parts' tensors as they are now.
-  Model model() const {
-    Model now{.id = id, .parameters = {}, .buffers = {}, .trained = reduction.trained()};
+  /// The parts' tensors as they are now. With `strict`, it checks the option `combine`.
+  Model model(bool strict = false) const {
+    std::vector<std::pair<std::string, at::Tensor>> parameters;
+    std::vector<std::pair<std::string, at::Tensor>> buffers;
     for (const Trainable& part : parts) {
       if (part.scripted) {
-        add_scripted(*part.scripted, now);
+        add_scripted(*part.scripted, parameters, buffers);
       } else if (part.module == nullptr) {
-        now.parameters.push_back(part.parameter);
+        parameters.emplace_back(text("item {}", &part - parts.data()), part.parameter);
       } else {
-        std::ranges::copy(part.module->parameters(), std::back_inserter(now.parameters));
-        std::ranges::copy(part.module->buffers(), std::back_inserter(now.buffers));
+        std::ranges::move(part.module->named_parameters().pairs(), std::back_inserter(parameters));
+        std::ranges::move(part.module->named_buffers().pairs(), std::back_inserter(buffers));
       }
+    }
+    Model now{.id = id, .parameters = {}, .buffers = {}, .trained = reduction.trained()};
+    for (auto* named : {&parameters, &buffers}) {
+      for (auto& [name, tensor] : *named) {
+        (named == &buffers ? now.buffers : now.parameters).push_back(std::move(tensor));
+        now.names.push_back(std::move(name));
+      }
+    }
+    // Batch norm's count is the same in every micro-batch, and looking at it would wait for a GPU.
+    now.rules = combine_rules(options.combine, now.names, strict);
+    for (size_t i = 0; i < now.names.size(); ++i) {
+      const bool count = now.names[i].ends_with("num_batches_tracked");
+      now.rules[i] = count && now.rules[i] == Combine::Unnamed ? Combine::First : now.rules[i];
     }
     return now;
   }
 
   std::vector<Trainable> parts;
   Group group;
+  ReducerOptions options;
   int64_t id = 0;
   Reduction reduction;
   /// The thread that used it last. Another thread's reducer may be at work, so it is left alone.
   std::atomic<std::thread::id> thread = std::this_thread::get_id();
-  bool warned_of_buffers = false;
   /// During a step, those of all scripted modules that the step covers.
   ScriptedAttributes attributes;
-  bool warned_of_attributes = false;
   std::unique_ptr<OpenStep> open_step;
 };
 
@@ -70,7 +84,7 @@ std::vector<Model> live_models(detail::ReducerCore& own) {
     models.push_back(core.model());
     for (const Trainable& part : core.parts) {
       if (part.scripted) {
-        own.attributes.remember(*part.scripted);
+        own.attributes.remember(*part.scripted, text("{}/{}/", core.id, &part - core.parts.data()));
       }
     }
   };
@@ -112,12 +126,29 @@ GradientReducer::GradientReducer(std::vector<Trainable> parts, const Group& grou
         "GradientReducer: a part must be a module or a parameter; got a null pointer, or a tensor "
         "that is undefined or computed from others. Pass the tensor that the optimizer has.");
   }
-  const Model model = core_->model();
+  const Model model = core_->model(/*strict=*/true);
   core_->id = adopt_rank_0(group, model.parameters, model.buffers);
   auto& live = immortal<LiveReducers>();
   const std::scoped_lock lock(live.mutex);
   std::erase_if(live.all, [](const auto& weak) { return weak.expired(); });
   live.all.push_back(core_);
+}
+
+std::set<const c10::TensorImpl*> reduced_tensors(const Group& group) {
+  std::set<const c10::TensorImpl*> all;
+  auto& live = immortal<LiveReducers>();
+  const std::scoped_lock lock(live.mutex);
+  for (const auto& weak : live.all) {
+    if (const auto core = weak.lock();
+        core && core->options.check && core->group.size() == group.size()) {
+      const Model model = core->model();
+      for (const auto* tensors : {&model.parameters, &model.buffers}) {
+        std::ranges::transform(*tensors, std::inserter(all, all.end()),
+                               &at::Tensor::unsafeGetTensorImpl);
+      }
+    }
+  }
+  return all;
 }
 
 int64_t GradientReducer::bytes_sent() const {
@@ -132,6 +163,9 @@ StepRun::StepRun(std::shared_ptr<ReducerCore> core, const StepInfo& step, int64_
   const auto loader = step.loader.lock();
   const bool digest =
       loader && loader->progress->begin_step({.epoch = step.epoch, .position = step.position});
+  if (loader && loader->open_passes > 0 && !loader->during_passes) {
+    loader->during_passes = std::make_shared<TrainingGuard>();
+  }
   core_->open_step =
       std::make_unique<OpenStep>(core_->reduction, loader ? loader->progress.get() : nullptr);
   guarded([&] {
@@ -162,7 +196,8 @@ void StepRun::guarded(const std::function<void()>& work) {
 void StepRun::give_up(const std::string& reason) noexcept try {
   if (!std::exchange(ended_, true)) {
     const auto closed = c10::make_scope_exit([&] { core_->open_step.reset(); });
-    core_->attributes.rebind();
+    Bindings unused;
+    core_->attributes.rebind(unused);
     core_->reduction.abandon(reason);
     core_->open_step->end();
   }
@@ -172,13 +207,15 @@ void StepRun::give_up(const std::string& reason) noexcept try {
 
 void StepRun::leave() {
   if (std::exchange(inside_, false)) {
-    const std::optional<std::string> changed = core_->attributes.rebind();
-    core_->reduction.leave({});
-    if (changed && !std::exchange(core_->warned_of_attributes, true)) {
-      TORCH_WARN("samestep: a forward pass has changed the scripted module's attribute ", *changed,
-                 ". Each rank keeps its own, and no checkpoint holds it, so the result may depend "
-                 "on their number and on a resume. Keep it in a buffer.");
+    Bindings bindings;
+    if (const auto changed = core_->attributes.rebind(bindings)) {
+      core_->reduction.refuse(
+          text("backward: a forward pass has changed the scripted module's attribute {}. Each rank "
+               "would "
+               "keep its own, and no checkpoint holds it. Keep it in a buffer.",
+               printable(*changed)));
     }
+    core_->reduction.leave(bindings);
   }
 }
 
@@ -207,6 +244,12 @@ Metrics StepRun::finish() {
   StepResult result;
   guarded([&] {
     leave();
+    // A module reaches its buffers through members of its own, which nothing here can bind anew.
+    if (count_buffers(core_->model()) != buffers_) {
+      core_->reduction.refuse(
+          "backward: a forward pass has added a buffer, and each rank would keep its own. Register "
+          "an empty tensor in the constructor, and fill it with resize_() and copy_().");
+    }
     result = core_->reduction.finish(/*keep_start=*/core_->open_step->has_saves());
   });
   ended_ = true;
@@ -214,6 +257,7 @@ Metrics StepRun::finish() {
     const auto closed = c10::make_scope_exit([&] { core_->open_step.reset(); });
     core_->open_step->end();
   }
+  core_->attributes.redo(result.bindings);
   if (const auto loader = step_.loader.lock()) {
     loader->progress->end_step({.epoch = step_.epoch, .position = step_.position});
     const JournalVerdict verdict = loader->progress->note_step({.epoch = step_.epoch,
@@ -226,14 +270,7 @@ Metrics StepRun::finish() {
     }
     warn_of(verdict.departed);
   }
-  // A module reaches its buffers through members of its own, which nothing here can bind anew.
-  if (count_buffers(core_->model()) != buffers_ && !std::exchange(core_->warned_of_buffers, true)) {
-    TORCH_WARN(
-        "samestep: a forward pass has added a buffer. Each rank keeps the one that it made itself, "
-        "so the result may depend on their number. Register an empty tensor in the constructor, "
-        "and fill it with resize_() and copy_().");
-  }
-  std::ranges::for_each(result.warnings, warn_of);
+  warn_of(result.warning);
   return std::move(result.means);
 }
 

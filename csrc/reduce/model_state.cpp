@@ -91,6 +91,9 @@ void StepState::begin(const std::vector<Model>& models, at::Device device) {
   std::vector<const Model*> sorted(models.size());
   std::ranges::transform(models, sorted.begin(), [](const Model& model) { return &model; });
   std::ranges::sort(sorted.begin() + 1, sorted.end(), {}, &Model::id);
+  // A write by compiled code is not announced. So in a first step, all parameters that fit into so
+  // many bytes are copied in any case.
+  size_t room = models[0].trained ? 0 : size_t{16} << 20;
   std::unordered_set<const c10::TensorImpl*> seen;
   for (const Model* model : sorted) {
     std::vector<at::Tensor> listed;
@@ -99,22 +102,30 @@ void StepState::begin(const std::vector<Model>& models, at::Device device) {
       if (parameter && models_.empty()) {
         own_shapes_ = shapes_digest(listed);
       }
-      for (const at::Tensor& tensor : *tensors) {
+      for (size_t i = 0; i < tensors->size(); ++i) {
+        const at::Tensor& tensor = (*tensors)[i];
         if (!is_writable(tensor) || !seen.insert(tensor.unsafeGetTensorImpl()).second) {
           continue;
         }
         const Address address(model->id, std::ssize(listed));
+        const size_t number = parameter ? i : model->parameters.size() + i;
         listed.push_back(tensor);
         Cell& cell = cells_[address] = {.tensor = tensor,
                                         .parameter = parameter,
+                                        .name = model->names.at(number),
+                                        .rule = model->rules.at(number),
                                         .home = tensor.variable_data(),
                                         .version = tensor._version()};
         // Batch norm writes its statistics without any sign, so a buffer always counts as written.
-        if (!parameter || elusive_.contains(address)) {
+        if (!parameter || cell.rule != Combine::Unnamed || elusive_.contains(address)) {
           cell.initial = tensor.clone();
           cell.written = cell.always_written = true;
-        } else if (tensor.has_storage()) {
-          parameters_by_memory_.emplace(tensor.storage().unsafeGetStorageImpl(), &cell);
+        } else if (tensor.nbytes() < room) {
+          room -= tensor.nbytes();
+          cell.initial = tensor.clone();
+        }
+        if (tensor.has_storage()) {
+          by_memory_.emplace(tensor.storage().unsafeGetStorageImpl(), &cell);
         }
       }
     }
@@ -126,14 +137,14 @@ void StepState::before_write(const at::Tensor& tensor) {
   if (!tensor.defined() || !tensor.has_storage()) {
     return;
   }
-  const auto [first, last] =
-      parameters_by_memory_.equal_range(tensor.storage().unsafeGetStorageImpl());
+  const auto [first, last] = by_memory_.equal_range(tensor.storage().unsafeGetStorageImpl());
   for (auto found = first; found != last; ++found) {
     Cell& cell = *found->second;
     if (!cell.initial.defined()) {
       cell.initial = cell.home.clone();
     }
-    cell.written = saw_write_ = true;
+    cell.written = cell.announced = true;
+    saw_write_ = saw_write_ || !cell.always_written;
   }
 }
 
@@ -147,20 +158,18 @@ bool StepState::changed(const std::vector<at::Tensor>& tensors) const {
   });
 }
 
-std::optional<std::string> StepState::written_once() {
-  std::optional<std::string> warning;
+std::optional<std::string> StepState::written_once() const {
   for (const auto& [address, cell] : cells_) {
-    if (cell.writes > 0 && ever_written_.insert(address).second && resets_ > 1 &&
-        cell.writes == 1 && cell.written_first) {
-      warning = text(
-          "samestep: a parameter ({}) was written by this rank's first micro-batch, and by none of "
-          "the others. The write is undone for those, so if it was an initialization, they ran "
-          "without it, and the result depends on the number of ranks. Initialize before the first "
-          "step, or keep the flag for it in a buffer.",
-          describe(cell.tensor));
+    if (resets_ > 1 && cell.writes == 1 && cell.written_first) {
+      return text(
+          "backward: the parameter {} was written by a rank's first micro-batch, and by none of "
+          "the others. The write is undone for those, so they ran without that initialization. "
+          "Initialize before the first step, keep the flag for it in the module, or name it in "
+          R"(combine with "first".)",
+          printable(cell.name));
     }
   }
-  return warning;
+  return std::nullopt;
 }
 
 void StepState::keep(const Bindings& bindings, bool only_changes) {
@@ -182,8 +191,20 @@ void StepState::keep(const Bindings& bindings, bool only_changes) {
 }
 
 std::optional<std::string> StepState::reset() {
-  std::optional<std::string> warning;
+  std::optional<std::string> refusal;
   for (auto& [address, cell] : cells_) {
+    if (!cell.written && !cell.moved() && cell.touched()) {
+      elusive_.insert(address);
+      cell.written = cell.initial.defined();
+      if (!cell.written) {
+        refusal = text(
+            "backward: the parameter {0} was written during a micro-batch by a compiled or custom "
+            "op, in a rare branch, or in the backward pass. That cannot be undone for the next "
+            "micro-batch. Write it between steps, or give the reducer "
+            R"(combine={{"{0}": "first"}}, which makes it keep a copy.)",
+            printable(cell.name));
+      }
+    }
     if (cell.parameter && (cell.written || cell.moved())) {
       ++cell.writes;
       cell.written_first = cell.written_first || resets_ == 0;
@@ -192,22 +213,16 @@ std::optional<std::string> StepState::reset() {
     }
     if (cell.written) {
       cell.home.copy_(cell.initial);
-    } else if (!cell.moved() && cell.touched() && elusive_.insert(address).second) {
-      warning = text(
-          "samestep: a parameter ({}) was written during a micro-batch by a compiled or custom op, "
-          "in a rare branch, or in the backward pass. That could not be undone for the next "
-          "micro-batch, so this step may depend on the number of ranks. Write it with torch's own "
-          "ops outside compiled code, or between steps.",
-          describe(cell.tensor));
     }
     if (cell.moved()) {
       cell.tensor.set_data(cell.home);
     }
     cell.written = cell.always_written;
+    cell.announced = false;
     cell.version = cell.tensor._version();
   }
   ++resets_;
-  return warning;
+  return refusal;
 }
 
 std::vector<std::pair<at::Tensor, at::Tensor>> StepState::initial_values() const {
@@ -251,10 +266,9 @@ Bindings StepState::share(const Group& group, const std::vector<std::string>& re
       ++holders[model];
     }
   }
-  std::set<int64_t> common;
   for (const auto& [model, count] : holders) {
     if (count == reports.size()) {
-      common.insert(model.first);
+      common_.insert(model.first);
     }
   }
   const bool sends = std::cmp_equal(root, group.rank());
@@ -265,7 +279,7 @@ Bindings StepState::share(const Group& group, const std::vector<std::string>& re
   Bindings bindings = sends ? kept_ : Bindings();
   const auto make_room = [&] {
     for (const Address& address : listed) {
-      const bool shared = common.contains(address.first);
+      const bool shared = common_.contains(address.first);
       if (sends || !shared) {
         message.take();
       }
@@ -287,7 +301,7 @@ Bindings StepState::share(const Group& group, const std::vector<std::string>& re
     together(group, "backward", make_room);
   }
   for (auto& [address, cell] : cells_) {
-    if (!cell.parameter && common.contains(address.first)) {
+    if (!cell.parameter && common_.contains(address.first)) {
       values.emplace(address, sends && cell.kept.defined() ? cell.kept : cell.home);
     }
   }
@@ -314,7 +328,8 @@ Bindings StepState::share(const Group& group, const std::vector<std::string>& re
 }
 
 void StepState::release() {
-  parameters_by_memory_.clear();
+  by_memory_.clear();
+  common_.clear();
   cells_.clear();
   models_.clear();
   kept_ = {};

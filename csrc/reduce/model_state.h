@@ -27,6 +27,10 @@ int64_t adopt_rank_0(const Group& group, std::vector<at::Tensor> parameters,
 /// checkpoint records it, since its buffers may then not fit a model that has just been built.
 std::atomic<bool>& buffers_have_varied();
 
+/// What a step makes of its micro-batches' writes to one tensor. Without a rule it keeps the first
+/// micro-batch's, and buffer_writes.h checks that this loses nothing.
+enum class Combine : uint8_t { Unnamed, First, Sum, Mean };
+
 /// What one reducer covers, as it is when a step begins.
 struct Model {
   /// What adopt_rank_0() returned.
@@ -35,6 +39,9 @@ struct Model {
   std::vector<at::Tensor> buffers;
   /// Whether its reducer has made a step.
   bool trained = false;
+  /// The name and the rule of each parameter, and then of each buffer.
+  std::vector<std::string> names = {};
+  std::vector<Combine> rules = {};
 };
 
 /// What a Python module has bound to its names during a micro-batch, where that is more than new
@@ -43,6 +50,8 @@ struct Model {
 struct Bindings {
   std::map<std::string, at::Tensor> tensors = {};
   std::map<std::string, std::string> notes = {};
+  /// Each buffer whose name was bound to a tensor that could not be copied into it, with that one.
+  std::vector<std::pair<at::Tensor, at::Tensor>> rebound = {};
 };
 
 /// The tensors of all models during one step.
@@ -62,13 +71,13 @@ class StepState {
   /// Remembers the present state as what the step keeps. With `only_changes`, it remembers only
   /// what differs from the initial state, and that stays in force during a later call.
   void keep(const Bindings& bindings, bool only_changes);
-  /// Puts the initial values back. Returns a warning if a parameter was written unseen, and so has
+  /// Puts the initial values back. Returns a refusal if a parameter was written unseen, and so has
   /// no initial value to go back to. From the next step on, it has.
   std::optional<std::string> reset();
 
-  /// Call this after the last reset(). Returns a warning if a parameter's first write ever looks
-  /// like an initialization whose flag lies out of reach, and so was not undone with it.
-  std::optional<std::string> written_once();
+  /// Call this after the last reset(). Returns a refusal if a write to a parameter looks like an
+  /// initialization whose flag lies out of reach, and so was not undone with it.
+  std::optional<std::string> written_once() const;
 
   /// Each tensor that may have changed in this step, with a copy of its initial value.
   std::vector<std::pair<at::Tensor, at::Tensor>> initial_values() const;
@@ -80,16 +89,19 @@ class StepState {
   /// Collective. Gives every rank what rank `root` has kept. `reports` has each rank's report().
   /// Returns the bindings that the caller must make.
   Bindings share(const Group& group, const std::vector<std::string>& reports, size_t root);
+  /// Whether share() has found that all ranks have the model with this id.
+  bool is_on_all_ranks(int64_t model) const { return common_.contains(model); }
   /// Lets go of all tensors.
   void release();
 
- private:
   /// A tensor's model, and its number in that model.
   using Address = std::pair<int64_t, int64_t>;
 
   struct Cell {
     at::Tensor tensor;
     bool parameter = false;
+    std::string name;
+    Combine rule = Combine::Unnamed;
     /// The tensor's memory and shape when the step began, which it may have left since.
     at::Tensor home;
     int64_t version = 0;
@@ -100,20 +112,28 @@ class StepState {
     /// Whether the elements of `home` may have changed since the last reset().
     bool written = false;
     bool always_written = false;
+    /// Whether before_write() has been told of it since then.
+    bool announced = false;
     /// How many micro-batches have written the parameter, and whether the first was among them.
     int64_t writes = 0;
     bool written_first = false;
 
     /// Whether the tensor has left `home`.
     bool moved() const;
+    /// Whether there is a sign of a write since the last reset().
+    bool shows_a_write() const { return announced || moved() || tensor._version() != version; }
     /// Whether it may differ from its initial value. This is known without reading it.
     bool touched() const;
     /// Whether it does differ, as far as that can be known.
     bool differs() const;
   };
 
+  const std::map<Address, Cell>& cells() const { return cells_; }
+
+ private:
   std::map<Address, Cell> cells_;
-  std::unordered_multimap<const c10::StorageImpl*, Cell*> parameters_by_memory_;
+  std::unordered_multimap<const c10::StorageImpl*, Cell*> by_memory_;
+  std::set<int64_t> common_;
   /// The id of each model, and a digest of its tensors' dtypes and shapes.
   std::vector<std::pair<int64_t, uint64_t>> models_;
   uint64_t own_shapes_ = 0;
@@ -121,7 +141,6 @@ class StepState {
   Bindings kept_;
   int64_t resets_ = 0;
   bool saw_write_ = false;
-  std::set<Address> ever_written_;
   /// The parameters that have ever been written unseen.
   std::set<Address> elusive_;
 };

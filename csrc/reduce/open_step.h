@@ -6,12 +6,16 @@
 #include <map>
 #include <thread>
 
+#include "guard/registry.h"
 #include "order/progress.h"
 #include "reduce/reduction.h"
 
 namespace samestep {
 
-/// Stands for a step of a C++ reducer, for as long as that is under way.
+/// The tensors of the live C++ reducers that check, and have as many ranks as `group`.
+std::set<const c10::TensorImpl*> reduced_tensors(const Group& group);
+
+/// Stands for a step of a C++ reducer, and keeps a guard on, for as long as that is under way.
 class OpenStep : NotCopyable {
  public:
   /// `progress` is that of the step's loader, or null.
@@ -32,6 +36,7 @@ class OpenStep : NotCopyable {
  private:
   void at_start(const std::function<void()>& work);
 
+  TrainingGuard guard_;
   Reduction& reduction_;
   const Progress* progress_;
   std::thread::id thread_ = std::this_thread::get_id();

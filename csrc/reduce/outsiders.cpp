@@ -20,7 +20,6 @@ struct Suspect {
   /// Its norm at that time, and the steps that have begun since.
   at::Tensor fingerprint = {};
   uint64_t steps = 0;
-  bool warned = false;
 };
 
 struct Suspects {
@@ -51,12 +50,14 @@ struct Suspects {
 
 constexpr auto& suspects = immortal<Suspects>;
 
-std::string outsider_warning(const at::Tensor& tensor) {
+std::string outsider_refusal(const at::Tensor& tensor) {
   return text(
       "samestep: a tensor ({}) is being trained with the gradient that it got in a reducer's "
       "backward, but it belongs to no reducer. It has only this rank's part of the gradient, so "
-      "the ranks drift apart. Give it to the GradientReducer, in one list with the model.",
-      describe(tensor));
+      "the ranks drift apart. Give it to the GradientReducer, in one list with the model, or "
+      "accept "
+      "this with the reducer's {}.",
+      describe(tensor), kCheckOff);
 }
 
 at::Tensor fingerprint_of(const at::Tensor& tensor) {
@@ -96,7 +97,6 @@ void OutsiderWatch::end(bool fingerprints) {
 
 std::optional<std::string> stepped_outsider(const std::vector<at::Tensor>& tensors) {
   const std::scoped_lock lock(suspects().mutex);
-  std::optional<std::string> warning;
   for (const at::Tensor& tensor : tensors) {
     if (!tensor.is_leaf() || !tensor.grad().defined()) {
       continue;
@@ -106,29 +106,26 @@ std::optional<std::string> stepped_outsider(const std::vector<at::Tensor>& tenso
         !suspects().all.contains(tensor.unsafeGetTensorImpl())) {
       continue;
     }
-    Suspect& suspect = suspects().of(tensor);
+    const Suspect& suspect = suspects().of(tensor);
     if (suspect.gradient &&
-        suspect.gradient->_unsafe_get_target() == tensor.grad().unsafeGetTensorImpl() &&
-        !std::exchange(suspect.warned, true) && !warning) {
-      warning = outsider_warning(tensor);
+        suspect.gradient->_unsafe_get_target() == tensor.grad().unsafeGetTensorImpl()) {
+      return outsider_refusal(tensor);
     }
   }
-  return warning;
+  return std::nullopt;
 }
 
 std::optional<std::string> changed_outsider(const std::function<bool(const at::Tensor&)>& covered) {
   const std::scoped_lock lock(suspects().mutex);
-  std::optional<std::string> warning;
   for (const at::Tensor& tensor : suspects().uncovered(covered)) {
     Suspect& suspect = suspects().of(tensor);
     // The tensor is read ever more rarely, so that a large one that never changes costs little.
-    if (!suspect.warned && suspect.fingerprint.defined() && std::has_single_bit(++suspect.steps) &&
+    if (suspect.fingerprint.defined() && std::has_single_bit(++suspect.steps) &&
         digest(fingerprint_of(tensor)) != digest(suspect.fingerprint)) {
-      suspect.warned = true;
-      warning = warning.value_or(outsider_warning(tensor));
+      return outsider_refusal(tensor);
     }
   }
-  return warning;
+  return std::nullopt;
 }
 
 }  // namespace samestep

@@ -21,12 +21,12 @@ class OutsiderWatch {
   std::vector<std::pair<at::Tensor, GradientMark>> marks_;
 };
 
-/// Call this when an optimizer is about to step these tensors. Returns a warning if one still has
-/// the gradient that it got as an outsider, once for each tensor.
+/// Call this when an optimizer is about to step these tensors. Returns a refusal if one still has
+/// the gradient that it got as an outsider.
 std::optional<std::string> stepped_outsider(const std::vector<at::Tensor>& tensors);
 
 /// The same for LibTorch's optimizers, which have no hooks. Call it before a step. It returns a
-/// warning if a tensor has changed since it got a gradient as an outsider.
+/// refusal if a tensor has changed since it got a gradient as an outsider.
 std::optional<std::string> changed_outsider(const std::function<bool(const at::Tensor&)>& covered);
 
 }  // namespace samestep

@@ -11,8 +11,8 @@
 
 #include "order/key.h"
 #include "reduce/gradient_digest.h"
-#include "reduce/step_report.h"
 #include "runtime/gpus.h"
+#include "runtime/threads.h"
 #include "runtime/unobserved.h"
 #include "trace/recorder.h"
 #include "trace/update_detector.h"
@@ -94,6 +94,11 @@ std::optional<std::string> compare_hardware(const std::vector<std::string>& rank
 
 }  // namespace
 
+Reduction::Reduction(bool overlap, bool checks, bool sees_optimizers)
+    : checks_(checks), sees_optimizers_(sees_optimizers), gradients_(overlap) {
+  trained_threads() = std::max(guarded_threads().load(), 1);
+}
+
 template <typename Collective>
 auto Reduction::with_others(const Collective& collective) {
   try {
@@ -157,6 +162,8 @@ void Reduction::begin(const Group& group, StepInfo step, const std::vector<Model
   }
   gradients_.begin(group, step_.slots, std::move(trainable));
   state_.begin(models, device_);
+  buffer_writes_.begin(state_, checks_ ? std::optional(models[0].id) : std::nullopt, step_.slots);
+  weights_ = checks_ && group.size() > 1 ? WeightSample(models[0]) : WeightSample();
   shield(models);
   if (!sees_optimizers_ && group.size() > 1) {
     std::set<const c10::TensorImpl*> known;
@@ -165,9 +172,8 @@ void Reduction::begin(const Group& group, StepInfo step, const std::vector<Model
         known.insert(parameter.unsafeGetTensorImpl());
       }
     }
-    warn("outsider", changed_outsider([&](const at::Tensor& tensor) {
-           return known.contains(tensor.unsafeGetTensorImpl());
-         }));
+    refuse(changed_outsider(
+        [&](const at::Tensor& tensor) { return known.contains(tensor.unsafeGetTensorImpl()); }));
   }
   plain_scripts_.emplace();
   if (interleaved_) {
@@ -208,6 +214,7 @@ void Reduction::enter_key(uint64_t key) {
   key_ = options_.draw == 0 ? key : make_key(Purpose::Redraw, key, 0, 0, options_.draw);
   submitted_ = false;
   generators_.emplace(devices_, key_);
+  buffer_writes_.enter();
   watch_writes();
 }
 
@@ -229,10 +236,10 @@ bool Reduction::submit(const Score& score) {
     submitted_ = true;
     return needs_backward(loss);
   }
+  buffer_writes_.note_loss(loss);
   if (!score.weight && step_.micro_batches.at(entered_ - 1).has_gaps) {
-    warn(
-        "gaps",
-        "samestep: the collate function was given samples that are None or empty, and the loss "
+    refuse(
+        "backward: the collate function was given samples that are None or empty, and the loss "
         "function gave no weight. If those samples are dropped, they still count, and the gradient "
         "is not the mean over the others. Return the number of samples that are left as the "
         "weight.");
@@ -262,7 +269,7 @@ bool Reduction::open_leaf(const at::Tensor& loss, const Score& score) {
   }
   if (backward && loss.requires_grad()) {
     std::vector<at::Tensor> outsiders = gradients_.expect(loss);
-    if (group_.size() > 1) {
+    if (group_.size() > 1 && checks_) {
       outsiders_.begin(std::move(outsiders), [&](const at::Tensor& t) { return covered(t); });
     }
   }
@@ -325,7 +332,17 @@ void Reduction::leave(const Bindings& bindings) {
   if (stage_ == Stage::JointLoss || (stage_ == Stage::Summing && entered_ == 1)) {
     state_.keep(bindings, /*only_changes=*/stage_ == Stage::JointLoss);
   }
-  warn("written", state_.reset());
+  for (const auto& [buffer, value] : bindings.rebound) {
+    buffer_writes_.rebound(buffer, value);
+  }
+  if (stage_ == Stage::Encoding) {
+    buffer_writes_.discard();
+  } else {
+    const bool joint = stage_ == Stage::JointLoss;
+    buffer_writes_.leave(joint ? std::nullopt
+                               : std::optional(step_.micro_batches.at(entered_ - 1).slot));
+  }
+  refuse(state_.reset());
   if (stage_ == Stage::Summing) {
     gradients_.require_none_left();
   } else if (stage_ == Stage::Encoding || !joint_.leads()) {
@@ -364,6 +381,9 @@ std::vector<at::Tensor> Reduction::join() {
 
 std::optional<at::Tensor> Reduction::resubmit(const std::vector<at::Tensor>& encoding) {
   const at::RecordFunctionGuard unseen(false);
+  for (const at::Tensor& part : encoding) {
+    buffer_writes_.note_loss(part);
+  }
   const at::Tensor loss = joint_.second_loss(entered_ - 1, encoding);
   Score score = entered_ == 1 && joint_.leads() ? joint_score_ : Score();
   score.values[kDiffered] = joint_.differed();
@@ -393,6 +413,54 @@ std::vector<at::Tensor> Reduction::own_digests() const {
   return digest_gradients(interleaved_ ? rounds_.distinct_means() : gradients_.means());
 }
 
+std::vector<StepReport> Reduction::exchange_reports() {
+  std::vector<at::Tensor> riders = weights_.values();
+  std::ranges::copy(own_digests(), std::back_inserter(riders));
+  const std::vector<int64_t> counted = scores_.fetch(riders);
+  const auto digests = riders.begin() + std::ssize(weights_.values());
+  weights_.values().assign(riders.begin(), digests);
+  StepReport own{.scores = scores_.report(),
+                 .state = state_.report(),
+                 .reached = interleaved_ ? rounds_.reached(counted) : gradients_.reached(counted),
+                 .arrivals = gradients_.arrival_sequence(),
+                 .slots = std::vector<int64_t>(entered_),
+                 .hardware = trained_ ? "" : hardware_of(devices_),
+                 .digests = {},
+                 .weights = weights_.digests(),
+                 .writes = buffer_writes_.report(),
+                 .refusal = refusal_.value_or("")};
+  for (const at::Tensor& part : std::ranges::subrange(digests, riders.end())) {
+    own.digests.push_back(static_cast<uint64_t>(part.item<double>()));
+  }
+  std::ranges::transform(step_.micro_batches, own.slots.begin(), &MicroBatch::slot);
+  std::vector<StepReport> all;
+  for (std::string& bytes :
+       with_others([&] { return agree(group_, "backward", {}, "", own.encode()); })) {
+    all.push_back(StepReport::decode(std::move(bytes)));
+  }
+  awaited_ = false;
+  return all;
+}
+
+void Reduction::judge(const std::vector<StepReport>& reports, const Scores::Means& means) {
+  refusal_.reset();
+  for (const StepReport& report : reports) {
+    refuse(report.refusal.empty() ? std::nullopt : std::optional(report.refusal));
+  }
+  refuse(weights_.compare(of_each(reports, &StepReport::weights)));
+  refuse(buffer_writes_.judge(of_each(reports, &StepReport::writes)));
+  refuse(means.refusal);
+  if (means.values.contains(kDiffered) && means.values.at(kDiffered) > 0) {
+    refuse(
+        "backward_joint: encode gave other values when it was called again for the same "
+        "micro-batch, so the gradient is not that of the loss. Make it depend on the batch, the "
+        "model and the global generators alone.");
+  }
+  if (refusal_) {
+    throw std::invalid_argument(*refusal_);
+  }
+}
+
 StepResult Reduction::finish(bool keep_start) {
   require(entered_ == step_.micro_batches.size() && !generators_,
           "backward: the step ended after {} of this rank's {} micro-batches. Go through them all.",
@@ -408,69 +476,41 @@ StepResult Reduction::finish(bool keep_start) {
     with_others([&] { gradients_.wait(); });
     gradients_.shape_means();
   }
-  warn("once", state_.written_once());
-  std::vector<at::Tensor> digests = own_digests();
-  const std::vector<int64_t> counted = scores_.fetch(digests);
-  StepReport all{.scores = scores_.report(),
-                 .state = state_.report(),
-                 .reached = interleaved_ ? rounds_.reached(counted) : gradients_.reached(counted),
-                 .arrivals = gradients_.arrival_sequence(),
-                 .slots = std::vector<int64_t>(entered_),
-                 .hardware = trained_ ? "" : hardware_of(devices_),
-                 .digests = {},
-                 .warnings = warnings_};
-  for (const at::Tensor& part : digests) {
-    all.digests.push_back(static_cast<uint64_t>(part.item<double>()));
-  }
-  uint64_t digest = 0;
-  std::ranges::transform(step_.micro_batches, all.slots.begin(), &MicroBatch::slot);
-  std::vector<std::string> scores;
-  std::vector<std::string> states;
-  std::vector<std::string> hardware;
+  refuse(trained_ ? std::nullopt : state_.written_once());
+  const std::vector<StepReport> reports = exchange_reports();
+  Scores::Means means = Scores::combine(of_each(reports, &StepReport::scores), step_.slots);
+  judge(reports, means);
+  means.values.erase(kDiffered);
   // The step keeps the state of its first micro-batch. That is not in slot 0 once lane 0 has ended.
-  size_t root = 0;
-  int64_t first_slot = step_.slots;
+  const auto root = std::ranges::min_element(reports, {}, [&](const StepReport& report) {
+    return report.slots.empty() ? step_.slots : report.slots[0];
+  });
+  std::vector<Reach> reached = reports[0].reached;
   std::vector<size_t> arrivals;
-  for (std::string& bytes :
-       with_others([&] { return agree(group_, "backward", {}, "", all.encode()); })) {
-    StepReport report = StepReport::decode(std::move(bytes));
-    if (!report.slots.empty() && report.slots[0] < first_slot) {
-      first_slot = report.slots[0];
-      root = scores.size();
-    }
+  uint64_t digest = 0;
+  for (const StepReport& report : reports) {
     arrivals = arrivals.empty() ? report.arrivals : arrivals;
-    scores.push_back(std::move(report.scores));
-    states.push_back(std::move(report.state));
-    hardware.push_back(std::move(report.hardware));
-    std::ranges::transform(all.reached, report.reached, all.reached.begin(), std::ranges::max);
-    warnings_.merge(report.warnings);
+    std::ranges::transform(reached, report.reached, reached.begin(), std::ranges::max);
     digest = std::accumulate(report.digests.begin(), report.digests.end(), digest);
   }
-  awaited_ = false;
-  warn("hardware", compare_hardware(hardware));
   StepResult result;
+  result.warning = compare_hardware(of_each(reports, &StepReport::hardware));
   // Without any gradient, the means are whatever a division by the weight 0 has left.
-  if (options_.digest && std::ranges::count(all.reached, Reach::None) < std::ssize(all.reached)) {
+  if (options_.digest && std::ranges::count(reached, Reach::None) < std::ssize(reached)) {
     constexpr uint64_t kTaken = uint64_t{1} << kGradientDigestBits;
     result.digest = kTaken | (digest % kTaken);
   }
   if (keep_start) {
     start_ = state_.initial_values();
   }
-  result.bindings = state_.share(group_, states, root);
-  gradients_.assign(all.reached);
+  result.bindings = state_.share(group_, of_each(reports, &StepReport::state),
+                                 static_cast<size_t>(root - reports.begin()));
+  buffer_writes_.combine(group_, of_each(reports, &StepReport::slots));
+  gradients_.assign(reached);
   if (interleaved_) {
-    result.shards = rounds_.take_means(all.reached);
+    result.shards = rounds_.take_means(reached);
   }
   gradients_.follow(std::move(arrivals));
-  Scores::Means means = Scores::combine(scores, step_.slots);
-  warn("pairs", means.warning);
-  if (const auto differed = means.values.extract(kDiffered); differed && differed.mapped() > 0) {
-    warn("encodings",
-         "samestep: encode gave other values when it was called again for the same micro-batch, so "
-         "the gradient is not that of the loss. Make it depend on the batch, the model and the "
-         "global generators alone, and run under the guard.");
-  }
   const bool wide = interleaved_ ? rounds_.any_wide() : gradients_.any_wide();
   const at::ScalarType dtype = wide ? at::kDouble : at::kFloat;
   for (const auto& [name, value] : means.values) {
@@ -478,11 +518,6 @@ StepResult Reduction::finish(bool keep_start) {
   }
   result.named = means.named;
   result.loss = means.values["loss"];
-  for (const auto& [cause, text] : warnings_) {
-    if (warned_.insert(cause).second) {
-      result.warnings.push_back(text);
-    }
-  }
   trained_ = true;
   release(/*succeeded=*/true);
   // The collectives above are hidden from traces. Mark the reduction, so that a comparison of two
@@ -493,9 +528,9 @@ StepResult Reduction::finish(bool keep_start) {
   return result;
 }
 
-void Reduction::warn(const std::string& cause, std::optional<std::string> text) {
-  if (text && !warned_.contains(cause)) {
-    warnings_.emplace(cause, std::move(*text));
+void Reduction::refuse(const std::optional<std::string>& reason) {
+  if (checks_ && !refusal_) {
+    refusal_ = reason;
   }
 }
 
@@ -506,6 +541,7 @@ void Reduction::abandon(const std::optional<std::string>& reason) {
   const Unobserved unobserved;
   const bool tells = awaited_ && (reason || gradients_.exchanging());
   writes_.reset();
+  buffer_writes_.discard();
   try {
     gradients_.abandon();
     if (tells) {
@@ -529,14 +565,16 @@ void Reduction::release(bool succeeded) {
   for (auto& [address, shielded] : std::exchange(shielded_, {})) {
     shielded.first.mutable_grad() = shielded.second;
   }
+  buffer_writes_.release();
   state_.release();
+  weights_ = {};
   // The group is let go of too, or this object would keep its connections open.
   group_ = Group();
   outsiders_ = {};
   scores_ = {};
   joint_ = {};
   joint_score_ = {};
-  warnings_.clear();
+  refusal_.reset();
   entered_ = 0;
 }
 

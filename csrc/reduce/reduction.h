@@ -4,12 +4,15 @@
 
 #include <samestep/data/step.h>
 
+#include "reduce/buffer_writes.h"
 #include "reduce/gradients.h"
 #include "reduce/joint.h"
 #include "reduce/model_state.h"
+#include "reduce/one_model.h"
 #include "reduce/outsiders.h"
 #include "reduce/rounds.h"
 #include "reduce/scores.h"
+#include "reduce/step_report.h"
 #include "reduce/write_watch.h"
 #include "runtime/generators.h"
 #include "runtime/plain_scripts.h"
@@ -39,8 +42,8 @@ struct StepResult {
   Bindings bindings;
   /// For an interleaved step, this rank's shard of the gradient of each of the units' parameters.
   std::vector<std::optional<at::Tensor>> shards;
-  /// The same on every rank. Each cause comes once in the reducer's life.
-  std::vector<std::string> warnings;
+  /// In a reducer's first step, on every rank, a warning if their hardware differs.
+  std::optional<std::string> warning;
   /// For the journal: the mean loss before it is rounded, and the digest of the gradients or 0.
   double loss = 0;
   uint64_t digest = 0;
@@ -70,8 +73,7 @@ struct StepResult {
 class Reduction {
  public:
   /// See ReducerOptions. With `sees_optimizers`, the caller reports them to stepped_outsider().
-  Reduction(bool overlap, bool sees_optimizers)
-      : sees_optimizers_(sees_optimizers), gradients_(overlap) {}
+  Reduction(bool overlap, bool checks, bool sees_optimizers);
 
   /// Throws std::logic_error if a step is under way. Call it before begin(), and outside of what
   /// leads to abandon(), which would end that other step.
@@ -93,6 +95,9 @@ class Reduction {
   void collect();
   /// Ends the micro-batch: puts back the generators and the models' state.
   void leave(const Bindings& bindings);
+  /// Has finish() throw std::invalid_argument on all ranks, if there is a `reason` and the reducer
+  /// checks. Of several, the first counts.
+  void refuse(const std::optional<std::string>& reason);
   /// See StepState::changed().
   bool changed(const std::vector<at::Tensor>& tensors) const;
 
@@ -157,19 +162,23 @@ class Reduction {
   void shield(const std::vector<Model>& models);
   bool covered(const at::Tensor& tensor) const;
   void watch_writes();
-  /// Notes a warning for finish(), unless its cause has had one.
-  void warn(const std::string& cause, std::optional<std::string> text);
+  /// Collective. Exchanges what the ranks must know of each other's part of the step.
+  std::vector<StepReport> exchange_reports();
+  /// Throws if any rank has refused the step, or the reports show a reason to.
+  void judge(const std::vector<StepReport>& reports, const Scores::Means& means);
   /// Puts back the generators and other reducers' gradients, and lets go of the step's tensors.
   void release(bool succeeded);
 
+  bool checks_;
   bool sees_optimizers_;
   bool trained_ = false;
-  std::set<std::string> warned_;
   /// An interleaved step gives all its parameters to `rounds_`, and any other to `gradients_`.
   bool interleaved_ = false;
   Gradients gradients_;
   Rounds rounds_;
   StepState state_;
+  BufferWrites buffer_writes_;
+  WeightSample weights_;
   /// StepState::initial_values(), where they are needed. show_start() swaps the two of each pair.
   std::vector<std::pair<at::Tensor, at::Tensor>> start_;
 
@@ -197,7 +206,7 @@ class Reduction {
   Joint joint_;
   /// The joint loss, which the step's first micro-batch reports as its own.
   Score joint_score_;
-  std::map<std::string, std::string> warnings_;
+  std::optional<std::string> refusal_;
 };
 
 }  // namespace samestep

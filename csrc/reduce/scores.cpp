@@ -1,9 +1,9 @@
 #include "reduce/scores.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/full.h>
-#include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
 
 #include <cmath>
@@ -38,7 +38,7 @@ double tree_sum(const std::vector<double>& values) {
   return tree.nodes().at(0).value;
 }
 
-/// Returns a warning if the second values of a step's pairs look like accuracies.
+/// Returns a refusal if the second values of a step's pairs look like accuracies.
 std::optional<std::string> judge_pairs(const std::vector<double>& seconds) {
   const auto fraction = std::ranges::find_if(seconds, [](double w) { return w != std::floor(w); });
   if (fraction == seconds.end() || std::ranges::max(seconds) > 1 ||
@@ -46,8 +46,8 @@ std::optional<std::string> judge_pairs(const std::vector<double>& seconds) {
     return std::nullopt;
   }
   return text(
-      "samestep: the loss function returns pairs whose second values are fractions such as {:.3g}, "
-      "as accuracies are. They are taken for the micro-batches' weights, and so change the "
+      "backward: the loss function returns pairs whose second values are fractions such as {:.3g}, "
+      "as accuracies are. They would be taken for the micro-batches' weights, and change the "
       R"(gradient. Return values by name: "loss", "accuracy" and, if a weight is meant, "weight".)",
       *fraction);
 }
@@ -146,14 +146,15 @@ std::vector<int64_t> Scores::fetch(std::vector<at::Tensor>& riders) {
   }
   for (const auto& [device, indices] : by_device) {
     std::vector<at::Tensor> tensors(indices.size());
-    std::ranges::transform(indices, tensors.begin(), [&](size_t i) { return all[i]; });
-    const at::Tensor values = at::stack(tensors).cpu();
-    for (size_t j = 0; j < indices.size(); ++j) {
-      if (indices[j] < entries_.size()) {
-        entries_[indices[j]].value = values.const_data_ptr<double>()[j];
+    std::ranges::transform(indices, tensors.begin(), [&](size_t i) { return all[i].view(-1); });
+    const at::Tensor values = at::cat(tensors).cpu();
+    for (int64_t next = 0; const size_t i : indices) {
+      if (i < entries_.size()) {
+        entries_[i].value = values.const_data_ptr<double>()[next];
       } else {
-        riders[indices[j] - entries_.size()] = values[static_cast<int64_t>(j)];
+        riders[i - entries_.size()] = values.narrow(0, next, all[i].numel());
       }
+      next += all[i].numel();
     }
   }
   std::vector<int64_t> slots;
@@ -218,7 +219,7 @@ Scores::Means Scores::combine(const std::vector<std::string>& reports, int64_t s
     const double total = tree_sum(own_weights);
     means.values[name] = total > 0 ? tree_sum(products) / total : 0.0;
   }
-  means.warning = judge_pairs(seconds);
+  means.refusal = judge_pairs(seconds);
   return means;
 }
 

@@ -39,7 +39,7 @@ class Scores {
   at::Tensor weights(Share share, at::Device device) const;
   /// Copies all values to the host, which is the one time in a step that it waits for a GPU.
   /// Returns the slots whose weight is above 0. Throws std::invalid_argument if a weight is out of
-  /// range. `riders` are further float64 scalars, which are replaced by copies on the host.
+  /// range. `riders` are further float64 tensors, which are replaced by copies on the host.
   std::vector<int64_t> fetch(std::vector<at::Tensor>& riders);
   /// What the other ranks must know, as bytes. Call it after fetch().
   std::string report() const;
@@ -50,8 +50,8 @@ class Scores {
     std::map<std::string, double> values;
     /// Whether any micro-batch gave its values by name.
     bool named = false;
-    /// A warning if the weights look like something else.
-    std::optional<std::string> warning;
+    /// A refusal if the weights look like something else.
+    std::optional<std::string> refusal;
   };
   /// Combines all ranks' reports of a step with this many slots.
   static Means combine(const std::vector<std::string>& reports, int64_t slots);

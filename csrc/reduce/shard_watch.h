@@ -1,6 +1,6 @@
-// Notices sums over the shards of a tensor between a step and the end of its update. Each rank adds
-// up its own shard first, so the rounding of such a sum depends on the number of ranks. That is a
-// fault only once it reaches the weights: a norm that is merely logged does no harm.
+// Notices an optimizer that sums over its own part of a sharded tensor, as if that were the whole.
+// What it then computes depends on the number of ranks. Sums over a DTensor are no fault, because
+// the Python package makes them on the whole tensor.
 //
 // Each thread has at most one watch. It cannot see into fused kernels.
 #pragma once
@@ -9,16 +9,10 @@
 
 namespace samestep {
 
-/// Starts to watch this thread's ops on these shards of gradients, in place of any earlier watch.
-void watch_gradient_shards(const std::vector<at::Tensor>& gradients);
+/// Starts to watch this thread's ops on these shards.
+void watch_update(const std::vector<at::Tensor>& shards);
 
-/// Tells the watch that the ops which follow are those of the optimizer `name`, which updates these
-/// shards of parameters.
-void watch_update(const std::string& name, const std::vector<at::Tensor>& parameters);
-
-/// Ends the watch, if there is one. Returns a warning if the gradients were changed after a sum
-/// over a sharded tensor, or if the optimizer made such a sum. `gradients` are the shards that an
-/// update is about to use, which may be new ones.
-std::optional<std::string> end_shard_watch(const std::vector<at::Tensor>& gradients = {});
+/// Ends the watch, and returns the first op that has summed over a shard, if any.
+std::optional<std::string> end_shard_watch();
 
 }  // namespace samestep

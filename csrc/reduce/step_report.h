@@ -1,8 +1,6 @@
 // The message with which the ranks end a step.
 #pragma once
 
-#include <map>
-
 #include "base/message.h"
 #include "reduce/gradients.h"
 
@@ -21,34 +19,39 @@ struct StepReport {
   std::string hardware;
   /// The rank's parts of the digest of the gradients, if the step has one.
   std::vector<uint64_t> digests;
-  /// By cause.
-  std::map<std::string, std::string> warnings;
+  /// WeightSample::digests(), BufferWrites::report(), and why the rank refuses the step, if it
+  /// does.
+  std::vector<uint32_t> weights;
+  std::string writes;
+  std::string refusal;
 
   std::string encode() const {
     Message message;
     message.put(scores).put(state).put(reached).put(arrivals).put(slots).put(hardware).put(digests);
-    for (const auto& [cause, text] : warnings) {
-      message.put(cause).put(text);
-    }
-    return message.bytes;
+    return message.put(weights).put(writes).put(refusal).bytes;
   }
 
   static StepReport decode(std::string bytes) {
     Message message{.bytes = std::move(bytes)};
-    StepReport report{.scores = message.take(),
-                      .state = message.take(),
-                      .reached = message.take<std::vector<Reach>>(),
-                      .arrivals = message.take<std::vector<size_t>>(),
-                      .slots = message.take<std::vector<int64_t>>(),
-                      .hardware = message.take(),
-                      .digests = message.take<std::vector<uint64_t>>(),
-                      .warnings = {}};
-    while (message.taken < message.bytes.size()) {
-      const std::string cause = message.take();
-      report.warnings[cause] = message.take();
-    }
-    return report;
+    return {.scores = message.take(),
+            .state = message.take(),
+            .reached = message.take<std::vector<Reach>>(),
+            .arrivals = message.take<std::vector<size_t>>(),
+            .slots = message.take<std::vector<int64_t>>(),
+            .hardware = message.take(),
+            .digests = message.take<std::vector<uint64_t>>(),
+            .weights = message.take<std::vector<uint32_t>>(),
+            .writes = message.take(),
+            .refusal = message.take()};
   }
 };
+
+/// One field of all ranks' reports.
+template <typename Field>
+std::vector<Field> of_each(const std::vector<StepReport>& reports, Field StepReport::* field) {
+  std::vector<Field> all(reports.size());
+  std::ranges::transform(reports, all.begin(), field);
+  return all;
+}
 
 }  // namespace samestep

@@ -3,12 +3,26 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 #include <ATen/record_function.h>
+#include <pthread.h>
 
 #include "base/hash.h"
 #include "runtime/gpus.h"
 #include "runtime/tensor_digest.h"
 
 namespace samestep {
+namespace {
+
+std::mutex& cpu_generators_mutex() {
+  return at::Generator(at::detail::getDefaultCPUGenerator()).mutex();
+}
+
+// A thread that fetches ahead forks its worker while another thread trains. If that one were
+// drawing just then, the worker would inherit a locked generator, and wait for ever.
+[[maybe_unused]] const int kForksUnlocked =
+    pthread_atfork([] { cpu_generators_mutex().lock(); }, [] { cpu_generators_mutex().unlock(); },
+                   [] { cpu_generators_mutex().unlock(); });
+
+}  // namespace
 
 void key_generator(at::Generator generator, uint64_t key, bool keep_seed) {
   const std::scoped_lock lock(generator.mutex());

@@ -1,7 +1,6 @@
 #include "runtime/settings.h"
 
 #include <ATen/Context.h>
-#include <ATen/Parallel.h>
 #include <ATen/Version.h>
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
@@ -11,6 +10,7 @@
 #include "base/lifetime.h"
 #include "runtime/gpus.h"
 #include "runtime/launch.h"
+#include "runtime/threads.h"
 
 namespace samestep {
 namespace {
@@ -42,7 +42,7 @@ Record platform() {
   const auto gpu = started_gpu();
   Record record;
   record.add("torch", torch_version()).add("cpu", at::get_cpu_capability());
-  record.add("gpu", gpu ? gpu_model(*gpu) : "none").add("threads", at::get_num_threads());
+  record.add("gpu", gpu ? gpu_model(*gpu) : "none").add("threads", training_threads());
   if (gpu) {
     const auto tf32 = [](at::Float32Op op) {
       return on_off(at::globalContext().float32Precision(at::Float32Backend::CUDA, op) ==

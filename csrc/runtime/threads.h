@@ -3,6 +3,7 @@
 
 #include <ATen/core/TensorBase.h>
 
+#include <atomic>
 #include <functional>
 
 #include "base/lifetime.h"
@@ -19,6 +20,14 @@ void for_stretches(const at::TensorBase& flat, int64_t grain,
 /// Unlike at::set_num_threads, which it falls back on without OpenMP, it is cheap and affects
 /// no other thread.
 int set_own_threads(int count);
+
+/// The thread count that the guards pin, or 0 while there is none.
+std::atomic<int>& guarded_threads();
+/// The count with which a reducer has trained last or is going to, or 0 if there has been none.
+std::atomic<int>& trained_threads();
+/// The count on which this program's weights depend: the first of those two that is known, or else
+/// torch's own.
+int training_threads();
 
 /// While it lives, the calling thread's kernels use one thread. The count changes the bits of some
 /// results, so a sample would otherwise depend on where it was fetched.

@@ -128,8 +128,9 @@ Verdict compare_folders(TracedFolder a, const TracedFolder& b, bool rerun) {
       verdict.summary = printable(text("No verdict: {}.", reason.what()));
     }
     if (verdict.outcome == Outcome::Different && partners.size() > 1) {
-      verdict.summary += printable(text(" That is in the process that wrote {}.",
-                                        a.runs[i].at(0).front().file->filename().string()));
+      verdict.summary +=
+          printable(text(" That is in the process that wrote {}.",
+                         printable(a.runs[i].at(0).front().file->filename().string())));
     }
     verdict.steps_compared += total.steps_compared;
     verdict.processes = total.processes + all.processes;
@@ -153,7 +154,7 @@ Verdict compare_folders(TracedFolder a, const TracedFolder& b, bool rerun) {
     require(!rerun || all_seen, "{}",
             a.broken.empty() && b.broken.empty()
                 ? "the runs have unequally many processes that took batches but made no step"
-                : (a.broken.empty() ? b : a).broken.string() +
+                : printable((a.broken.empty() ? b : a).broken.string()) +
                       " has no end: its process failed or was killed within its first step");
     total.summary = agreement(total, all);
   }

@@ -24,7 +24,7 @@ TraceFile::TraceFile(TraceFileOptions options, const Record& settings)
     descriptor_ = open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     if (descriptor_ < 0 && errno != EEXIST) {
       const std::string reason = std::strerror(errno);
-      fail("trace: cannot write {}: {}. Choose another folder.", path.string(), reason);
+      fail("trace: cannot write {}: {}. Choose another folder.", printable(path.string()), reason);
     }
   }
   // The lock tells `samestep check` that this process is still running. Nothing else depends on it.
@@ -78,7 +78,7 @@ void TraceFile::flush() {
     if (written < 0 && errno != EINTR) {
       const std::string reason = std::strerror(errno);
       fail<std::runtime_error>("trace: cannot write to {}: {}. Free some space there.",
-                               options_.folder.string(), reason);
+                               printable(options_.folder.string()), reason);
     }
     buffer_.erase(0, static_cast<size_t>(std::max<ssize_t>(written, 0)));
   }

@@ -56,7 +56,7 @@ class PackedCollator:
             )
 
     def __call__(self, rows: Sequence[Mapping[str, torch.Tensor]]) -> dict[str, Any]:
-        batch: dict[str, Any] = default_collate(list(rows))
+        batch: dict[str, Any] = default_collate(list(map(dict, rows)))
         del batch["segment_ids"]
         for name in batch.keys() & LOSS_MASKS:
             batch["labels"].masked_fill_(batch.pop(name) == 0, -100)

@@ -1,5 +1,6 @@
 """prepare() and LightningStrategy(), which hand each object to what prepares its kind."""
 
+import sys
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any, Literal, TypedDict, TypeVar, overload
@@ -11,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 from typing_extensions import Unpack
 
-from samestep._checks import integer
+from samestep._checks import integer, optional
 from samestep._frameworks.trainer import adapt_trainer
 from samestep._group import Group, join, timeout_of
 from samestep._loader.loader import PreparedLoader
@@ -20,14 +21,15 @@ from samestep._model import prepare_model
 from samestep._prepare.build import build_loader
 from samestep._prepare.loaders import LoaderMaker, checked_options
 from samestep._prepare.refusals import check_passed_through
+from samestep._reduce.model import checked_combine
 from samestep._samplers.samplers import OrderName
-from samestep._warning import warn
 
 _WHO = "prepare"
 _Loader = DataLoader[Any]
 #: Objects that pass through unchanged, such as an optimizer and a scheduler.
 _A = TypeVar("_A")
 _B = TypeVar("_B")
+_Combine = Mapping[str, Literal["sum", "mean", "first"]]
 
 
 class _Keywords(TypedDict, total=False):
@@ -53,6 +55,7 @@ class _Keywords(TypedDict, total=False):
     global_batch_size: int | None
     on_error: Literal["raise", "skip"]
     max_skipped: float
+    combine: _Combine | None
 
 
 def _simulated_group(size: Any, rank: Any, conflicts: dict[str, Any]) -> Group:
@@ -77,27 +80,27 @@ def _simulated_group(size: Any, rank: Any, conflicts: dict[str, Any]) -> Group:
 
 def _is_trainer(item: Any) -> bool:
     """Tells a transformers Trainer without importing transformers."""
-    return any(
-        (k.__module__, k.__name__) == ("transformers.trainer", "Trainer")
-        for k in type(item).__mro__
-    )
+    return isinstance(item, getattr(sys.modules.get("transformers.trainer"), "Trainer", ()))
 
 
 def _prepare_trainer(
-    objects: tuple[Any, ...], size: int, options: Options, theirs: dict[str, Any]
+    objects: tuple[Any, ...],
+    size: int | None,
+    combine: Any,
+    options: Options,
+    theirs: dict[str, Any],
 ) -> Any:
     """`theirs` has the options that a Trainer decides on itself, which must be None."""
     if len(objects) != 1 or not _is_trainer(objects[0]):
         raise TypeError(
-            f"prepare: global_batch_size is for one transformers Trainer; got "
-            f"{[type(item).__name__ for item in objects]}. For a loader, call its steps(); for "
-            "Lightning, use LightningStrategy."
+            "prepare: a transformers Trainer comes alone, and global_batch_size and combine are "
+            f"for one; got {[type(item).__name__ for item in objects]}. For a loader, call its "
+            "steps(); for Lightning, use LightningStrategy."
         )
     for name in (name for name, value in theirs.items() if value is not None):
         raise ValueError(f"prepare: a Trainer decides on {name} itself. Set it in its arguments.")
-    return adapt_trainer(
-        objects[0], integer(_WHO, "global_batch_size", size, 1), LoaderMaker(options)
-    )
+    size = optional(_WHO, "global_batch_size", size)
+    return adapt_trainer(objects[0], size, LoaderMaker(options), checked_combine(_WHO, combine))
 
 
 # Python's types cannot map each argument to its result, so the usual calls are listed. Any other
@@ -154,12 +157,14 @@ def prepare(
     global_batch_size: int | None = None,
     on_error: Literal["raise", "skip"] = "raise",
     max_skipped: float = 0.05,
+    combine: _Combine | None = None,
 ) -> Any:
     """Makes loaders and models ready for this rank. Collective.
 
     A DataLoader becomes a `PreparedLoader` with all its settings, and is itself left as it was. A
     model is moved to the device and, on several ranks, wrapped in DDP with its `state_dict()` names
-    unchanged. Anything else passes through. Under torchrun, srun or mpirun, this starts the process
+    unchanged. A transformers Trainer is changed in place, to give the same weights on any number
+    of ranks. Anything else passes through. Under torchrun, srun or mpirun, this starts the process
     group if there is none.
 
     Args:
@@ -167,7 +172,8 @@ def prepare(
             `GradientReducer`.
         seed: Seeds the order and every key; it counts modulo 2^64. The default is the sampler's
             `data_seed`, else rank 0's seed of the sampler's or loader's `generator`, else rank 0's
-            `torch.initial_seed()`. A loader with a `seed` or `data_seed` refuses a state that has
+            `torch.initial_seed()`; a further shuffled loader of the same size gets a seed derived
+            from that. A loader with a `seed` or `data_seed` refuses a state that has
             another seed; any other loader takes the state's.
         order: The shuffle behind `shuffle=True`. "torch" equals `torch.randperm` under seed +
             epoch. "stateless" needs no memory, and reaches any position at once. So does "block",
@@ -204,18 +210,19 @@ def prepare(
             turn, so that each rank reads only its own files. The dataset needs `num_shards` and
             `shard(num_shards, index)`. The number of ranks must divide `lanes`, and taking a batch
             is collective.
-        check: Whether to look for data that is not reproducible, and to give a
-            `ReproducibilityWarning` for it. The first four samples are fetched twice, ranks compare
-            one sample, and a stream keeps a running digest of its rows.
+        check: Whether to refuse data that is not reproducible. Four samples are fetched twice, and
+            ranks and states compare them. A stream keeps a running digest of its rows. For a
+            Trainer, it is also the `check` of its `GradientReducer`.
         global_batch_size: The samples in an optimizer step of a transformers Trainer, over all
-            ranks. The Trainer must be the only object. This replaces gradient accumulation, and the
-            Trainer is changed in place to give the same weights on any number of ranks. The options
-            about loading apply to its training data.
+            ranks. It replaces gradient accumulation. The default is the one that the Trainer's
+            arguments imply, or after a resume the checkpoint's. The Trainer must be the only
+            object, and the options about loading apply to its training data.
         on_error: With "skip", a sample whose fetch raises twice is replaced by another of the
             epoch, which its key chooses, and a warning names the index and the cause. It needs a
             map-style dataset, and no batch sampler other than a plain BatchSampler.
         max_skipped: The share of an epoch's samples that may be skipped, from 0 to 1. Past it, the
             loader raises RuntimeError.
+        combine: For a Trainer, as for `GradientReducer`.
 
     Returns:
         The prepared objects as a tuple, in the sequence given. A single object comes back alone.
@@ -223,7 +230,8 @@ def prepare(
     Raises:
         ValueError: If an option is out of range or contradicts another, if a loader is sharded or
             prepared already, or if a model is in DDP already. Also, on every rank, if the ranks
-            disagree on seed, size, batch size, options or the first indices.
+            disagree on seed, size, batch size, options or the first indices, and for what `check`
+            finds.
         TypeError: If an option has the wrong type, or a dataset or sampler lacks what the options
             need.
 
@@ -252,7 +260,7 @@ def prepare(
         on_error=on_error,
         max_skipped=max_skipped,
     )
-    if global_batch_size is not None:
+    if global_batch_size is not None or combine is not None or any(map(_is_trainer, objects)):
         theirs = {
             "device": device,
             "ddp_kwargs": ddp_kwargs,
@@ -261,19 +269,14 @@ def prepare(
             "num_processes": num_processes,
             "process_index": process_index,
         }
-        return _prepare_trainer(objects, global_batch_size, options, theirs)
+        return _prepare_trainer(objects, global_batch_size, combine, options, theirs)
     if ddp_kwargs is not None and not isinstance(ddp_kwargs, Mapping):
         raise TypeError(f"prepare: ddp_kwargs must be a dict; got {ddp_kwargs!r}. Pass one.")
     models = [item for item in objects if isinstance(item, Module)]
     if any(isinstance(model, DistributedDataParallel) for model in models):
         raise ValueError("prepare: the model is in DDP already. Prepare the plain model, once.")
     for item in objects:
-        if _is_trainer(item):
-            warn(
-                "samestep: a Trainer without global_batch_size passes through prepare() as it is, "
-                "so its weights depend on the number of ranks. Pass global_batch_size."
-            )
-        elif not isinstance(item, (DataLoader, Module)):
+        if options.check and not isinstance(item, (DataLoader, Module)):
             check_passed_through(item)
     waits = timeout_of(timeout)
     if num_processes is None and process_index is None:
@@ -299,6 +302,7 @@ def LightningStrategy(
     check: bool = True,
     on_error: Literal["raise", "skip"] = "raise",
     max_skipped: float = 0.05,
+    combine: _Combine | None = None,
     **options: Any,
 ) -> Any:
     """Makes a strategy with which Lightning gives the same weights on any number of ranks.
@@ -319,6 +323,7 @@ def LightningStrategy(
         check: As for `prepare`.
         on_error: As for `prepare`.
         max_skipped: As for `prepare`.
+        combine: As for `GradientReducer`.
         **options: For Lightning's DDPStrategy, such as `timeout` or `process_group_backend`.
 
     Returns:
@@ -350,4 +355,4 @@ def LightningStrategy(
     )
     from samestep._frameworks.lightning_strategy import Strategy
 
-    return Strategy(size, LoaderMaker(loading), **options)
+    return Strategy(size, LoaderMaker(loading), checked_combine(who, combine), **options)

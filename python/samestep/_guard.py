@@ -1,7 +1,8 @@
 """The guard, as a context manager."""
 
-from collections.abc import Iterable
-from contextlib import ContextDecorator, ExitStack
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ContextDecorator, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -64,8 +65,30 @@ def _op_name(op: Any) -> str:
     return name
 
 
+@contextmanager
+def training_guard() -> Iterator[None]:
+    """Within the block a guard is on: the program's, or else the default one."""
+    handle, inductor = ops._training_guard(), sys.modules.get("torch._inductor.config")
+    try:
+        # A program that compiles has imported that module, which is too slow for all others.
+        with nullcontext() if inductor is None else inductor.patch(deterministic=True):
+            yield
+    finally:
+        handle.stop()
+
+
+class _Unset(str):
+    """The default of `stand_ins`, which an audit must tell from the same value passed."""
+
+
+_CUDA: Any = _Unset("cuda")
+
+
 class deterministic(ContextDecorator):
     """A context manager and decorator that turns on torch's, cuDNN's and cuBLAS's determinism.
+
+    A reducer and the frameworks' adapters train under a default guard if the program has none.
+    Enter one yourself for its options and findings, or to cover other code.
 
     Enter it before a NCCL process group starts; otherwise it warns, and lists that as a finding.
     The switches belong to the process. Guards may nest: the newest decides mode and exemptions,
@@ -77,14 +100,15 @@ class deterministic(ContextDecorator):
         mode: With "error", a nondeterministic kernel raises. With "warn", it executes and is
             listed, and equal bits are not promised.
         threads: Pins the intra-op thread count, which changes CPU results; from 1 to 4096. None
-            leaves it as it is.
+            means that of an outer guard, or else 1.
         allow: Ops that neither raise nor are listed, as names like `"aten::put_"` or as members of
             `torch.ops`.
         audit: Whether to list also the ops that would be nondeterministic on CUDA, so that a run on
             the CPU finds them. Those never raise.
         stand_ins: With "cuda", deterministic stand-ins replace the CUDA kernels that have no
             deterministic form, such as the backward passes of pooling, resizing and `grid_sample`.
-            They agree with those to rounding. "all" replaces the CPU's kernels too.
+            They agree with those to rounding. "all" replaces the CPU's kernels too, and None none.
+            An audit lists the ops that they replace only if you leave this out.
 
     Raises:
         ValueError: If `mode` or `stand_ins` is unknown, or `threads` is out of range.
@@ -103,7 +127,7 @@ class deterministic(ContextDecorator):
         threads: int | None = None,
         allow: Iterable[Any] = (),
         audit: bool = False,
-        stand_ins: Literal["cuda", "all"] | None = None,
+        stand_ins: Literal["cuda", "all"] | None = _CUDA,
     ) -> None:
         choice("deterministic", "stand_ins", stand_ins, _STAND_INS)
         choice("deterministic", "mode", mode, ("error", "warn"))
@@ -113,7 +137,7 @@ class deterministic(ContextDecorator):
             optional("deterministic", "threads", threads, 4096),
             [_op_name(op) for op in (allow if several else [allow])],
             flag("deterministic", "audit", audit),
-            _STAND_INS.index(stand_ins),
+            None if stand_ins is _CUDA else _STAND_INS.index(stand_ins),
         )
         #: One entry for each `with` block that is open, since one object may be entered again.
         self._open: list[tuple[GuardHandle, ExitStack]] = []

@@ -5,17 +5,45 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from samestep._checks import choice, from_either_end, integer, keeps
 from samestep._documents import ArrowDocuments, RowDocuments
 from samestep._loader.tables import class_named
 from samestep._native import PackingHandle, ops
 from samestep._token_files import TokenFiles
-from samestep._warning import warn
 
 _COLUMNS = ("input_ids", "labels", "position_ids", "segment_ids")
 #: The columns in which tokenizers, TRL and Megatron mark with 0 what is not to be learned.
 LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+
+
+class NoCache(torch.Tensor):
+    """A column of a batch that a transformers model takes for `use_cache=False`.
+
+    With a cache, such a model does not look for documents in `position_ids`. This is a tensor, so
+    that a loop can move and slice it like the other columns.
+    """
+
+    def __bool__(self) -> bool:
+        return self.dim() == 0 and super().__bool__()
+
+
+class Row(dict[str, torch.Tensor]):
+    """A row of Packed. The default collate knows it by this class, and adds `use_cache`."""
+
+
+def _without_cache(batch: dict[str, torch.Tensor], rows: int) -> dict[str, torch.Tensor]:
+    column = torch.zeros(rows, dtype=torch.bool, device="cpu")
+    return {**batch, "use_cache": column.as_subclass(NoCache)}
+
+
+def _collate_rows(rows: Sequence[Row], *, collate_fn_map: Any) -> dict[str, torch.Tensor]:
+    batch = collate(list(map(dict, rows)), collate_fn_map=collate_fn_map)
+    return _without_cache(batch, len(rows))
+
+
+default_collate_fn_map[Row] = _collate_rows
 
 
 class Segment(NamedTuple):
@@ -40,14 +68,17 @@ class Packed(Dataset[dict[str, torch.Tensor]]):
     """Documents of tokens, packed into a map-style dataset of rows of one length.
 
     Every token appears exactly once, unless `too_long` says otherwise. Empty documents are skipped,
-    and no end-of-text token is added. For a transformers model, collate with `PackedCollator`. A
-    row is a dict of the kept columns and four more tensors:
+    and no end-of-text token is added. A row is a dict of the kept columns and four more tensors:
 
     - `input_ids`: The tokens; padding is `pad_id`.
     - `labels`: The documents' own per-token `labels`, or else their tokens. They are unshifted, and
-      -100 on padding and on each segment's first token.
+      -100 on padding, on each segment's first token, and where the documents' `completion_mask`,
+      `assistant_masks` or `loss_mask` is 0. Documents with `labels` must keep a mask for that.
     - `position_ids`: From 0 in each segment, and in the padding.
     - `segment_ids`: From 1; 0 is padding.
+
+    The default collate adds `use_cache`, which is false, so that transformers' decoders keep the
+    documents apart by their `position_ids`. For any other model, collate with `PackedCollator`.
 
     Args:
         dataset: `TokenFiles`, a `datasets.Dataset`, or any sequence of token lists or of dicts that
@@ -130,23 +161,13 @@ class Packed(Dataset[dict[str, torch.Tensor]]):
         kind = class_named("Dataset")
         # Reading Arrow directly would bypass a subclass's methods or a transform of the caller's.
         self._from_arrow = type(dataset) is kind and dataset.format["type"] != "custom"
-        listed = self._plan()
-        for name in (
-            () if "labels" in listed else sorted(listed.intersection(LOSS_MASKS) - {*self.keep})
-        ):
-            warn(
-                f"samestep: Packed drops the column {name!r}, so the model would learn the tokens "
-                f"that it masks. Pass keep=[{name!r}] and collate with PackedCollator, or give the "
-                "dataset labels, or remove the column."
-            )
+        self._plan()
 
-    def _plan(self) -> set[str]:
-        """Assigns the documents to rows, and returns the names of the columns that hold lists.
-
-        The plan is not pickled, so unpickling does this again.
-        """
+    def _plan(self) -> None:
+        """Assigns the documents to rows. The plan is not pickled, so unpickling does this again."""
         options = self.length, self.strategy, self.too_long
-        listed: set[str] = set()
+        #: The loss masks that are read besides the kept columns.
+        self._masks: list[str] = []
         self._source: ArrowDocuments | RowDocuments | None = None
         if keeps(self.dataset, TokenFiles, "__getitem__", "__len__") and not self.keep:
             self._handle: PackingHandle = self.dataset._handle.pack(*options)
@@ -154,10 +175,11 @@ class Packed(Dataset[dict[str, torch.Tensor]]):
             reader = ArrowDocuments if self._from_arrow else RowDocuments
             listed = reader.listed(self.dataset)
             tokens = [self.column, *listed.intersection(["labels"]) - {self.column}]
-            self._source = reader(self.dataset, [*tokens, *self.keep], len(tokens))
+            if "labels" not in listed:
+                self._masks = sorted(listed.intersection(LOSS_MASKS) - {*self.keep})
+            self._source = reader(self.dataset, [*tokens, *self.keep, *self._masks], len(tokens))
             self._handle = ops._packing(torch.from_numpy(self._source.lengths), *options)
         self._size, self.tokens, self._fingerprint = self._handle.info()
-        return listed
 
     def _samestep_fingerprint(self) -> str:
         return self._fingerprint
@@ -197,18 +219,22 @@ class Packed(Dataset[dict[str, torch.Tensor]]):
         return [Segment(*fields) for fields in self._handle.segments([self._checked(row)]).tolist()]
 
     def _rows(self, rows: Sequence[int]) -> dict[str, torch.Tensor]:
-        """Returns these rows as one batch, equal to what the default collate would make of them."""
+        """Returns the columns of these rows."""
         plain = all(type(row) is int and 0 <= row < self._size for row in rows)
         rows = list(rows if plain else map(self._checked, rows))
-        tokens, labels, kept = None, [], []
+        tokens, labels, kept, names = None, [], [], (*self.keep, *self._masks)
         if self._source is not None:
             tokens, *others = self._source.fetch(self._handle.segments(rows).numpy())
-            labels, kept = (
-                others[: len(others) - len(self.keep)],
-                others[len(others) - len(self.keep) :],
-            )
+            labels, kept = others[: len(others) - len(names)], others[len(others) - len(names) :]
         columns = self._handle.fill(rows, self.pad_id, tokens, labels[0] if labels else None, kept)
-        return dict(zip((*_COLUMNS, *self.keep), columns, strict=True))
+        batch = dict(zip((*_COLUMNS, *names), columns, strict=True))
+        for name in batch.keys() & LOSS_MASKS:
+            batch["labels"].masked_fill_(batch[name] == 0, -100)
+        return {name: batch[name] for name in (*_COLUMNS, *self.keep)}
+
+    def _batch(self, rows: Sequence[int]) -> dict[str, torch.Tensor]:
+        """Returns what the default collate would make of these rows."""
+        return _without_cache(self._rows(rows), len(rows))
 
     def _samestep_batches(self) -> Callable[[Any, list[Any]], Any] | None:
         """Gives a prepared loader a function that makes whole batches, or None.
@@ -218,14 +244,14 @@ class Packed(Dataset[dict[str, torch.Tensor]]):
         """
         direct = self._from_arrow or self._source is None
         plain = direct and keeps(self, Packed, "__getitem__", "__getitems__")
-        return Packed._rows if plain else None
+        return Packed._batch if plain else None
 
     def __getitem__(self, row: int) -> dict[str, torch.Tensor]:
-        return {name: rows[0] for name, rows in self._rows([row]).items()}
+        return Row({name: rows[0] for name, rows in self._rows([row]).items()})
 
     def __getitems__(self, rows: Sequence[int]) -> list[dict[str, torch.Tensor]]:
         # A DataLoader prefers this method, which must not bypass a subclass's __getitem__.
         if type(self).__getitem__ is not Packed.__getitem__:
             return [self[row] for row in rows]
         batch = self._rows(rows)
-        return [{name: column[i] for name, column in batch.items()} for i in range(len(rows))]
+        return [Row({name: column[i] for name, column in batch.items()}) for i in range(len(rows))]

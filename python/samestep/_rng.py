@@ -7,9 +7,9 @@ import struct
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from enum import IntEnum
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial, wraps
 from typing import Any
 
 import numpy as np
@@ -64,11 +64,13 @@ class _Current(threading.local):
     """The key that sample_seed() reports on this thread; None outside a keyed fetch."""
 
     key: int | None = None
+    #: How many generators have asked the system for a seed under this key.
+    unseeded = 0
+    #: How many `random.Random` have been given a seed in keyed fetches, ever.
+    generators_made = 0
 
 
 current = _Current()
-#: One entry for each as_in_a_worker() block that is open: the id of its thread.
-borrowers: list[int] = []
 
 
 def make_key(purpose: Purpose, seed: int, epoch: int, position: int, slot: int = 0) -> int:
@@ -113,9 +115,36 @@ def key_numpy_and_random(key: int, torch_too: bool = False) -> None:
     _key_twisters(key, _PYTHON_TWISTER, twister, torch_too)
 
 
+@cache
+def _key_unseeded_generators() -> None:
+    """Makes `random.Random()` and NumPy's `default_rng()` take their seed from the key.
+
+    That holds only while a keyed sample is fetched. Elsewhere they ask the system, as ever.
+    """
+    numpy_module: Any = np.random.bit_generator
+    stock_seed, stock_bits = random.Random.seed, numpy_module.randbits
+
+    def entropy(key: int) -> int:
+        current.unseeded += 1
+        return make_key(Purpose.PRIVATE, key, 0, 1, current.unseeded) % 2**64
+
+    @wraps(stock_seed)
+    def seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
+        if current.key is not None:
+            current.generators_made += a is not None
+            a = entropy(current.key) if a is None else a
+        stock_seed(generator, a, version)
+
+    def randbits(count: int) -> Any:
+        return stock_bits(count) if current.key is None else entropy(current.key)
+
+    random.Random.seed, numpy_module.randbits = seed, randbits  # type: ignore[method-assign,assignment]
+
+
 def key_fetch(key: int) -> None:
     """Seeds the CPU's global generators from a key, and makes sample_seed() return it."""
-    current.key = key
+    _key_unseeded_generators()
+    current.key, current.unseeded = key, 0
     key_numpy_and_random(key, torch_too=True)
 
 
@@ -171,6 +200,33 @@ def numpy_and_random_kept() -> Iterator[None]:
         restore()
 
 
+class _Borrowed(threading.local):
+    #: How many callers_generators_kept() blocks are open, and how to undo them all.
+    depth = 0
+    restore: Callable[[], Any]
+
+
+_borrowed = _Borrowed()
+
+
+@contextmanager
+def callers_generators_kept(device: torch.device) -> Iterator[None]:
+    """Restores the generators that key_caller() seeds. Blocks may end in any sequence."""
+    if _borrowed.depth == 0:
+        stack = ExitStack()
+        devices = [] if device.type == "cpu" else [device]
+        stack.enter_context(torch.random.fork_rng(devices, device_type=device.type))
+        stack.enter_context(numpy_and_random_kept())
+        _borrowed.restore = stack.close
+    _borrowed.depth += 1
+    try:
+        yield
+    finally:
+        _borrowed.depth -= 1
+        if _borrowed.depth == 0:
+            _borrowed.restore()
+
+
 @contextmanager
 def as_in_a_worker() -> Iterator[None]:
     """Gives the block one intra-op thread, and gives the caller its generators back afterwards.
@@ -182,11 +238,9 @@ def as_in_a_worker() -> Iterator[None]:
     with Block():
         state, key = torch.default_generator.get_state(), current.key
         restore, threads = numpy_and_random_restorer(), ops._set_own_threads(1)
-        borrowers.append(thread := threading.get_ident())
         try:
             yield
         finally:
-            borrowers.remove(thread)
             restore()
             ops._set_own_threads(threads)
             torch.default_generator.set_state(state)

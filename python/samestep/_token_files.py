@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from samestep._checks import from_either_end, path_of, raise_if
+from samestep._checks import from_either_end, integer, path_of, raise_if
 from samestep._native import ops
 
 _WHO = "TokenFiles"
@@ -35,11 +35,14 @@ class TokenFiles(Dataset[torch.Tensor]):
     not change while it is open.
 
     Args:
-        paths: A path, or several in the sequence in which their documents are numbered. A Megatron
-            pair is named by its prefix or by either file, and has the documents of its index. A
-            .npy file is one document or, with two dimensions, one for each row. Any other file is
-            a raw array, and one document.
+        paths: A path, or several in the sequence in which their documents are numbered. A file's
+            content tells its kind. A Megatron pair is named by its prefix, by either file or by
+            both, and has the documents of its index. A file with NumPy's header is one document
+            or, with two dimensions, one for each row. A shard of llm.c or modded-nanogpt is one
+            document, and so is a file without a header, which is a raw array.
         dtype: The integer type of raw files, such as "uint16". Other files must then have it too.
+        separator: A token that ends a document, and stays its last. It is for files that would be
+            one document. All their tokens are then read once, when they are opened.
 
     Attributes:
         paths: The paths, made absolute.
@@ -47,8 +50,9 @@ class TokenFiles(Dataset[torch.Tensor]):
 
     Raises:
         OSError: If a file cannot be read.
-        ValueError: If there is no path, a raw file lacks its dtype, or a header is wrong. Indexing
-            raises it for a wrong entry of a Megatron index. It names the file and the field.
+        ValueError: If there is no path, a raw file lacks its dtype, a header is wrong, or a file
+            is plainly something else, such as an archive or a Git LFS pointer. Indexing raises it
+            for a wrong entry of a Megatron index. It names the file and the field.
         TypeError: If `paths` holds no paths or is a set, or `dtype` is no dtype.
 
     Example:
@@ -58,7 +62,12 @@ class TokenFiles(Dataset[torch.Tensor]):
         (1, 3, [7, 8, 9])
     """
 
-    def __init__(self, paths: Any, dtype: Any = None) -> None:
+    #: The default, for files that were pickled without it.
+    _separator: int | None = None
+
+    def __init__(self, paths: Any, dtype: Any = None, *, separator: int | None = None) -> None:
+        if separator is not None:
+            self._separator = integer(_WHO, "separator", separator, -(2**62))
         if isinstance(paths, (set, frozenset)):
             raise TypeError(f"{_WHO}: a set of paths has another order in each run. Sort it.")
         several = isinstance(paths, Iterable) and not isinstance(paths, (str, bytes))
@@ -67,7 +76,9 @@ class TokenFiles(Dataset[torch.Tensor]):
         self._open()
 
     def _open(self) -> None:
-        self._handle = ops._token_files([os.fsencode(path) for path in self.paths], self._dtype)
+        self._handle = ops._token_files(
+            list(map(os.fsencode, self.paths)), self._dtype, self._separator
+        )
         raise_if(*self._handle.error())
         self._size, self.tokens, self._fingerprint = self._handle.info()
 

@@ -9,11 +9,11 @@ _PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 class ReproducibilityWarning(UserWarning):
-    """Tells that a run may differ on a rerun, after a resume or on another number of ranks.
+    """Tells of a change that you may have meant, after which the run's bits are not the same.
 
-    It is given where the result may still be what the program meant, so the result is left as it
-    is. The text names what was seen, what follows from it, and the remedy. It comes once for each
-    cause and object. A program that must be reproducible can make it an error.
+    Another machine or batch size on a resume is such a change. What is plainly wrong is an error
+    instead. The text names what was seen, what follows from it, and the remedy. It comes once for
+    each cause and object. A program that must be reproducible can make it an error.
 
     Example:
         >>> import warnings

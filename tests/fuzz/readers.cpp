@@ -17,6 +17,7 @@
 #include "checkpoint/entry_file.h"
 #include "idx.h"
 #include "order/live_order.h"
+#include "order/token_formats.h"
 #include "order/token_layout.h"
 
 namespace {
@@ -38,7 +39,7 @@ void state(std::string_view input) {
   }
   LiveOrder order(mixture_order(std::vector<int64_t>{12, 9, 5}, std::vector<double>{2, 1}, 23,
                                 std::vector<int64_t>{8, 9}));
-  order.follow(parsed.changes);
+  order.follow(History::parse(parsed.changes));
   if (std::ranges::max(order.read(parsed.seed, 0, 0, 69, /*across=*/true)) >= 26) {
     std::abort();
   }
@@ -145,7 +146,12 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     } else if (reader == "megatron") {
       megatron(input);
     } else if (reader == "npy") {
-      read_all(TokenLayout::npy(input));
+      TokenLayout layout =
+          (format_of(input) == TokenFormat::LlmC ? TokenLayout::llm_c : TokenLayout::npy)(input);
+      if (size % 2 == 0 && !layout.has_documents()) {
+        layout.split_after(0);
+      }
+      read_all(layout);
     } else {
       read_idx(scratch("idx", input), 1 + (size % 3));
     }

@@ -76,12 +76,16 @@ def backend(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _a_program_of_its_own():
-    """Otherwise earlier tests would change its implicit seeds, and Lightning leaves variables."""
+    """Otherwise earlier tests would change its implicit seeds, and Lightning leaves a group."""
+    import torch
+
     import samestep
 
     samestep.set_seed(0)
     with mock.patch.dict(os.environ):
         yield
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
 
 
 @pytest.fixture(autouse=True, scope="session")

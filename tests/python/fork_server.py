@@ -5,6 +5,7 @@ this server, and sitecustomize.py makes each new `python` hand its command line,
 and open files to it. That `python` is then a proxy, which passes signals on and ends with the fork.
 """
 
+import atexit
 import fcntl
 import gc
 import importlib
@@ -101,6 +102,30 @@ def run(first, *rest):
         exec(code, vars(main))
 
 
+def status_of(command):
+    try:
+        run(*command)
+    except SystemExit as error:
+        if error.code is None or isinstance(error.code, int):
+            return error.code or 0
+        print(error.code, file=sys.stderr)
+        return 1
+    except BaseException as error:
+        sys.last_value = error
+        sys.excepthook(*sys.exc_info())
+        return 1
+    return 0
+
+
+def end(status):
+    """Ends as Python does, but for unloading all those modules, which takes a second."""
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
 def serve(listener):
     # Many runs of pytest start no program, so the imports wait for the first.
     if listener not in select.select([listener, 0], [], [])[0]:
@@ -120,7 +145,7 @@ def serve(listener):
         watch(connection, program)
     connection.close()
     take_over(request := marshal.loads(message), files)
-    run(*request["command"][1:])
+    end(status_of(request["command"][1:]))
 
 
 if __name__ == "__main__":

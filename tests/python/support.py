@@ -91,6 +91,22 @@ def loud(words):
     assert len(texts) == 1 and re.search(words, texts[0]), texts
 
 
+@contextmanager
+def torch_threads(count):
+    """For a reference that has to be computed as under the guard, but without it."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def refused(words):
+    """Expects the error of a run that is known to be wrong."""
+    return pytest.raises(ValueError, match=words)
+
+
 def resumed(make, batches):
     """So many batches from one loader, and then the rest of the epoch from a new one."""
     old, new = make(), make()

@@ -157,7 +157,7 @@ def test_the_guard_alerts_in_the_place_of_a_silent_cuda_kernel():
         dumps = {op: torch._C._dispatch_dump(op) for op in ALERTS}
         return {op for op, dump in dumps.items() if re.search(r"\nCUDA: .*overrides.cpp", dump)}
 
-    with samestep.deterministic():
+    with samestep.deterministic(stand_ins=None):
         assert overridden() == {op for op, row in ALERTS.items() if row.silent} != set()
     assert overridden() == set()
 

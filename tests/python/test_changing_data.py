@@ -3,7 +3,6 @@
 import itertools
 import os
 import random
-import warnings
 from functools import partial
 
 import pytest
@@ -13,7 +12,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import samestep
-from support import Noisy, Rows, flat, gathered, loud, on_ranks, rank, shuffled, world
+from support import Noisy, Rows, flat, gathered, on_ranks, rank, refused, shuffled, world
 
 row = pytest.mark.row
 prepare = partial(samestep.prepare, device="cpu", timeout=200)
@@ -132,15 +131,72 @@ def test_weights_assigned_before_the_first_pass_count(in_place):
 
 
 @row("weights assigned to one of samestep's samplers after `prepare()`")
-def test_weights_assigned_to_a_fixed_order_are_loud():
-    for sampler in (
-        samestep.MixtureSampler([4, 4], [1, 1], 8),
-        samestep.WeightedSampler([1] * 8, 8),
-    ):
-        sampler.weights = "the subclass's own business"
-        loader = prepare(DataLoader(range(8), sampler=sampler), seed=0)
-        with loud(f"weights was assigned to a {type(sampler).__name__}.*new sampler"):
-            sampler.weights = loader.sampler.weights = [0, 1]
+@pytest.mark.parametrize("mixes", [False, True])
+def test_assigned_weights_count_from_the_next_epoch(mixes):
+    def make():
+        mixture = samestep.MixtureSampler([4, 4], [1, 1], 8)
+        sampler = mixture if mixes else samestep.WeightedSampler([1] * 8, 8)
+        return prepare(DataLoader(range(8), 2, sampler=sampler), seed=0)
+
+    loader, unchanged, seen = make(), flat(make()), []
+    for batch in loader:
+        seen += batch.tolist()
+        loader.sampler.weights = weights = [0, 1] if mixes else [0] * 4 + [1] * 4
+    assert seen == unchanged and min(seen) < 4 <= min(next(iter(loader)))
+    assert loader.indices_at(0, 0, 8) == unchanged
+    resumed = make()
+    if not mixes:
+        with refused("digest|weights|order"):
+            resumed.load_state_dict(loader.state_dict())
+        resumed.sampler.weights = weights
+    resumed.load_state_dict(loader.state_dict())
+    assert flat(resumed) == flat(loader)
+    with pytest.raises(AttributeError, match=r"initial_seed cannot be changed.*new sampler"):
+        loader.sampler.initial_seed = 5
+
+
+def test_weights_may_change_in_place_or_without_a_loader():
+    sampler = samestep.WeightedSampler([1, 1], 8)
+    sampler.weights[0] = 0
+    assert list(sampler) == [1] * 8
+    sampler.weights, sampler.num_samples = [1, 0], 3
+    assert list(sampler) == [0] * 3
+    (mixture := samestep.MixtureSampler([4, 4], [1, 1], 8)).weights = [1, 0]
+    assert max(mixture) < 4
+
+
+class Resize:
+    size = 1
+
+    def __call__(self, index):
+        return index * self.size
+
+
+class Scaled(Dataset):
+    def __init__(self):
+        self.offset, self.transform = 0, Resize()
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return self.transform(index) + self.offset, os.getpid()
+
+
+@row("an attribute of the dataset or its transform that the loop assigns")
+@pytest.mark.parametrize("workers", ["new", "persistent"])
+def test_a_change_to_the_dataset_reaches_the_workers(workers):
+    def history(workers):
+        loader, seen, pids = over(data.Subset(inner := Scaled(), range(12)), workers), [], set()
+        for _ in range(2):
+            for values, pid in loader:
+                seen.append(values.tolist()), pids.update(pid.tolist())
+                # Only a new value starts the workers again.
+                inner.offset = 1000 * (len(seen) // 4) + 0.5
+            inner.transform.size = 100
+        return seen, len(pids)
+
+    assert (there := history(workers))[0] == history("none")[0] and there[1] < 12
 
 
 class Prefetcher:
@@ -153,20 +209,21 @@ class Prefetcher:
     "wrap",
     [Prefetcher, iter, itertools.cycle, lambda one: [one], lambda one: (batch for batch in one)],
 )
-def test_a_wrapper_passes_through_and_is_loud(wrap):
+def test_a_wrapper_is_refused(wrap):
     wrapper = wrap(DataLoader(range(4)))
-    with loud(f"the {type(wrapper).__name__} holds a DataLoader.*Prepare the DataLoader first"):
-        assert prepare(wrapper) is wrapper
+    with pytest.raises(TypeError, match=f"the {type(wrapper).__name__} holds a DataLoader.*first"):
+        prepare(wrapper)
+    assert prepare(wrapper, check=False) is wrapper
     optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters())
     prepare(wrap(shuffled(4)), optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1), Noisy(4))
 
 
-def warnings_of_all_ranks(work):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+def errors_of_all_ranks(work):
+    try:
         work()
-    texts = [str(w.message) for w in caught if w.category is samestep.ReproducibilityWarning]
-    return [text for own in gathered(texts) for text in own]
+    except ValueError as error:
+        return list(filter(None, gathered(str(error))))
+    return list(filter(None, gathered("")))
 
 
 class OpensLate(Dataset):
@@ -190,7 +247,7 @@ def check_other_data_of_one_size():
         (data.TensorDataset(torch.tensor(own)), 0),
         (OpensLate(rank()), 1),
     ]:
-        with loud("ranks got different samples.*whole dataset"):
+        with refused("got different samples.*whole dataset"):
             shuffled(dataset, 2, workers)
     assert not hasattr(dataset, "opened_in")
     shuffled(own, check=False), shuffled(Noisy(8)), shuffled(own, dispatch_batches=True)
@@ -220,7 +277,7 @@ def check_a_split_stream_is_not_dispatched_in_silence():
         ByEnvironment(),
         Rows(files=[[1, 2], [3, 4], [5, 6]][rank() :: world()]),
     ):
-        with loud("each rank other rows.*only rank 0"):
+        with refused("each rank other rows.*only rank 0"):
             prepare(DataLoader(stream), dispatch_batches=True)
     loader = prepare(DataLoader(OnlyHere()), dispatch_batches=True, even_batches=False)
     assert sorted(flat(gathered(flat(loader)))) == list(range(world(), 32))
@@ -238,28 +295,26 @@ class Drifting(IterableDataset):
 
 def check_streams_that_drift():
     loader = prepare(DataLoader(Drifting(), 2), seed=0)
-    assert warnings_of_all_ranks(lambda: list(loader)) == []
+    assert errors_of_all_ranks(lambda: list(loader)) == []
     for batches in (None, 20):
         loader = prepare(DataLoader(Drifting(), 2), seed=0)
         loader.set_epoch(1)
-        texts = warnings_of_all_ranks(partial(list, itertools.islice(loader, batches)))
-        # At each point all but the first rank to arrive warn, and that need not always be the same.
+        texts = errors_of_all_ranks(partial(list, itertools.islice(loader, batches)))
+        # At each point all but the first rank to arrive raise, and that one at its next.
         assert len(texts) in (world() - 1, world())
         assert all("ranks have read different rows" in text for text in texts)
     # A rank that leaves its loop early keeps nobody waiting.
     loader = prepare(DataLoader(Rows(200), 2), seed=0)
-    assert (
-        warnings_of_all_ranks(partial(list, itertools.islice(loader, 1 if rank() else None))) == []
-    )
+    assert errors_of_all_ranks(partial(list, itertools.islice(loader, 1 if rank() else None))) == []
 
 
 def check_samplers_that_drift():
     sampler = data.WeightedRandomSampler(torch.ones(8), 8)
     loader = prepare(DataLoader(range(8), sampler=sampler), seed=0)
-    assert warnings_of_all_ranks(lambda: list(loader)) == []
+    assert errors_of_all_ranks(lambda: list(loader)) == []
     sampler.weights[rank()] = 1000
-    texts = warnings_of_all_ranks(lambda: list(loader))
-    assert len(texts) == world() - 1
+    texts = errors_of_all_ranks(lambda: list(loader))
+    assert len(texts) >= world() - 1
     assert all("samplers give different indices in epoch 1" in text for text in texts)
 
 

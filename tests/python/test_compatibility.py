@@ -121,7 +121,6 @@ def test_headers_stay_and_the_frozen_program_uses_them(header):
 
 
 @pytest.mark.parametrize("name", PICKLES)
-@pytest.mark.filterwarnings("ignore:.*no seed of its own")
 def test_pickles_open_and_give_the_same_values(name):
     item = pickle.loads((RELEASE / f"{name}.pickle").read_bytes())
     assert type(item) is getattr(samestep, PICKLES[name]["class"])
@@ -129,6 +128,7 @@ def test_pickles_open_and_give_the_same_values(name):
     assert [member for member in released["attributes"] if not hasattr(item, member)] == []
     again = pickle.loads(pickle.dumps(item))
     assert behaviour(item) == PICKLES[name]
+    samestep.set_seed(0)
     assert behaviour(again) == PICKLES[name]
 
 

@@ -22,7 +22,7 @@ class Real:
         plain = DataLoader(
             range(size), batch_size, shuffle=bool(shuffle), drop_last=bool(drop_last)
         )
-        self.loaders = each_rank(partial(samestep.prepare, plain, seed=7), ranks)
+        self.loaders = each_rank(partial(samestep.prepare, plain, seed=7, check=False), ranks)
 
     @property
     def state(self):
@@ -49,13 +49,11 @@ class Real:
         return flat(interleaved(islice(loader, most) for loader in self.loaders))
 
 
-@pytest.mark.filterwarnings("ignore:.*drop_last leaves no batch")
 def test_python_follows_the_histories_that_cpp_follows():
     for words, expected in known("history"):
         assert reference.play(partial(Real, *map(int, words[:3])), words[3:]) == expected
 
 
-@pytest.mark.filterwarnings("ignore:.*drop_last leaves no batch")
 def test_random_histories_follow_the_model():
     hypothesis = need("hypothesis")
     some = hypothesis.strategies
@@ -197,12 +195,24 @@ def test_the_state_goes_through_files(tmp_path):
         },
         {**state, "seed": -3},
     ):
+        samestep.set_seed(0)
         other = shuffled(24, seed=None)
         other.load_state_dict(copy)
         assert other.state_dict() == state
-    dcp.save({"loader": loader}, checkpoint_id=tmp_path / "dcp")
-    dcp.load({"loader": (other := shuffled(24, seed=None))}, checkpoint_id=tmp_path / "dcp")
-    assert other.state_dict() == state
+    # A state may have fewer fields than a new loader's, as an older one has, or more.
+    older = {name: value for name, value in state.items() if name != "samples"}
+    loader.seek(0, 20)
+    later = next(loader.state_dict() for _ in loader)
+    assert {"open", "changes"} <= later.keys()
+    for number, (saved, expected) in enumerate([(state, state), (older, state), (later, later)]):
+        dcp.save({"run": {"loader": saved}}, checkpoint_id=tmp_path / str(number))
+        own = {"run": {"loader": (other := shuffled(24, seed=-3)).state_dict()}}
+        dcp.load(own, checkpoint_id=tmp_path / str(number))
+        other.load_state_dict(own["run"]["loader"])
+        assert other.state_dict() == expected
+    dcp.save({"loader": other}, checkpoint_id=tmp_path / "dcp")
+    dcp.load({"loader": (other := shuffled(24, seed=-3))}, checkpoint_id=tmp_path / "dcp")
+    assert other.state_dict() == later
 
 
 @pytest.mark.parametrize(

@@ -298,7 +298,8 @@ def check_lanes():
     assert loader.state_dict() == state
     rows += [loader.gather_for_metrics(batch) for batch in loader]
     assert flat(rows) == expected
-    assert (sum(gathered(Rows.reads)), loader.epoch) == (64, 1)
+    # The count itself is a sign of memory, so the probe reads a lane's first rows again.
+    assert 64 <= sum(gathered(Rows.reads)) <= 64 + 8 * world() and loader.epoch == 1
     (alone := make(**ALONE)).load_state_dict(state)
     more = flat(islice(alone, 3))
     assert more == expected[taken : taken + len(more)]

@@ -101,3 +101,31 @@ def test_a_refusal_names_its_cause_and_loses_nothing(words, said, export, capsys
         main(["export", *words])
     assert said in capsys.readouterr().err
     assert {file: file.read_bytes() for file in Path().iterdir()} == before
+
+
+@pytest.mark.parametrize("key", ["__metadata__", "caf\udce9"])
+def test_a_key_that_safetensors_cannot_read_is_refused(tmp_path, capsys, key):
+    samestep.save_checkpoint(tmp_path / "run", model=torch.nn.ParameterDict({key: torch.ones(2)}))
+    with pytest.raises(SystemExit):
+        main(["export", str(tmp_path / "run"), str(tmp_path / "out.safetensors")])
+    assert "cannot hold a tensor named" in capsys.readouterr().err
+    assert not (tmp_path / "out.safetensors").exists()
+
+
+def test_inspect_shows_none_and_false_as_they_are(tmp_path, capsys):
+    samestep.save_checkpoint(tmp_path / "run", best=None, done=False, begun=True)
+    main(["inspect", str(tmp_path / "run")])
+    assert {"best = None", "done = False", "begun = True"} <= set(
+        capsys.readouterr().out.split("\n")
+    )
+
+
+@pytest.mark.parametrize("name", [b"caf\xe9", b"a\x1b[2J\nb"])
+def test_a_path_with_any_bytes_gives_the_right_error_as_text(tmp_path, name):
+    path = os.fsencode(tmp_path) + b"/missing/" + name
+    with pytest.raises(FileNotFoundError) as caught:
+        samestep.load_checkpoint(path)
+    assert str(caught.value).isprintable() and "missing" in str(caught.value)
+    with pytest.raises(FileNotFoundError) as caught:
+        samestep.TokenFiles(path, "uint16")
+    assert str(caught.value).isprintable()

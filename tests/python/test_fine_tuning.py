@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 import samestep
 from samestep import Packed, PackedCollator
-from support import loud, need
+from support import need
 
 row = pytest.mark.row
 TOKENS = [[5, 6, 7, 8, 9], [10, 11, 12], [13, 14, 15, 16, 17, 18, 19], [20, 21]]
@@ -69,15 +69,36 @@ def test_whole_never_splits_and_says_what_becomes_of_long_documents():
     assert pieces(too_long="truncate") == ([(0, 0, 5), (1, 0, 3), (2, 0, 5), (3, 0, 2)], 15)
 
 
-@row("a loss mask that `Packed` would drop")
-def test_what_is_refused_or_warned_of():
+@row("packed documents under the default collate")
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("prepared", [False, True])
+def test_a_stock_model_keeps_documents_apart_under_the_default_collate(prepared, workers):
+    transformers, ids = need("transformers"), torch.randint(4, 32, (4, 6))
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=32, num_hidden_layers=1, initializer_range=0.5, **sizes
+    )
+    model = transformers.LlamaForCausalLM(config)
+    loader = torch.utils.data.DataLoader(Packed(ids.tolist(), 12), 2, num_workers=workers)
+    (batch,) = samestep.prepare(loader) if prepared else loader
+    moved = {name: column.to("cpu", copy=True) for name, column in batch.items()}
+    torch.testing.assert_close(model(**moved).loss, model(ids, labels=ids).loss)
+
+
+@row("a loss mask in the documents of `Packed`")
+def test_masks_become_labels_and_what_is_refused():
     masked = [
-        {"input_ids": tokens, "completion_mask": [1] * len(tokens), "labels": 0}
+        {
+            "input_ids": tokens,
+            "completion_mask": [int(i != 1) for i in range(len(tokens))],
+            "labels": 0,
+        }
         for tokens in TOKENS
     ]
     for documents in forms(masked):
-        with loud("drops the column 'completion_mask'"):
-            assert Packed(documents, 8)[0]["labels"][1] == 14
+        first = Packed(documents, 8)[0]
+        assert first["labels"][1:3].tolist() == [-100, first["input_ids"][2]]
+        assert "completion_mask" not in first
     for documents in forms([*CHATS, {**CHATS[0], "labels": [1]}]):
         with pytest.raises(
             ValueError, match="'labels' must have one value for each token; row 4 has 1 for 5"

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 import samestep
 from programs import frameworks
 from samestep._frameworks import trainer as adapter
-from support import ROOT, Rows, flat, launcher, loud, need, on_ranks, run, shuffled, world
+from support import ROOT, Rows, flat, launcher, loud, need, on_ranks, refused, run, shuffled, world
 
 row = pytest.mark.row
 assert_equal = partial(torch.testing.assert_close, rtol=0, atol=0)
@@ -212,8 +212,6 @@ def test_a_trainer_is_refused_before_its_first_step(transformers, tmp_path, monk
     with pytest.raises(TypeError, match="steps"):
         prepare(DataLoader(range(4)))
     stock = make(stock=True)
-    with loud("without global_batch_size"):
-        assert type(samestep.prepare(stock)) is transformers.Trainer
     with pytest.raises(ValueError, match="decides on device"):
         prepare(stock, device="cpu")
     stock.is_deepspeed_enabled = True
@@ -241,7 +239,7 @@ def test_the_private_hooks_are_where_the_manual_says():
     ] == []
 
 
-def test_importing_samestep_imports_no_framework():
+def test_importing_samestep_imports_no_framework(new_processes):
     names = "transformers", "trl", "lightning", "pytorch_lightning", "accelerate"
     run(
         sys.executable,
@@ -311,8 +309,10 @@ def check_lightning_refuses():
     assert not model.seen
     trainer, model, data = make(max_steps=1, size=48)
     model.on_before_backward = lambda loss: model.all_gather(loss)
-    with loud("has communicated"):
+    with refused("has communicated"):
         trainer.fit(model, data)
+    trainer, model, data = make(max_steps=1, size=48)
+    trainer.fit(model, data)
     trainer, model, data = make(batch=24, size=48, max_steps=3)
     with pytest.raises(ValueError, match="global batch 12; got 24"):
         trainer.fit(model, data, ckpt_path=folder / "last.ckpt")
@@ -350,7 +350,6 @@ def check_a_loader_beside_an_accelerator():
     assert flat(loader) == rest
 
 
-@row("a micro-batch that communicates, in a framework")
 @pytest.mark.parametrize(
     "check",
     [

@@ -137,13 +137,8 @@ def test_a_course_that_is_changed_on_purpose_is_not_compared(path):
             Training(path).load().train(6, batch=4)
         with loud("batch_size"):
             Training(path, loader=shuffled(Noisy(40), 4)).load().train(6)
-        threads = torch.get_num_threads()
-        try:
-            torch.set_num_threads(threads + 1)
-            with loud("threads"):
-                Training(path).load().train(6)
-        finally:
-            torch.set_num_threads(threads)
+        with samestep.deterministic(threads=2), loud("threads"):
+            Training(path).load().train(6)
         del (partly := Training(path)).objects["model"]
         partly.load(strict=False).train(6)
 

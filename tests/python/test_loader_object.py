@@ -7,14 +7,26 @@ import pickle
 import random
 import sys
 from functools import partial
-from itertools import count, islice
+from itertools import chain, count, islice, repeat, zip_longest
 
 import pytest
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Sampler
 
 import samestep
-from support import Noisy, Rows, each_rank, flat, interleaved, loud, need, resumed, run, shuffled
+from support import (
+    Noisy,
+    Rows,
+    each_rank,
+    flat,
+    interleaved,
+    need,
+    randperm,
+    refused,
+    resumed,
+    run,
+    shuffled,
+)
 
 row = pytest.mark.row
 
@@ -86,14 +98,42 @@ def test_an_iterator_that_was_put_aside_does_not_hold_the_epoch_back():
 
 
 @row("`zip(short, long)`")
-@pytest.mark.parametrize(("turn", "lengths"), [(1, [10, 10, 5, 5]), (-1, [10, 10, 3, 7])])
-def test_zip_keeps_its_batches_and_is_loud(turn, lengths):
-    loaders = [shuffled(10, 1), shuffled(25, 1)][::turn]
-    with loud("lockstep.*set_epoch"):
-        assert [len(list(zip(*loaders, strict=False))) for _ in range(3)] == lengths[:3]
+@pytest.mark.parametrize("turn", [1, -1])
+@pytest.mark.parametrize(
+    "form", [lambda one: one, lambda one: one.steps(1)], ids=["plain", "steps"]
+)
+def test_zip_gives_whole_passes_and_resumes(turn, form):
+    def make():
+        return [shuffled(10, 1), shuffled(25, 1)][::turn]
+
+    def indices(pair):
+        return [flat(item)[0] if isinstance(item, samestep.Step) else item.item() for item in pair]
+
+    def epochs(loaders, states):
+        for _ in range(loaders[0].epoch, 3):
+            for pair in zip(*map(form, loaders), strict=False):
+                yield indices(pair)[::turn]
+                states.append([loader.state_dict() for loader in loaders])
+            yield "end"
+            states.append([loader.state_dict() for loader in loaders])
+
+    whole = list(epochs(make(), states := []))
+    orders = (zip(randperm(10, 7 + e), randperm(25, 7 + e), strict=False) for e in range(3))
+    assert whole == [item for pairs in orders for item in (*map(list, pairs), "end")]
+    for number, saved in enumerate(states, 1):
+        for loader, state in zip(loaders := make(), saved, strict=True):
+            loader.load_state_dict(state)
+        assert list(epochs(loaders, [])) == whole[number:], number
 
 
-def test_other_ways_of_using_two_loaders_give_no_warning():
+def test_a_loader_that_is_cycled_beside_another_goes_on():
+    short, long = shuffled(3, 1), shuffled(10, 1)
+    endless = chain.from_iterable(repeat(short))
+    assert [b.item() for b, _ in zip(long, endless, strict=False)] == randperm(10, 7)
+    assert len(list(zip_longest(shuffled(3, 1), long))) == 10
+
+
+def test_other_ways_of_using_two_loaders_go_on_from_the_cursor():
     short, long, equal = shuffled(10, 1), shuffled(25, 1), shuffled(10, 1, seed=1)
     evaluation = samestep.prepare(DataLoader(range(25)))
     for epoch in range(3):
@@ -212,18 +252,11 @@ def test_an_endless_sampler_has_no_length_and_holds_little():
 
 @row("`drop_last` with no whole batch")
 @pytest.mark.parametrize("data", [range(3), Rows(3)], ids=["list", "stream"])
-def test_epochs_without_a_batch_are_loud(data):
+def test_epochs_without_a_batch_are_refused(data):
     loader = samestep.prepare(DataLoader(data, 4, drop_last=True))
-    with loud("drop_last leaves no batch.*3 positions.*needs 4"):
-        assert list(loader) == list(loader) == []
-
-
-@pytest.mark.filterwarnings("ignore:.*drop_last leaves")
-def test_a_loop_that_waits_for_such_a_batch_ends():
-    loader = samestep.prepare(DataLoader(range(3), 4, drop_last=True))
-    with pytest.raises(ValueError, match="in 100000 epochs, drop_last"):
-        while True:
-            next(iter(loader), None)
+    with refused("drop_last leaves no batch.*3 positions.*needs 4"):
+        list(loader)
+    assert list(samestep.prepare(DataLoader(data, 4, drop_last=True), check=False)) == []
 
 
 @row("persistent workers of a loader that is dropped in mid-epoch")
@@ -310,7 +343,7 @@ def test_torchdatas_loader_gives_no_warning():
 @row("a subclass that changes how it is iterated")
 @pytest.mark.parametrize("name", ["__iter__", "_get_iterator", "__len__"])
 def test_an_override_that_is_bypassed_is_named(name):
-    with loud(f"does not call Own.{name}"):
+    with refused(f"does not call Own.{name}"):
         samestep.prepare(type("Own", (DataLoader,), {name: lambda self: None})(range(4)))
 
 
@@ -320,7 +353,7 @@ def test_a_subclass_without_settings_is_refused_by_name():
         samestep.prepare(type("Bare", (DataLoader,), {"__init__": lambda self: None})())
 
 
-def test_a_pass_that_is_open_at_exit_prints_nothing():
+def test_a_pass_that_is_open_at_exit_prints_nothing(new_processes):
     loader = "samestep.prepare(torch.utils.data.DataLoader(range(9)))"
     program = f"import samestep, torch; batches = iter({loader}); next(batches)"
     assert run(sys.executable, "-c", program).stderr == ""

@@ -24,7 +24,9 @@ from support import (
     make_model,
     on_ranks,
     rank,
+    refused,
     shuffled,
+    torch_threads,
 )
 from test_distributed import NoisyRows, own_group
 from test_reducer import assert_equal, gradients
@@ -69,6 +71,8 @@ class Centred(nn.Linear):
 
 
 class Growing(nn.Linear):
+    adds_to = ("bank", "sizes")
+
     def __init__(self):
         super().__init__(4, 1)
         self.register_buffer("bank", torch.zeros(1, 4))
@@ -111,6 +115,8 @@ class Parent(nn.Module):
 
 
 class Shifting(nn.Linear):
+    adds_to = ("now",)
+
     def __init__(self):
         super().__init__(4, 1)
         self.register_buffer("now", torch.ones(4))
@@ -132,7 +138,9 @@ def train(make, group=None, steps=4, path=None, loader=None):
         "loader": loader,
         "optimizer": torch.optim.SGD(model.parameters(), 0.01, 0.9),
     }
-    reducer = samestep.GradientReducer(model, group)
+    reducer = samestep.GradientReducer(
+        model, group, combine=dict.fromkeys(getattr(model, "adds_to", ()), "first")
+    )
     if path and path.exists():
         samestep.load_checkpoint(path, **objects)
     for _ in range(steps):
@@ -206,7 +214,7 @@ def test_a_flag_out_of_reach():
             done.append(nn.init.eye_(model.weight))
         return model(x).sum()
 
-    with loud("by none of the others"):
+    with refused("by none of the others"):
         samestep.GradientReducer(model).backward(one_step(torch.rand(6, 4), 2), loss)
 
 
@@ -231,12 +239,12 @@ def test_a_saved_parameter_is_never_taken_for_a_new_buffer(tmp_path):
         samestep.load_checkpoint(tmp_path / "run", model=Centred())
 
 
-def test_a_counter_beside_unchanged_tensors_is_left_alone():
+def test_a_number_that_describes_a_cache_out_of_reach_is_left_alone():
     model = nn.Linear(1, 1)
     model.calls = 0
 
     def loss(batch):
-        model.calls += 1
+        model.calls, model.cache = model.calls + 1, [batch]
         return model.bias.sum()
 
     samestep.GradientReducer(model).backward(one_step(range(3)), loss)
@@ -254,18 +262,22 @@ def test_writes_that_cannot_be_undone():
         torch.autograd.graph.increment_version(model.bias)
         return model.weight.sum()
 
-    with loud("could not be undone"):
-        for _ in range(2):
-            reducer.backward(one_step(range(2)), writes_unseen)
-    assert seen[0] != seen[1] == seen[2] == seen[3]
+    for _ in range(2):
+        reducer.backward(one_step(range(2)), writes_unseen)
+    assert seen[0] == seen[1] != seen[2] == seen[3]
+    # Only a reducer's first step keeps a copy of all parameters.
+    (reducer := samestep.GradientReducer(model)).backward(
+        one_step(range(2)), lambda _: model.bias.sum()
+    )
+    with refused("bias was written.*cannot be undone"):
+        reducer.backward(one_step(range(2)), writes_unseen)
 
     def replaces(batch):
         model.bias = nn.Parameter(torch.ones(1))
         return model.weight.sum()
 
-    with loud(r"Linear\.bias a new parameter"):
-        for _ in range(2):
-            reducer.backward(one_step(range(2)), replaces)
+    with refused(r"Linear\.bias a new parameter"):
+        reducer.backward(one_step(range(2)), replaces)
 
 
 def gan(group, updates_last=False):
@@ -323,7 +335,7 @@ def outsider(step_it=True, call=lambda f, x: f(x), also=lambda scale: []):
 
 def check_outsiders():
     for call in (lambda f, x: f(x), partial(checkpoint, use_reentrant=True)):
-        with loud(r"float32\[\].*belongs to no reducer"):
+        with refused(r"float32\[\].*belongs to no reducer"):
             outsider(call=call)
     outsider(step_it=False)
     outsider(also=lambda scale: [scale])
@@ -350,8 +362,11 @@ def check_lanes_that_end():
 
 def check_all_ranks_hear_of_gaps():
     model = nn.Linear(1, 1)
-    loader = samestep.prepare(DataLoader([None, *[1.0] * 11], 2, collate_fn=kept), device="cpu")
-    with loud("None"):
+    plain = DataLoader(
+        [None, *[1.0] * 11], 2, collate_fn=lambda rows: kept(rows).sum()[None, None].expand(5, 1)
+    )
+    loader = samestep.prepare(plain, device="cpu")
+    with refused("None"):
         samestep.GradientReducer(model).backward(
             next(iter(loader.steps(12))), lambda x: model(x).mean()
         )
@@ -420,10 +435,10 @@ def test_dropped_samples(dataset, workers, options):
     )
     reducer = samestep.GradientReducer(model)
     for step in loader.steps(4):
-        reducer.backward(step, lambda x: (model(x).mean(), len(x)))
-    with loud("None or empty"):
-        for step in [*loader.steps(4), *loader.steps(4)]:
-            reducer.backward(step, lambda x: model(x).mean())
+        # The loss is the number of rows, so that its mean shows their weights.
+        counts = [len(batch) for batch in step]
+        loss = reducer.backward(step, lambda x: model(x).mean() * 0 + len(x))
+        assert loss.item() == pytest.approx(sum(n * n for n in counts) / sum(counts))
 
 
 @row("`(loss, accuracy)` in place of `(loss, weight)`")
@@ -433,11 +448,13 @@ def test_accuracies_as_weights():
     for weights in ([0.5] * 3, [0, 1, 1], [0.5, 2.5, 1], [3, 4, 5]):
         reducer.backward(step, lambda i, weights=weights: (model.bias.sum(), weights[i]))
     reducer.backward(step, lambda i: {"loss": model.bias.sum(), "weight": 0.25 * (i + 1)})
-    with loud("accuracies"):
-        for _ in range(2):
-            reducer.backward(
-                step, lambda i: ((model.bias * i).sum(), torch.tensor([0.25, 1, 0.75])[i])
-            )
+
+    def accuracies(i):
+        return (model.bias * i).sum(), torch.tensor([0.25, 1, 0.75])[i]
+
+    with refused("accuracies"):
+        reducer.backward(step, accuracies)
+    samestep.GradientReducer(model, check=False).backward(step, accuracies)
     assert model.bias.grad == (1 + 2 * 0.75) / 2
 
 
@@ -518,7 +535,8 @@ def test_a_scripted_model_gives_the_same_bits_on_every_call():
         return model.linear.weight.grad.numpy().tobytes()
 
     x, model = torch.randn(8, 16), scripted()
-    optimized = [plain_call(model) for _ in range(4)]
+    with torch_threads(1):
+        optimized = [plain_call(model) for _ in range(4)]
     assert optimized[0] != optimized[-1]
     assert {reduced_call(model) for _ in range(4)} == {optimized[0]}
     assert model.norm.num_batches_tracked == 8

@@ -15,7 +15,17 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 import samestep
-from support import Noisy, Rows, each_rank, flat, interleaved, loud, need, randperm, shuffled
+from support import (
+    Noisy,
+    Rows,
+    each_rank,
+    flat,
+    interleaved,
+    need,
+    randperm,
+    refused,
+    shuffled,
+)
 
 
 def generator_states():
@@ -65,14 +75,14 @@ def test_rng_batch_and_none():
     assert torch.equal(first[1], second[1])
     assert dataset.reads == 2 * 4, "only prepare() reads single samples, for its digests"
     torch.manual_seed(1)
-    with loud("rng=None"):
-        unkeyed = next(iter(shuffled(dataset, rng=None)))[1]
+    with refused("rng=None"):
+        shuffled(dataset, rng=None)
+    unkeyed = next(iter(shuffled(dataset, rng=None, check=False)))[1]
     assert torch.equal(unkeyed, torch.rand(4, generator=torch.Generator().manual_seed(1)))
     with pytest.raises(RuntimeError, match="rng='sample'"):
-        next(iter(shuffled(Noisy(4), rng=None)))
+        next(iter(shuffled(Noisy(4), rng=None, check=False)))
 
 
-@pytest.mark.filterwarnings("ignore:.*no seed of its own")
 def test_the_seed_comes_from_the_first_place_that_has_one():
     def order(sampler=None, generator=None, **options):
         plain = DataLoader(
@@ -87,7 +97,8 @@ def test_the_seed_comes_from_the_first_place_that_has_one():
         samestep.set_seed(model_seed)
         assert order(seedable(data_seed=2), seed=np.uint64(1)) == randperm(9, 1)
         assert order(seedable(data_seed=torch.tensor(2))) == randperm(9, 2)
-        assert order(seedable()) == order(generator=seedable().generator) == randperm(9, 3)
+        assert order(seedable()) == randperm(9, 3)
+        assert order(generator=torch.Generator().manual_seed(3)) == randperm(9, 3)
         assert order() == randperm(9, model_seed)
 
 

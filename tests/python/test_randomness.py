@@ -1,13 +1,14 @@
-"""Randomness that is not in the global generators: it is keyed, or the loader says so."""
+"""Randomness that is not in the global generators: it is keyed, or the loader refuses it."""
 
 import copy
+import os
 import queue
 import random
 import threading
 import time
 import tracemalloc
+import types
 from functools import partial
-from itertools import islice
 
 import numpy as np
 import pytest
@@ -16,7 +17,18 @@ from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler
 
 import reference
 import samestep
-from support import Noisy, each_rank, flat, interleaved, loud, need, resumed, shuffled
+from support import (
+    Noisy,
+    each_rank,
+    flat,
+    interleaved,
+    loud,
+    need,
+    randperm,
+    refused,
+    resumed,
+    shuffled,
+)
 
 row = pytest.mark.row
 
@@ -200,10 +212,11 @@ def test_programs_that_were_reproducible_keep_their_bits():
 
 
 @row("a generator under `rng=None`")
-def test_rng_none_keys_nothing_and_its_probe_moves_nothing():
-    stock = flat(DataLoader(Transformed(Slotted()), 4))
-    with loud("rng=None"):
-        assert flat(samestep.prepare(DataLoader(Transformed(Slotted()), 4), rng=None)) == stock
+def test_rng_none_keys_nothing_and_refuses_what_draws():
+    make = lambda: DataLoader(Transformed(Slotted()), 4)  # noqa: E731
+    with refused("rng=None.*check=False"):
+        samestep.prepare(make(), rng=None)
+    assert flat(samestep.prepare(make(), rng=None, check=False)) == flat(make())
 
 
 IMAGE = np.random.default_rng(0).integers(0, 255, (24, 24, 3), np.uint8)
@@ -244,47 +257,75 @@ def test_real_augmentation_libraries(make):
     assert_reproducible(make)
 
 
-ELSEWHERE = random.Random()
+ELSEWHERE, LATE, TOOLS = random.Random(), None, types.ModuleType("tools")
+TOOLS.noise = np.random.default_rng()
+PIPELINE = [Holder(torch.Generator(), lambda own: torch.randn((), generator=own))]
 
 
-@row("a generator out of reach, or other state that a sample depends on")
+def by_a_helper(index):
+    return sum(ELSEWHERE.random() for _ in range(2))
+
+
+def by_a_late_global(index):
+    global LATE
+    LATE = LATE or random.Random()
+    return LATE.random()
+
+
+@row("a generator that a dataset's function names as a global, or makes")
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda index: by_a_helper(index),
+        lambda index: TOOLS.noise.random(),
+        lambda index: PIPELINE[0](index),
+        by_a_late_global,
+        lambda index: np.random.default_rng().random(),
+        lambda index: np.random.RandomState().rand() + random.Random().random(),
+        lambda index: ELSEWHERE.seed(samestep.sample_seed()) or ELSEWHERE.random(),
+    ],
+)
+def test_globals_and_new_generators_are_keyed(draw):
+    assert_reproducible(lambda: Transformed(draw))
+    assert random.Random().random() != random.Random().random()
+    assert np.random.default_rng().random() != np.random.default_rng().random()
+
+
+class Rare:
+    generator = None
+
+    def __call__(self, index):
+        if index % 3 == 2:
+            self.generator = self.generator or np.random.default_rng(0)
+        return self.generator.random() if index % 3 == 2 else random.random()
+
+
+def test_a_generator_that_only_some_samples_make_is_keyed_from_the_first():
+    assert_reproducible(lambda: Transformed(Rare()), check=False)
+
+
+@row("other state that a sample depends on")
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("rng", ["sample", "batch"])
-@pytest.mark.parametrize(
-    "draw", [lambda _: np.random.default_rng().random(), lambda _: ELSEWHERE.random()]
-)
-def test_what_cannot_be_reached_is_probed(draw, rng, workers):
-    with loud(r"dataset index \d+ gave two different results.*sample_seed"):
-        loader = shuffled(Transformed(draw), 6, workers, rng=rng)
-        assert len(flat(loader) + flat(loader)) == 24
-    assert len(flat(shuffled(Transformed(draw), check=False))) == 12
-
-
-def test_a_modules_generator_is_noticed_even_if_it_rarely_shows():
-    with loud("a module's generator"):
-        list(shuffled(Transformed(lambda index: index + (ELSEWHERE.random() < 1e-9))))
-    assert_reproducible(
-        lambda: Transformed(lambda _: ELSEWHERE.seed(samestep.sample_seed()) or ELSEWHERE.random())
-    )
+def test_what_cannot_be_reached_is_refused(rng, workers):
+    dataset = Transformed(lambda _: random.SystemRandom().random())
+    with refused(r"dataset index \d+ gave two different results.*sample_seed.*check=False"):
+        shuffled(dataset, 6, workers, rng=rng)
+    assert len(flat(shuffled(dataset, check=False))) == 12
 
 
 def test_a_collate_is_probed_too():
-    with loud("collate_fn gave two"):
-        list(samestep.prepare(DataLoader(range(8), 2, collate_fn=lambda _: ELSEWHERE.random())))
+    with refused("collate_fn gave two"):
+        samestep.prepare(DataLoader(range(8), 2, collate_fn=lambda _: time.time_ns()))
 
 
 @pytest.mark.parametrize("batch_size", [1, 3, 8])
-def test_the_probe_costs_four_samples_and_hands_out_the_first_results(batch_size):
+def test_the_probe_fetches_four_samples_twice(batch_size):
     dataset = Noisy(24)
     loader = shuffled(dataset, batch_size)
     assert dataset.reads == 2 * 4
     list(loader), list(loader)
-    assert dataset.reads == 2 * 4 + 2 * 24 + 4
-    calls = iter(range(99))
-    with loud("two different"):
-        assert flat(islice(shuffled(Transformed(lambda _: next(calls)), 8), 1)) == list(
-            range(8, 16)
-        )
+    assert dataset.reads == 2 * 4 + 2 * 24
 
 
 class Opaque:
@@ -302,6 +343,10 @@ def test_the_probe_raises_no_false_alarm():
     locked = Transformed(lambda i: {"x": i, "lock": threading.Lock()})
     assert len(flat(samestep.prepare(DataLoader(locked, 6, collate_fn=popping)))) == 12
 
+    stored = [{"x": torch.tensor(float(i))} for i in range(12)]
+    in_place = lambda rows: [row.pop("x").add_(1) for row in rows]  # noqa: E731
+    assert flat(samestep.prepare(DataLoader(stored, 6, collate_fn=in_place))) == list(range(1, 13))
+
     class Bulk(Transformed):
         def __getitems__(self, indices):
             return list(torch.randn(len(indices), 3))
@@ -312,9 +357,8 @@ def test_the_probe_raises_no_false_alarm():
 @row("generators past the first 1,024 items of a container")
 def test_a_walk_that_was_cut_short_says_so():
     generators = [random.Random(i) for i in range(1100)]
-    loader = samestep.prepare(DataLoader(Transformed(lambda i: generators[i].random(), 1100)))
-    with loud("over 1024 items"):
-        next(iter(loader))
+    with refused("over 1024 items"):
+        samestep.prepare(DataLoader(Transformed(lambda i: generators[i].random(), 1100)))
 
 
 def test_the_walk_copies_no_data_and_finds_a_transform_behind_it():
@@ -347,16 +391,23 @@ def in_background(loader, work):
 
 
 def train(batch):
-    begun = time.thread_time()
-    while time.thread_time() < begun + 0.005:
-        torch.rand(100)
+    return torch.rand(1000)[0].item(), batch[1].tolist()
 
 
 @row("a thread that iterates the loader while another trains")
-def test_a_background_thread_is_noticed():
-    with loud("on one thread while another.*num_workers"):
-        in_background(shuffled(Noisy(40)), train)
-    in_background(shuffled(Noisy(40), 4, 2), train)
+def test_a_background_thread_fetches_in_a_worker():
+    seen, pids = [], []
+    expected = [train(batch) for batch in shuffled(Noisy(40))]
+    samestep.set_seed(0)
+    in_background(shuffled(Noisy(40)), lambda batch: seen.append(train(batch)))
+    assert seen == expected
+    loader = shuffled(Transformed(lambda _: os.getpid()))
+    in_background(loader, lambda batch: pids.extend(batch.tolist()))
+    assert os.getpid() not in pids and set(flat(loader)) == {os.getpid()}
+
+
+@row("a state of plain batches that another thread takes ahead")
+def test_a_state_cannot_know_how_far_a_thread_is_ahead():
     loader = shuffled(Noisy(40), 4, 2)
     with loud("state was taken while another thread"):
         in_background(loader, lambda _: loader.state_dict())
@@ -376,31 +427,34 @@ def unseeded(size=16, **settings):
 
 @row("two shuffled loaders without a seed, or one made anew in each epoch")
 @pytest.mark.parametrize("kind", ["shuffle", "sampler", "generator"])
-def test_loaders_that_shuffle_alike_keep_their_order_and_warn(kind):
-    settings = {
-        "shuffle": {},
-        "sampler": {"sampler": SubsetRandomSampler(range(16))},
-        "generator": {"generator": torch.Generator().manual_seed(3)},
-    }[kind]
-    first = flat(unseeded(**settings))
-    with loud("no seed of its own.*set_epoch"):
-        other = unseeded(**settings)
-        assert flat(other) == first
-        list(other)
+def test_further_loaders_shuffle_differently(kind):
+    def orders():
+        samestep.set_seed(3)
+        settings = {
+            "shuffle": {},
+            "sampler": {"sampler": SubsetRandomSampler(range(16))},
+            "generator": {"generator": torch.Generator().manual_seed(3)},
+        }[kind]
+        return [tuple(flat(unseeded(**settings))) for _ in range(3)]
+
+    assert len(set(first := orders())) == 3 and orders() == first
+    assert kind == "sampler" or list(first[0]) == randperm(16, 3)
+
+
+def test_a_resume_continues_the_loaders_that_are_made_anew():
+    loaders = [unseeded() for _ in range(2)]
+    next(iter(loaders[1]))
+    state, rest, third = loaders[1].state_dict(), flat(loaders[1]), flat(unseeded())
     samestep.set_seed(0)
-    assert flat(unseeded(**settings)) == first
+    (again := unseeded()).load_state_dict(state)
+    assert (flat(again), flat(unseeded())) == (rest, third)
 
 
-def test_loaders_that_are_meant_alike_or_differ_give_no_warning():
+def test_loaders_that_are_meant_alike_keep_their_orders():
     for epoch in range(3):
         (loader := unseeded()).set_epoch(epoch)
-        list(loader)
-    list(unseeded(17))
-    list(copy.deepcopy(loader))
-    (rolled_back := unseeded()).load_state_dict({**loader.state_dict(), "position": 0})
-    assert len(list(rolled_back)) == 4
+        assert flat(copy.deepcopy(loader)) == flat(loader) == randperm(16, epoch)
+    assert flat(unseeded(17)) == randperm(17, 0)
     for _ in range(2):
-        list(shuffled(16))
-        list(unseeded(generator=torch.Generator().manual_seed(3)))
-        list(unseeded(sampler=[3, 1, 2]))
-        list(samestep.prepare(DataLoader(range(16))))
+        assert flat(shuffled(16)) == randperm(16, 7)
+        assert flat(unseeded(generator=torch.Generator().manual_seed(3))) == randperm(16, 3)

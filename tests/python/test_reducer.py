@@ -21,7 +21,17 @@ from torch.utils.data import DataLoader
 
 import reference
 import samestep
-from support import Noisy, digest_of, loss_of, loud, make_model, on_ranks, rank, shuffled, world
+from support import (
+    Noisy,
+    digest_of,
+    loss_of,
+    make_model,
+    on_ranks,
+    rank,
+    refused,
+    shuffled,
+    world,
+)
 from test_distributed import own_group
 from test_training import one_step
 
@@ -235,7 +245,7 @@ def test_a_joint_loss_differentiates_the_dropout_that_it_saw():
     torch.testing.assert_close(gradients(model), list(expected))
 
 
-def test_a_joint_step_refuses_or_warns():
+def test_a_joint_step_refuses():
     model, step = nn.Linear(4, 3).double(), one_step(Noisy(5), 2)
     joint, private = samestep.GradientReducer(model).backward_joint, np.random.default_rng(0)
     for encode, loss, kind, words in [
@@ -246,9 +256,8 @@ def test_a_joint_step_refuses_or_warns():
     ]:
         with pytest.raises(kind, match=words):
             joint(step, encode, loss)
-    with loud("called again"):
-        for _ in range(2):
-            joint(step, lambda b: model(b[1]) * private.random(), torch.sum)
+    with refused("called again"):
+        joint(step, lambda b: model(b[1]) * private.random(), torch.sum)
 
 
 class Chain(nn.Module):

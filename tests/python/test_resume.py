@@ -8,6 +8,7 @@ import signal
 import sys
 import time
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -54,7 +55,10 @@ class Program:
         samestep.set_seed(0)
         self.model = model = make_model()
         model.register_buffer("seen", torch.zeros(()))
-        self.loader, self.reducer = shuffled(Noisy(22), 2), samestep.GradientReducer(model)
+        self.loader, self.reducer = (
+            shuffled(Noisy(22), 2),
+            samestep.GradientReducer(model, combine={"seen": "first"}),
+        )
         self.optimizer = optimizer = torch.optim.Adam(model.parameters(), 0.05)
         self.by_step = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
         self.by_epoch = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
@@ -343,3 +347,13 @@ def test_a_rollback_to_an_open_pass_runs_the_code_after_it_once():
                 loader.load_state_dict(state)
         events.append("end")
     assert events == ["step", "step", "end", "step", "end", "step", "step", "end"]
+
+
+def test_a_handler_that_raises_on_an_epochs_last_step_leaves_the_pass_open():
+    model, loader = make_model(), shuffled(Noisy(4), 2)
+    reducer = samestep.GradientReducer(model)
+    with handling(partial(sys.exit, 143)), pytest.raises(SystemExit):
+        for step in loader.steps(4):
+            reducer.backward(step, partial(loss_of, model))
+            signal.raise_signal(signal.SIGTERM)
+    assert loader.state_dict()["open"]

@@ -124,7 +124,7 @@ for _name in HOOKS:
     setattr(Stopper, _name, lambda self, trainer, *_, name=_name, **__: _note(self, trainer, name))
 
 
-def fit(out, *extra, module=Module, resume="last.ckpt", **options):
+def fit(out, *extra, module=Module, resume="last.ckpt", combine=None, **options):
     lightning.seed_everything(0, verbose=False)
     usual = {
         "accelerator": "cpu",
@@ -137,7 +137,9 @@ def fit(out, *extra, module=Module, resume="last.ckpt", **options):
         "enable_checkpointing": any(isinstance(c, callbacks.Checkpoint) for c in extra),
         "reload_dataloaders_every_n_epochs": 2,
     }
-    strategy = samestep.LightningStrategy(4, process_group_backend="gloo")
+    strategy = samestep.LightningStrategy(
+        4, combine=combine or {"seen": "first"}, process_group_backend="gloo"
+    )
     trainer = lightning.Trainer(strategy=strategy, callbacks=list(extra), **{**usual, **options})
     path, module = Path(out, resume), module()
     with suppress(Killed, SystemExit):

@@ -125,7 +125,8 @@ def make(out, settings, *callbacks, model=Net, data=rows, **options):
     trainer.remove_callback(transformers.PrinterCallback)
     for callback in callbacks:
         callback.trainer = trainer
-    return samestep.prepare(trainer, global_batch_size=4, **options)
+    combine = {"seen": "first"} if isinstance(trainer.model, Net) else None
+    return samestep.prepare(trainer, **{"global_batch_size": 4, "combine": combine, **options})
 
 
 def life(out, settings, stopper=None):

@@ -32,7 +32,19 @@ from sharding import (
     weighted,
     whole,
 )
-from support import ROOT, Rows, each_rank, gathered, loud, on_ranks, rank, run, shuffled, world
+from support import (
+    ROOT,
+    Rows,
+    each_rank,
+    gathered,
+    loud,
+    on_ranks,
+    rank,
+    refused,
+    run,
+    shuffled,
+    world,
+)
 
 row = pytest.mark.row
 
@@ -233,44 +245,52 @@ class Scaled(torch.optim.Optimizer):
                 parameter -= 0.01 * parameter.grad / parameter.grad.norm()
 
 
-def check_updates_that_depend_on_the_sharding_are_loud():
-    with loud("a fused AdamW on the CPU"):
-        train(shard(net()), optimizer=partial(ADAMW, fused=True))
-    with loud("the optimizer Scaled sums over a sharded tensor"):
-        train(shard(net()), optimizer=Scaled)
-    with loud("the optimizer Lamb takes norms"):
-        train(shard(net()), optimizer=type("Lamb", (torch.optim.SGD,), {}))
+class OnItsOwnShard(Scaled):
+    @torch.no_grad()
+    def step(self, closure=None):
+        for parameter in self.param_groups[0]["params"]:
+            if parameter.grad is not None:
+                parameter -= 0.01 * parameter.grad / (1 + parameter.grad.to_local().norm())
 
-    def attempt(between, closure=False):
-        model = shard(net())
-        reducer, optimizer = samestep.GradientReducer(model), ADAMW(model.parameters())
+
+def muon(parameters):
+    return torch.optim.Muon([p for p in parameters if p.dim() == 2], lr=0.01)
+
+
+def adafactor(parameters):
+    """DTensor cannot divide a matrix of one row in place."""
+    return torch.optim.Adafactor([p for p in parameters if len(p) > 1], foreach=False)
+
+
+def check_updates_that_take_whole_tensors():
+    for optimizer in Scaled, muon, adafactor:
+        expected = reference(net(), optimizer=optimizer)
+        assert_same(train(shard(net()), optimizer=optimizer), expected)
+    assert_same(train(shard(net()), optimizer=partial(ADAMW, fused=True)), reference(net()))
+    with refused("OnItsOwnShard has summed over a rank's own shard"):
+        train(shard(net()), optimizer=OnItsOwnShard)
+    train(shard(net()), optimizer=OnItsOwnShard, check=False)
+
+    def attempt(model, between, closure, group=None):
+        reducer, optimizer = samestep.GradientReducer(model, group), ADAMW(model.parameters())
 
         def gradients(step):
             reducer.backward(step, partial(loss_of, model))
             between([p for p in model.parameters() if p.grad is not None])
 
-        for step in loader_of().steps(14, interleaved=True):
+        for step in loader_of(group).steps(14, interleaved=True):
             optimizer.step(partial(gradients, step) if closure else gradients(step))
+        return whole(model.state_dict())
 
-    for closure in (False, True):
-        with loud("as by torch's clip_grad_norm_"):
-            attempt(partial(torch.nn.utils.clip_grad_norm_, max_norm=0.1), closure)
-
-    def by_hand(parameters, in_place):
-        norm = sum(p.grad.pow(2).sum().full_tensor() for p in parameters).sqrt()
+    def by_hand(parameters):
+        norm = sum(p.grad.pow(2).sum() for p in parameters).sqrt()
         for parameter in parameters:
-            parameter.grad = parameter.grad.div_(norm) if in_place else parameter.grad / norm
+            parameter.grad = parameter.grad / norm
 
-    for in_place in (False, True):
-        with loud("changed after a sum"):
-            attempt(partial(by_hand, in_place=in_place))
-
-    def log_then_clip(parameters):
-        torch.nn.utils.get_total_norm([p.grad for p in parameters])
-        samestep.clip_grad_norm_(parameters, 0.1)
-
-    attempt(log_then_clip)
-    attempt(partial(torch.nn.utils.clip_grad_value_, clip_value=0.1))
+    clip = partial(torch.nn.utils.clip_grad_norm_, max_norm=0.1)
+    for between, closure in (clip, False), (partial(clip, foreach=True), True), (by_hand, False):
+        expected = attempt(net(), between, closure, alone())
+        assert_same(attempt(shard(net()), between, closure), expected)
 
 
 def check_what_cannot_work_is_loud():
@@ -293,7 +313,7 @@ def check_what_cannot_work_is_loud():
         train(shard(net()), loss=decayed)
     model = net()
     model.embed.max_norm, model.head.weight = 0.5, nn.Parameter(model.head.weight.clone())
-    with loud("written to the sharded parameter embed.weight"):
+    with refused("written to the sharded parameter embed.weight"):
         train(shard(model))
     with loud("drawn different random numbers"):
         samestep.GradientReducer(model := shard(net(seed=rank())))
@@ -303,11 +323,17 @@ def check_what_cannot_work_is_loud():
         samestep.GradientReducer(shard(Net()))
     model = shard(net())
     model.gate.register_forward_pre_hook(lambda gate, x: (gate.bias.data.mul_(0.9), None)[1])
-    with loud("written to the sharded parameter gate.bias"):
+    with refused("written to the sharded parameter gate.bias"):
         train(model)
     (model := shard(net())).gate.bias.register_hook(lambda gradient: 0 * gradient)
-    with loud("gradient hook"):
+    with refused("gradient hook"):
         train(model)
+
+    def gathering(model, batch):
+        return loss_of(model, batch) * model.blocks[0].up.bias.detach().full_tensor().sum()
+
+    with refused("has communicated"):
+        train(shard(net()), loader_of(data=tokens(8 * world())), loss=gathering, batch=4 * world())
     (model := shard(net()))(tokens()[:2, :4])
     optimizer = ADAMW(model.parameters())
     with pytest.raises(ValueError, match="gathered copy"):
@@ -419,7 +445,6 @@ CHECKS = {
     1: [*EVERYWHERE, check_options_of_fsdp, check_activation_checkpointing, check_lanes],
     2: [
         *EVERYWHERE,
-        check_updates_that_depend_on_the_sharding_are_loud,
         check_what_cannot_work_is_loud,
         check_two_sharded_models_and_a_joint_loss,
         check_a_group_without_a_cpu_backend_gets_a_twin,
@@ -431,6 +456,7 @@ CHECKS = {
         check_options_of_fsdp,
         check_activation_checkpointing,
         check_optimizers_that_treat_each_element_by_itself,
+        check_updates_that_take_whole_tensors,
         check_evaluation,
         check_a_failure_ends_the_step_on_all_ranks_and_can_be_retried,
         check_two_sharded_models_and_a_joint_loss,

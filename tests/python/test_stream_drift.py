@@ -6,6 +6,7 @@ import marshal
 import os
 import random
 import tarfile
+import time
 from functools import partial
 from itertools import islice
 
@@ -16,7 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import reference
 import samestep
-from support import ROOT, Rows, each_rank, flat, interleaved, loud, need, resumed
+from support import ROOT, Rows, each_rank, flat, interleaved, need, refused, resumed
 from test_streams import prepared
 
 row = pytest.mark.row
@@ -38,15 +39,17 @@ class OwnGenerator(IterableDataset):
         return iter(self.parts[0].permutation(20).tolist())
 
 
-def test_a_stream_that_makes_an_unseeded_generator_is_loud():
+def drawing(make):
+    rows = lambda _: (make().random() for _ in range(9))  # noqa: E731
+    return type("Drawing", (IterableDataset,), {"__iter__": rows})()
+
+
+def test_a_generator_without_a_seed_is_keyed_and_one_from_the_clock_is_refused():
     for make in (random.Random, np.random.default_rng):
-        kind = type(
-            "Unseeded",
-            (IterableDataset,),
-            {"__iter__": lambda _, make=make: (make().random() for _ in range(9))},
-        )
-        with loud("read again"):
-            list(prepared(kind()))
+        rows = flat(prepared(drawing(make)))
+        assert len(set(rows)) == 9 and rows == flat(prepared(drawing(make), 3, 2))
+    with refused("shuffles by the clock"):
+        next(iter(prepared(drawing(lambda: random.Random(time.time_ns())))))
 
 
 class Shards(OwnGenerator):
@@ -56,13 +59,10 @@ class Shards(OwnGenerator):
         return self
 
 
-@pytest.mark.parametrize("lanes", [None, 2])
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_generator_is_noticed_at_the_first_batch(lanes, workers):
-    with loud("read again"):
-        assert (
-            next(iter(prepared(Shards(), 3, workers, lanes=lanes))).tolist() == list(Shards())[:3]
-        )
+def test_lanes_that_share_a_generator_are_refused_at_the_first_batch(workers):
+    with refused("counter or a generator"):
+        next(iter(prepared(Shards(), 3, workers, lanes=2)))
 
 
 def test_the_probe_leaves_unkeyed_generators_alone():
@@ -71,13 +71,12 @@ def test_the_probe_leaves_unkeyed_generators_alone():
             return (number + random.random() for number in super().__iter__())
 
     random.seed(1)
-    with loud("read again"):
-        rows = flat(prepared(Draws(), rng=None))
+    rows = flat(prepared(Draws(), rng=None))
     random.seed(1)
     assert rows == list(Draws())
 
 
-def test_a_counter_on_the_class_is_noticed_and_put_back():
+def test_a_counter_on_the_class_is_noticed():
     class Shared(IterableDataset):
         passes = 0
 
@@ -85,9 +84,10 @@ def test_a_counter_on_the_class_is_noticed_and_put_back():
             Shared.passes += 1
             return iter([Shared.passes] * 3)
 
-    with loud("read again"):
-        loader = prepared(Shared())
-        assert [flat(loader), flat(loader)] == [[1] * 3, [2] * 3]
+    loader = prepared(Shared())
+    assert flat(loader) == [1] * 3
+    with refused("counter or a generator"):
+        list(loader)
 
 
 def test_a_stream_that_can_be_read_only_once_loses_no_row():
@@ -104,21 +104,21 @@ def test_a_stream_that_can_be_read_only_once_loses_no_row():
 
 @row("a stream with an epoch counter or a generator of its own")
 @pytest.mark.parametrize("kind", [Counting, OwnGenerator])
-def test_a_stream_with_memory_keeps_its_rows_and_is_loud(kind):
-    stock = kind()
-    with loud("when epoch 0 is read again.*counter or a generator.*set_epoch"):
-        loader = prepared(kind())
-        assert [flat(loader) for _ in range(3)] == [list(stock) for _ in range(3)]
-    with loud("counter or a generator"):
-        list(prepared(kind(), 3, 2))
-    with pytest.raises(ValueError, match="other rows for epoch 0"):
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_stream_with_memory_is_right_in_its_first_epoch_and_refused_in_the_next(kind, workers):
+    loader = prepared(kind(), 3, workers)
+    assert flat(loader) == list(kind())
+    assert flat(resumed(lambda: prepared(kind(), 3, workers), 2)) == list(kind())
+    with refused("counter or a generator.*set_epoch.*check=False"):
+        next(iter(loader))
+    stock, loader = kind(), prepared(kind(), check=False)
+    for _ in range(3):
         loader.batch_at(0, 0)
-    assert flat(loader) == list(stock)
+        assert flat(loader) == list(stock)
 
 
-@pytest.mark.filterwarnings("ignore:.*counter or a generator")
 def test_padding_does_not_move_a_stream_on_one_rank_alone():
-    loaders = each_rank(lambda **ranks: prepared(Counting(), 4, **ranks), 2)
+    loaders = each_rank(lambda **ranks: prepared(Counting(), 4, check=False, **ranks), 2)
     assert [len(set(flat(interleaved(loaders)))) for _ in range(3)] == [20] * 3
 
 
@@ -136,7 +136,7 @@ class Reseeding(IterableDataset):
             yield number
 
 
-def test_a_stream_that_only_seems_to_have_memory_gives_no_warning():
+def test_a_stream_that_only_seems_to_have_memory_is_accepted():
     loader = prepared(Reseeding())
     epochs = [flat(loader) for _ in range(2)]
     assert loader.batch_at(0, 3).tolist() == epochs[0][3:6] != epochs[1][3:6]
@@ -151,7 +151,7 @@ class Noisy(IterableDataset):
 
 @row("a stream whose rows differ between workers")
 def test_workers_compare_all_their_rows():
-    with loud("two workers read different rows"):
+    with refused("two workers read different rows"):
         list(prepared(Noisy(), 3, 2))
 
 
@@ -260,7 +260,7 @@ def test_random_batched_stages_resume_exactly(stage):
 
 
 @row("`lanes` over `skip`, `take`, `interleave_datasets` or `with_indices`")
-def test_lanes_over_stages_that_count_rows_are_loud():
+def test_lanes_over_stages_that_count_rows_are_refused():
     datasets, rows = need("datasets"), table(40, 4)
     for stream, words in [
         (rows.skip(8).map(lambda one: one), "skip"),
@@ -269,7 +269,7 @@ def test_lanes_over_stages_that_count_rows_are_loud():
         (rows.filter(lambda one, index: index >= 8, with_indices=True), "with_indices"),
         (rows.map(lambda one, index: {"x": index}, with_indices=True), "with_indices"),
     ]:
-        with loud(f"with lanes, {words}.*held-out"):
+        with refused(f"with lanes, {words}.*held-out"):
             samestep.prepare(DataLoader(stream), lanes=2)
         samestep.prepare(DataLoader(stream), lanes=1)
     fine = (
@@ -317,12 +317,13 @@ def test_webdataset(tmp_path, lanes):
 
 
 @row("a `webdataset` pipeline that shuffles by the clock or counts its epochs")
-def test_webdatasets_own_shuffles_are_loud(tmp_path):
+def test_webdatasets_own_shuffles_are_refused(tmp_path):
     wds, files = need("webdataset"), write_tars(tmp_path)
     for shuffle in (wds.shuffle(10, initial=10), wds.detshuffle(10, 10)):
         stream = wds.DataPipeline(wds.SimpleShardList(files), wds.tarfile_to_samples(), shuffle)
-        with loud("read again"):
-            list(samestep.prepare(DataLoader(stream, 2), seed=0))
+        loader = samestep.prepare(DataLoader(stream, 2), seed=0)
+        with refused("by the clock|keeps a counter"):
+            list(loader), list(loader)
 
 
 STORED = ROOT / "tests/data/v2"

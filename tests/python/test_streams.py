@@ -21,12 +21,11 @@ def prepared(stream, batch_size=3, workers=0, drop_last=False, **options):
 
 
 @pytest.mark.parametrize("flags", [{}, {"even_batches": False}, {"drop_last": True}], ids=str)
-@pytest.mark.filterwarnings("ignore:.*drop_last leaves no batch")
 def test_a_stream_is_sharded_as_a_list_would_be(flags):
     for size in range(1, 20):
         for ranks in (1, 2, 3):
             streams, lists = (
-                each_rank(partial(prepared, rows, 2, **flags), ranks)
+                each_rank(partial(prepared, rows, 2, check=size > 5, **flags), ranks)
                 for rows in (Rows(size), range(size))
             )
             assert flat(interleaved(streams)) == flat(interleaved(lists))
@@ -51,7 +50,7 @@ def test_a_shuffled_stream_resumes_and_gets_its_epoch(workers):
 
 
 def test_the_last_batch_ends_the_epoch_and_short_passes_read_once():
-    loader, Rows.reads = prepared(Rows(12)), 0
+    loader, Rows.reads = prepared(Rows(12), check=False), 0
     assert flat(next(iter(loader)) for _ in range(4)) == list(range(12))
     assert (loader.epoch, loader.position, Rows.reads) == (1, 0, 12)
 
@@ -139,7 +138,8 @@ def by_position(loaders, steps=None):
 def test_lanes_give_one_sequence_on_any_ranks_and_workers(steps):
     stream = Rows(5, 30, 0, 9, 1, 19, seed=3)
     Rows.reads = 0
-    expected = by_position([alone := prepared(stream, lanes=4)], steps)
+    # The probe would take that count for a sign of memory, and read a few rows again.
+    expected = by_position([alone := prepared(stream, lanes=4, check=False)], steps)
     assert sorted(flat(expected.values())) == list(range(64))
     assert Rows.reads == 64
     lanes = [list(stream.shard(4, lane)) for lane in range(4)]

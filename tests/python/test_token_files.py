@@ -1,10 +1,12 @@
 """TokenFiles, on files that megatron-core and NumPy have written."""
 
+import gzip
 import os
 import pickle
 import random
 import re
 import struct
+import tarfile
 
 import numpy as np
 import pytest
@@ -135,7 +137,7 @@ def test_every_truncation_is_refused(tmp_path):
         whole = (path := tmp_path / name).read_bytes()
         for size in range(len(whole)):
             path.write_bytes(whole[:size])
-            with pytest.raises(ValueError, match="cannot be used"):
+            with pytest.raises(ValueError, match=r"cannot be used|has no header"):
                 TokenFiles(path)
         path.write_bytes(whole)
 
@@ -156,7 +158,7 @@ def test_other_mistakes_name_their_cause(tmp_path):
     (raw := tmp_path / "raw\x1b.bin").write_bytes(b"abc")
     os.mkfifo(tmp_path / "pipe")
     for arguments, kind, words in [
-        ((raw,), ValueError, re.escape(r"raw\x1b.bin is no .npy file") + ".*needs a dtype"),
+        ((raw,), ValueError, re.escape(r"raw\x1b.bin has no header") + ".*needs a dtype"),
         ((raw, "uint16"), ValueError, "3 bytes is no whole number"),
         ((raw, "float32"), ValueError, "integer type"),
         ((raw, ">u2"), ValueError, "integer type"),
@@ -200,3 +202,55 @@ def test_a_state_notices_other_files_but_not_moved_or_appended_ones(tmp_path):
         mixed("ab", "c").load_state_dict(state)
     with pytest.raises(ValueError, match="have changed"):
         pickle.loads(pickled)
+
+
+TOKENS = (np.arange(400) * 7919 % 50000).astype(np.uint16)
+
+
+@row("a file of tokens whose name misleads")
+def test_files_are_told_by_their_content(tmp_path):
+    for magic, version, dtype in (20240520, 1, np.uint16), (20240801, 7, np.uint32):
+        header = np.zeros(256, np.int32)
+        header[:3] = magic, version, len(TOKENS)
+        (path := tmp_path / f"{magic}.bin").write_bytes(
+            header.tobytes() + TOKENS.astype(dtype).tobytes()
+        )
+        assert listed(TokenFiles(path)) == listed(TokenFiles(path, dtype)) == [TOKENS.tolist()]
+        path.write_bytes(path.read_bytes()[:-4])
+        with pytest.raises(ValueError, match=f"{magic}.bin"):
+            TokenFiles(path)
+    TOKENS.tofile(bare := tmp_path / "bare.npy")
+    with (named := tmp_path / "named.bin").open("wb") as file:
+        np.save(file, TOKENS)
+    assert listed(TokenFiles([bare, named], "uint16")) == [TOKENS.tolist()] * 2
+    write_pair(tmp_path / "part0"), write_pair(tmp_path / "part1")
+    assert listed(TokenFiles(sorted(tmp_path.glob("part*")))) == DOCUMENTS * 2
+    assert listed(TokenFiles([tmp_path / "part0"] * 2)) == DOCUMENTS * 2
+
+
+def test_what_is_plainly_no_array_is_refused_by_name(tmp_path):
+    np.savez_compressed(tmp_path / "a.npz", tokens=TOKENS)
+    (tmp_path / "b.bin").write_bytes(gzip.compress(TOKENS.tobytes()))
+    (tmp_path / "c.bin").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\n")
+    with tarfile.open(tmp_path / "d.bin", "w") as archive:
+        archive.add(tmp_path / "c.bin", "tokens")
+    os.rename(f"{write_pair(tmp_path / 'pair')}.idx", tmp_path / "e.raw")
+    kinds = {"a.npz": "zip", "b.bin": "gzip", "c.bin": "Git LFS", "d.bin": "tar", "e.raw": "index"}
+    for name, kind in kinds.items():
+        with pytest.raises(ValueError, match=f"{name}.*{kind}"):
+            TokenFiles(tmp_path / name, "uint16")
+
+
+def test_a_separator_ends_documents(tmp_path):
+    np.array([5, 6, 0, 0, 7, 0, 8], np.uint16).tofile(path := tmp_path / "flat")
+    files = pickle.loads(pickle.dumps(TokenFiles([path, path], "uint16", separator=0)))
+    assert listed(files) == [[5, 6, 0], [0], [7, 0], [8]] * 2
+    assert files.locate(6) == (path, 2) and files.tokens == 14
+    assert Packed(files, 7, strategy="concat")[0]["position_ids"].tolist() == [0, 1, 2, 0, 0, 1, 0]
+    state = shuffled(Packed(files, 7, strategy="concat")).state_dict()
+    with pytest.raises(ValueError, match="files"):
+        shuffled(Packed(TokenFiles([path, path], "uint16"), 7, strategy="concat")).load_state_dict(
+            state
+        )
+    with pytest.raises(ValueError, match="separator"):
+        TokenFiles(path, "uint16", separator=70000)

@@ -204,7 +204,8 @@ def check_a_file_that_only_some_ranks_have_is_not_missing():
 
 def check_loads_that_race_with_saves():
     """A thread replaces the checkpoint as a save does: new shards, the file, no old shards."""
-    models, done = [sharded(0), sharded(1)], threading.Event()
+    # With few versions, two attempts could see the same by chance, which real saves never give.
+    models, done = [sharded(seed) for seed in range(40)], threading.Event()
     for number, model in enumerate(models):
         samestep.save_checkpoint(folder() / f"version{number}", model=model, number=number)
     samestep.save_checkpoint(path := folder() / "racing", model=models[0], number=0)
@@ -212,7 +213,7 @@ def check_loads_that_race_with_saves():
     def replace_often():
         number = 0
         while rank() == 0 and not done.wait(0.002):
-            old, number = list(folder().glob("racing.shards/*")), 1 - number
+            old, number = list(folder().glob("racing.shards/*")), (number + 1) % len(models)
             for shard in folder().glob(f"version{number}.shards/*"):
                 os.link(shard, folder() / "racing.shards" / shard.name)
             os.replace(shutil.copy(folder() / f"version{number}", folder() / "next"), path)
@@ -221,7 +222,7 @@ def check_loads_that_race_with_saves():
 
     (thread := threading.Thread(target=replace_often)).start()
     try:
-        target = sharded(2)
+        target = sharded(99)
         for _ in range(200):
             number = samestep.load_checkpoint(path, model=target)["number"]
             assert target.weight.to_local().equal(models[number].weight.to_local())

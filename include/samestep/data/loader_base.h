@@ -52,8 +52,8 @@ struct PrepareOptions {
   /// The algorithm that `shuffle` uses: "torch", "stateless" or "block", as in RandomOrderOptions.
   /// Choosing another than "torch" without `shuffle` is an error.
   std::string order = "torch";
-  /// Probes the dataset, and warns of what would make its samples irreproducible. The first few
-  /// samples are fetched twice more, and on several ranks prepare() compares one sample.
+  /// Whether data that is not reproducible is refused with std::invalid_argument. For that,
+  /// prepare() fetches a few samples twice, and the ranks compare them.
   bool check = true;
   /// Whether a sample that cannot be fetched is an error, or is replaced.
   OnError on_error = OnError::Raise;

@@ -44,4 +44,17 @@ SAMESTEP_API at::Generator sample_generator();
 /// ```
 SAMESTEP_API uint64_t sample_seed();
 
+/// Seeds torch's generators on all devices. Call it before you build the model. Unlike
+/// `torch::manual_seed`, it also lets the next shuffled loader without a seed take this one as it
+/// is, whereas a further loader of the same size would shuffle differently.
+///
+/// ```cpp
+/// const auto first_indices = [&] {
+///   samestep::set_seed(0);
+///   return samestep::prepare(dataset, samestep::Group(), {.shuffle = true}).indices_at(0, 0, 8);
+/// };
+/// assert(first_indices() == first_indices());
+/// ```
+SAMESTEP_API void set_seed(uint64_t seed);
+
 }  // namespace samestep

@@ -46,6 +46,9 @@ struct SAMESTEP_API State {
   /// Whether the state was taken inside the loop, on the epoch's last batch. A loader that loads it
   /// is still in that epoch, and its next pass is empty, so the code after the loop still runs.
   bool open = false;
+  /// For a shuffled loader without a seed of its own, how many of its size the program had
+  /// prepared. Each further one shuffles differently. It is 0 unless there were several.
+  int64_t shuffles = 0;
 
   /// Returns the state as JSON, with the fields of the dict that Python's `state_dict()` gives.
   std::string to_json() const;
@@ -54,8 +57,8 @@ struct SAMESTEP_API State {
   /// incomplete, has a number out of range, or is of a version that this library does not read.
   static State from_json(std::string_view json);
 
-  /// Two states are equal if all their fields are, except `samples`. A loader gives its own digests
-  /// even after it has loaded a state without any, and it then still stands at the same place.
+  /// Two states are equal if all their fields are, except `samples` and `shuffles`. A loader gives
+  /// those even after it has loaded a state without them, and then still stands at the same place.
   bool operator==(const State& other) const;
 };
 

@@ -14,9 +14,10 @@ namespace samestep {
 ///
 /// | a path | its documents |
 /// |---|---|
-/// | the prefix of a Megatron pair, or its .bin or .idx | those of the index |
-/// | a .npy file of integers | one, or with two dimensions one for each row |
-/// | any other file, given a `dtype` | one |
+/// | the prefix of a Megatron pair, its .bin, its .idx, or both | those of the index |
+/// | a file of integers with NumPy's header | one, or with two dimensions one for each row |
+/// | a shard of llm.c or modded-nanogpt | one |
+/// | a file without a header, given a `dtype` | one |
 ///
 /// ```cpp
 /// std::ofstream("tokens.raw") << std::string("\7\0\10\0\11\0", 6);
@@ -27,11 +28,14 @@ namespace samestep {
 class SAMESTEP_API TokenFiles : public torch::data::datasets::Dataset<TokenFiles, at::Tensor> {
  public:
   /// Opens the files. `dtype`, such as "uint16", is that of raw files, and any other file must then
-  /// have it too.
+  /// have it too. `separator` is a token that ends a document, and stays its last. It is for files
+  /// that would be one document, and all their tokens are then read once, here.
   ///
   /// Throws std::runtime_error if a file cannot be read. Throws std::invalid_argument, which names
-  /// the file and the field, if there is no path, a raw file lacks its dtype, or a header is wrong.
-  explicit TokenFiles(const std::vector<std::filesystem::path>& paths, std::string_view dtype = "");
+  /// the file and the field, if there is no path, a raw file lacks its dtype, a header is wrong, or
+  /// a file is plainly something else, such as an archive or a Git LFS pointer.
+  explicit TokenFiles(const std::vector<std::filesystem::path>& paths, std::string_view dtype = "",
+                      std::optional<int64_t> separator = std::nullopt);
 
   /// Returns a document's tokens as int64. Throws std::out_of_range unless `index` is below size(),
   /// and std::invalid_argument if its entries in a Megatron index are wrong.

@@ -43,7 +43,7 @@ struct GuardOptions {
   /// Whether a nondeterministic kernel throws or runs.
   GuardMode mode = GuardMode::Error;
   /// The number of intra-op threads to use while the guard lives, from 1 to 4,096. Results on the
-  /// CPU depend on that number. By default it is left as it is.
+  /// CPU depend on that number, so it is 1 unless this guard or an outer one says otherwise.
   std::optional<int64_t> threads = std::nullopt;
   /// The ops that neither throw nor are listed. Name each as in "aten::put_" or "put_", or by the
   /// kernel's name in torch's error.
@@ -51,9 +51,10 @@ struct GuardOptions {
   /// Whether to list also the ops that would be nondeterministic on CUDA, so that a run on the CPU
   /// finds them. The audit itself never makes an op throw.
   bool audit = false;
-  /// Where stand-ins replace nondeterministic kernels while the guard lives, on all threads. Of
-  /// several guards, the widest choice holds. An audit does not list the ops that they replace.
-  StandIns stand_ins = StandIns::None;
+  /// Where stand-ins replace nondeterministic kernels while the guard lives, on all threads. The
+  /// default is StandIns::Cuda, and of several guards the widest choice holds. An audit lists the
+  /// ops that they replace only if this is left unset.
+  std::optional<StandIns> stand_ins = std::nullopt;
 };
 
 /// An op, or a part of the GPU's set-up, that can make two runs differ.
@@ -71,6 +72,8 @@ struct Finding {
 /// While it lives, torch's deterministic algorithms and cuDNN's determinism are on, and cuDNN's
 /// benchmarking is off. Make it before any NCCL group, because it cannot correct that afterwards.
 /// Unless CUDA has started or CUBLAS_WORKSPACE_CONFIG is set, it sets that to ":4096:8".
+///
+/// A GradientReducer trains under a default guard if the program has none.
 ///
 /// The switches belong to the process, so a guard covers all threads but no other rank. Guards may
 /// nest, or overlap across threads: the newest decides the mode and the exemptions, all of them

@@ -40,12 +40,31 @@ struct Trainable {
   std::optional<torch::jit::Module> scripted;
 };
 
-/// Configures a GradientReducer. No option changes a bit of the result.
+/// Configures a GradientReducer.
+///
+/// ```cpp
+/// torch::nn::Linear router(6, 3);
+/// const torch::Tensor load = router->register_buffer("load", torch::zeros({}));
+/// samestep::GradientReducer reducer({router}, samestep::Group(), {.combine = {{"load", "sum"}}});
+/// auto loader = samestep::prepare(dataset, samestep::Group(), {.batch_size = 50});
+/// reducer.backward(*loader.steps(200).begin(), [&](auto& batch) {
+///   load.add_(batch.data.size(0));
+///   return router(batch.data).mean();
+/// });
+/// assert(load.item<float>() == 200);
+/// ```
 struct ReducerOptions {
   /// Whether each gradient is added, and sent, as soon as the backward pass has computed it. Turn
   /// it off if a hook reads other parameters' gradients. That costs time, and one more copy of
-  /// them.
+  /// them, and changes no bit.
   bool overlap = true;
+  /// What a step makes of its micro-batches' writes to a buffer: the "sum" or the "mean" of their
+  /// changes, or what the "first" has left. A name may hold * for any text, and the first that fits
+  /// decides. A buffer that micro-batches add to, each differently, is refused unless it is named.
+  std::vector<std::pair<std::string, std::string>> combine = {};
+  /// Whether a step throws std::invalid_argument, on all ranks, if it finds that the run is wrong
+  /// or depends on their number. For example, the ranks' weights may have drifted apart.
+  bool check = true;
 };
 
 /// Configures one step of a GradientReducer.
@@ -59,6 +78,9 @@ struct BackwardOptions {
 /// all-reduce. It adds the micro-batches' gradients along one fixed tree, so the result is the same
 /// on any number of ranks. The bits still depend on the torch build, the device model, the thread
 /// count, the batch size and the global batch.
+///
+/// From a pass's first step until its end, a DeterministicGuard is on: the program's, or else a
+/// default one with one thread.
 ///
 /// A rank with n micro-batches in a step keeps about log2(n) copies of the gradients. Use it from
 /// one thread at a time. During backward(), no other thread may draw from torch's default
@@ -83,12 +105,13 @@ class SAMESTEP_API GradientReducer {
   GradientReducer(torch::nn::Module& model, const Group& group);
 
   /// Collective. Does the same for a TorchScript module. Its other attributes that are tensors
-  /// count as buffers. It warns if a forward pass changes a number, a flag or a string.
+  /// count as buffers, and a number or flag keeps the first micro-batch's value. A step is refused
+  /// if a forward pass changes an attribute of another type.
   GradientReducer(const torch::jit::Module& model, const Group& group);
 
   /// Collective. Does the same for several modules and parameters, which are trained together. It
   /// also throws std::invalid_argument if a part is null, or is a tensor that was computed from
-  /// others.
+  /// others, or if `options.combine` has an unknown name or rule.
   ///
   /// ```cpp
   /// const torch::Tensor temperature = torch::ones({}, torch::requires_grad());

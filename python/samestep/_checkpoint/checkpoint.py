@@ -27,6 +27,8 @@ from samestep._group import Group, join
 from samestep._loader.loader import PreparedLoader
 from samestep._model import unwrap
 from samestep._native import CheckpointHandle, ops
+from samestep._reduce.model import warn_unless_one_model
+from samestep._reduce.numbers import numbers_of, set_numbers
 from samestep._reduce.run import open_run
 from samestep._signals import Block
 from samestep._warning import warn
@@ -122,6 +124,7 @@ def _save(file: bytes, objects: dict[str, Any]) -> None:
     who = "save_checkpoint"
     group, loaders = _meet(who, objects), _loaders(objects)
     checkpoint, encoder, texts = ops._checkpoint(), Encoder(), {}
+    models = {name: _bare(item) for name, item in objects.items() if isinstance(item, nn.Module)}
     _note_loaders(checkpoint, loaders)
     # Take the generators and the loaders' states first. That is collective, so a rank that had
     # already failed on another object would leave the others waiting here.
@@ -138,6 +141,8 @@ def _save(file: bytes, objects: dict[str, Any]) -> None:
             if entry not in texts:
                 value = _bare(item).state_dict() if _is_stateful(item) else item
                 texts[entry] = json.dumps(encoder.encode(value, entry), separators=(",", ":"))
+            for key, number in numbers_of(models[name]).items() if name in models else ():
+                texts[f"numbers/{name}/{key}"] = json.dumps({"number": json.dumps(number)})
             # A load adds the buffers that a forward pass has made, but must not take parameters for
             # such.
             if isinstance(item, nn.Module) and ops._buffers_have_varied():
@@ -149,6 +154,15 @@ def _save(file: bytes, objects: dict[str, Any]) -> None:
     raise_if(*error)
     for name, loader in loaders.items():
         loader._progress.handle.begin_journal(file, checksum, name, group.rank == 0)
+    # This comes last, since a program may have made the warning an error.
+    if models:
+        warn_unless_one_model(group, models)
+
+
+def _numbers(texts: dict[str, str], name: str) -> dict[str, float]:
+    prefix = f"numbers/{name}/"
+    entries = ((key, json.loads(text)) for key, text in texts.items() if key.startswith(prefix))
+    return {key.removeprefix(prefix): json.loads(node["number"]) for key, node in entries}
 
 
 def _varying(checkpoint: CheckpointHandle, texts: dict[str, str], name: str) -> set[str] | None:
@@ -218,6 +232,7 @@ def load_checkpoint(
             generators = checkpoint.generators() if loaders else {}
             converted = conversions({k: _bare(v) for k, v in objects.items()}, saved.tensors)
             loads: dict[str, Callable[[], Any] | None] = {}
+            numbers = {name: _numbers(saved.texts, name) for name in objects}
             for name, item in objects.items():
                 if isinstance(item, nn.Parameter):
                     loads[name] = plan_parameter(name, item, values.get(name))
@@ -241,6 +256,8 @@ def load_checkpoint(
         for name, load in loads.items():
             if (warning := load and load()) and name in loaders:
                 changes.append(warning)
+            if isinstance(objects[name], nn.Module):
+                set_numbers(_bare(objects[name]), numbers[name])
         if loaders:
             restore_generators(group, _device_of(loaders), generators)
         # An empty pass is followed by a scheduler's step, and torch would warn that the optimizer

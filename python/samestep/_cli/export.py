@@ -20,6 +20,7 @@ from samestep._frameworks.lightning_file import SHARDS_KEY, marks_in, shard_file
 from samestep._frameworks.trainer_shards import MODEL_FILE
 from samestep._native import ops
 
+_MOST_HEADER_BYTES = 100_000_000
 #: The names that safetensors has for torch's dtypes.
 _DTYPES = {
     torch.bool: "BOOL",
@@ -85,6 +86,11 @@ def _weights(saved: Saved, names: Sequence[str]) -> tuple[dict[str, Stored], lis
                 raise ValueError(f"two tensors would be named {key!r}. Export one --object.")
             if not isinstance(value, Stored):
                 left.append(key)
+            elif key == "__metadata__" or any("\ud800" <= letter <= "\udfff" for letter in key):
+                raise ValueError(
+                    f"safetensors cannot hold a tensor named {key!a}. Load the checkpoint with "
+                    "samestep.load_checkpoint(), and rename it."
+                )
             elif value.form.dtype not in _DTYPES:
                 raise ValueError(
                     f"{key} is of {value.form.dtype}, which safetensors lacks. Load the checkpoint "
@@ -105,6 +111,11 @@ def _write(file: BinaryIO, weights: dict[str, Stored]) -> None:
         header[key] = {"dtype": _DTYPES[form.dtype], "shape": form.shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
+    if len(text) > _MOST_HEADER_BYTES:
+        raise ValueError(
+            f"the names and shapes of its {len(weights)} tensors take {len(text)} bytes, and "
+            f"safetensors reads at most {_MOST_HEADER_BYTES}. Export one --object at a time."
+        )
     file.write(len(text).to_bytes(8, "little") + text)
     for _, (form, read_into) in ordered:
         if form.numel():

@@ -40,7 +40,9 @@ def _value(node: dict[str, Any]) -> Any:
     kind, contents = next(iter(node.items()))
     if kind == "int" or (kind == "float" and "n" not in contents):
         return _NUMBERS[kind](contents)
-    return contents if kind in ("none", "bool", "str", "path", "float") else f"a {kind}"
+    if kind in ("none", "bool"):
+        return None if kind == "none" else bool(contents)
+    return contents if kind in ("str", "path", "float") else f"a {kind}"
 
 
 def _journal(path: Path, mark: int, loader: str) -> list[dict[str, Any]]:

@@ -9,7 +9,7 @@ import torch
 
 from samestep._loader.loader import PreparedLoader
 from samestep._loader.metrics import gather_for_metrics
-from samestep._rng import Purpose, key_caller, make_key, numpy_and_random_kept
+from samestep._rng import Purpose, callers_generators_kept, key_caller, make_key
 
 #: The last words of a batch's keys: for the model's step, and for the hooks that move the batch.
 STEP, TRANSFER = 3, 4
@@ -28,8 +28,7 @@ class Dealt(NamedTuple):
     @contextmanager
     def keyed(self, device: torch.device, word: int = STEP) -> Iterator[None]:
         """Gives the block draws that depend on the batch alone, as a sampled generation needs."""
-        devices = [] if device.type == "cpu" else [device]
-        with torch.random.fork_rng(devices), numpy_and_random_kept():
+        with callers_generators_kept(device):
             key_caller(device, make_key(Purpose.STEP, self.seed, 0, self.position, word))
             yield
 

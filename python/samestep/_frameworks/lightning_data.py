@@ -22,8 +22,7 @@ class Ticket:
 def _begun(steps: Iterator[Step]) -> Step:
     """Returns the next step. Until a reducer has trained it, the loader's state holds its start."""
     step = next(steps)
-    assert step._progress is not None
-    step._progress.handle.begin_step(step.epoch, step.position)
+    step._begin()
     return step
 
 

@@ -17,7 +17,7 @@ def marks_in(path: Path) -> dict[str, str]:
     if not zipfile.is_zipfile(path):
         return {}
     marks: dict[str, str] = {}
-    last = None
+    last = ""
     try:
         with zipfile.ZipFile(path) as archive:
             for name in (name for name in archive.namelist() if name.endswith("/data.pkl")):

@@ -9,7 +9,7 @@ and then goes on as a run that never stopped.
 import logging
 import secrets
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from enum import Enum
 from functools import partial
 from importlib import import_module
@@ -29,6 +29,7 @@ from samestep._frameworks.trained import Freezes
 from samestep._group import Group
 from samestep._native import ops
 from samestep._objects.patch import replaced
+from samestep._reduce.numbers import numbers_of, set_numbers
 from samestep._reduce.run import Run, open_run
 from samestep._signals import Gate
 from samestep._warning import warn
@@ -104,6 +105,7 @@ class LightningRun:
             (loop, "on_run_end", self._end_run),
             (steps, "advance", self._take_step),
             (steps, "on_advance_end", self._validate),
+            (steps.val_loop, "run", self._evaluate),
             (steps, "_broadcast_sigterm_tensor", _nothing),
             (trainer._signal_connector, "_sigterm_notifier_fn", self._note_sigterm),
         ]
@@ -131,8 +133,9 @@ class LightningRun:
     def validation_batch(self) -> Iterator[None]:
         """Lets signal handlers run after the block, if a save would be right there. Collective."""
         swapped = self._swaps is not None and self._swaps.changed()
-        yield
-        if self._swaps is not None and not any(self._group.gather(swapped)):
+        with self._swaps.batch() if self._swaps is not None else nullcontext():
+            yield
+        if self._stage is Stage.VALIDATION and not any(self._group.gather(swapped)):
             self._heed_signals()
 
     def _heed_signals(self) -> None:
@@ -198,6 +201,21 @@ class LightningRun:
         self._before = self._step = self._outputs = self._saved_step = None
         self._heed_signals()
 
+    def _evaluate(self, stock: Any) -> Any:
+        """Stands in for the validation loop's run(), in the sanity check too."""
+        validation = self._steps.val_loop
+        self._swaps = swaps = Swaps(self._trainer)
+
+        def end(stock_end: Callable[[], None] = validation._on_evaluation_end) -> None:
+            swaps.end_batches()
+            stock_end()
+
+        with swaps.following(), replaced(validation, _on_evaluation_end=end):
+            result = stock()
+        # After an exception it stays, for the checkpoint that may follow.
+        self._swaps = None
+        return result
+
     def _validate(self, stock: Any, *args: Any) -> None:
         validation = self._steps.val_loop
 
@@ -205,10 +223,9 @@ class LightningRun:
             # Lightning would raise this after the first batch, when hooks may have swapped weights.
             if self._trainer.received_sigterm:
                 raise self._sigterm
-            self._flags, self._swaps = self._freezes.present(), Swaps(self._trainer)
-            with self._swaps.following():
-                result = validate()
-            self._flags = self._swaps = None
+            self._flags = self._freezes.present()
+            result = validate()
+            self._flags = None
             return result
 
         # SIGTERM may also make the method raise once it has done all its work.
@@ -281,6 +298,7 @@ class LightningRun:
             "metrics": lightning_metrics.state_of(trainer, sums, group),
             "generators": gather_generators(group, trainer.strategy.root_device),
             "epoch_generators": self._epoch_generators,
+            "numbers": numbers_of(trainer.lightning_module),
             "swapped": self._saves_swapped,
         }
         if stage is Stage.STEP_END and before is not None:
@@ -332,6 +350,7 @@ class LightningRun:
             self._epoch_generators = state["epoch_generators"]
             restore_generators(self._group, trainer.strategy.root_device, self._epoch_generators)
             lightning_epoch.start_epoch_again(trainer, self._call)
+        set_numbers(trainer.lightning_module, state.get("numbers", {}))
         warn(SWAPPED if state["swapped"] else None)
         self._freezes.load_state_dict(state["freezes"])
         lightning_metrics.load(trainer, state["metrics"], self._group)

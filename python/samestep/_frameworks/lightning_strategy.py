@@ -23,14 +23,7 @@ from torchmetrics import Metric
 
 from samestep._checkpoint.optimizer_dtypes import saved_dtypes_kept
 from samestep._frameworks import lightning_plateau, lightning_run, lightning_shards
-from samestep._frameworks.common import (
-    Quiet,
-    check_framework,
-    key_device_too,
-    refuse_any,
-    repeatable_kernels,
-    threads_are_chosen,
-)
+from samestep._frameworks.common import check_framework, key_device_too, refuse_any
 from samestep._frameworks.evaluation import TRANSFER, Dealt
 from samestep._frameworks.lightning_data import RoundLoader, StepLoader, Ticket
 from samestep._frameworks.lightning_file import JOURNAL_KEY, SHARDS_KEY
@@ -38,10 +31,13 @@ from samestep._frameworks.lightning_logs import Logs
 from samestep._frameworks.lightning_run import LightningRun
 from samestep._frameworks.trained import conversions_since
 from samestep._group import join
+from samestep._guard import training_guard
 from samestep._loader.step import Step
 from samestep._objects.patch import replaced
 from samestep._prepare.loaders import LoaderMaker
+from samestep._quiet import Quiet
 from samestep._reduce.clip import clip_grad_norm_
+from samestep._reduce.model import warn_unless_one_model
 from samestep._reduce.reducer import GradientReducer
 from samestep._sharded.fsdp import is_sharded
 from samestep._sharded.serving import evaluating
@@ -69,8 +65,9 @@ _BATCH_HOOKS = [
 
 
 def _refuse_settings(trainer: Any) -> None:
-    module, callbacks = trainer.lightning_module, {type(c).__name__ for c in trainer.callbacks}
-    changers = sorted(callbacks & {"GradientAccumulationScheduler", "BatchSizeFinder"})
+    module, stock = trainer.lightning_module, lightning.callbacks
+    kinds = stock.GradientAccumulationScheduler, stock.BatchSizeFinder
+    changers = sorted(type(c).__name__ for c in trainer.callbacks if isinstance(c, kinds))
     refuse_any(
         _WHO,
         {
@@ -87,12 +84,12 @@ def _refuse_settings(trainer: Any) -> None:
                 "Take a batch.",
             ),
             "StochasticWeightAveraging of a model with batch normalization": (
-                "StochasticWeightAveraging" in callbacks
+                any(isinstance(c, stock.StochasticWeightAveraging) for c in trainer.callbacks)
                 and any(isinstance(part, _BatchNorm) for part in module.modules()),
                 "Use the callback WeightAveraging.",
             ),
             "AsyncCheckpointIO with a sharded model": (
-                type(trainer.strategy.checkpoint_io).__name__ == "AsyncCheckpointIO"
+                isinstance(trainer.strategy.checkpoint_io, lightning.plugins.AsyncCheckpointIO)
                 and is_sharded(module),
                 "Remove it, since a kill could leave no whole checkpoint.",
             ),
@@ -106,14 +103,14 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
 
     strategy_name = "samestep"
 
-    def __init__(self, global_batch_size: int, maker: LoaderMaker, **options: Any) -> None:
+    def __init__(
+        self, global_batch_size: int, maker: LoaderMaker, combine: dict[str, Any], **options: Any
+    ) -> None:
         super().__init__(**options)
-        self._global_batch, self._maker = global_batch_size, maker
-        # Lightning's launcher is about to choose a thread count that depends on the ranks.
-        self._threads_chosen = threads_are_chosen()
+        self._global_batch, self._maker, self._combine = global_batch_size, maker, combine
         self._seed: int | None = None
         self._reducer: GradientReducer | None = None
-        self._during_run, self._quiet, self._sharded = ExitStack(), Quiet(), False
+        self._during_run, self._sharded = ExitStack(), False
         #: The step's gradients, between training_step() and backward().
         self._gradients: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         #: The batch that is being evaluated; None if samestep did not deal it.
@@ -150,7 +147,6 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
         }
         check_framework(_WHO, _PACKAGE, TESTED, hooks)
         self._group, self._sharded = join(_WHO, None, self.root_device), is_sharded(module)
-        self._quiet = Quiet(self._sharded)
         if trainer.state.fn == "fit":
             _refuse_settings(trainer)
             trainer.accumulate_grad_batches = 1
@@ -161,7 +157,7 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
         def unless_a_ticket(batch: Any, *args: Any, **kwargs: Any) -> Any:
             return batch if isinstance(batch, Ticket) else transfer(batch, *args, **kwargs)
 
-        enter(repeatable_kernels(self.root_device, self._threads_chosen))
+        enter(training_guard())
         if trainer.state.fn != "predict":
             enter(replaced(connector, use_distributed_sampler=False))
             enter(replaced(module, _on_before_batch_transfer=unless_a_ticket))
@@ -194,7 +190,9 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
                 enter(replaced(owner, **{name: partial(self._batch_hook, hook)}))
 
     def configure_ddp(self) -> None:
-        self._reducer = GradientReducer(self.model)
+        self._reducer = GradientReducer(
+            self.model, combine=self._combine, check=self._maker.options.check
+        )
 
     def teardown(self) -> None:
         self._during_run.close()
@@ -210,7 +208,7 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
         checkpoint = super().load_checkpoint(checkpoint_path, *args, **kwargs)
         if SHARDS_KEY in checkpoint:
             # This comes before setup(), and the load compares the thread count with the saved one.
-            with repeatable_kernels(self.root_device, self._threads_chosen):
+            with training_guard():
                 lightning_shards.load_model(checkpoint, checkpoint_path, self.lightning_module)
         # A run without a seed of its own must go on with the one that it began with. At the end of
         # an epoch Lightning does not hand the loader its state, so the seed is taken from here.
@@ -255,6 +253,9 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
                 lightning_shards.remove(filepath)
         if self._run is not None:
             self._run.begin_journal(filepath, checkpoint)
+            # After an exception, only this rank may have come here.
+            if not self.lightning_module.trainer.interrupted:
+                warn_unless_one_model(self._group, {"": self.lightning_module})
 
     def remove_checkpoint(self, filepath: Any) -> None:
         linked = os.path.islink(filepath)
@@ -323,9 +324,6 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
             _WHO, {"a change of accumulate_grad_batches": (changed, "Set global_batch_size.")}
         )
         assert self._reducer is not None
-        if (scaler := getattr(self.precision_plugin, "scaler", None)) is not None:
-            # A scaler starts at its first use, which a rank without a micro-batch would not have.
-            scaler.scale(torch.ones((), device=self.root_device))
         others: dict[str, Any] = {}
         with self._reducer.accumulate(step) as total:
             assert self._run is not None
@@ -333,11 +331,9 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
             for number, batch in enumerate(total):
                 part = step._parts[number]
                 index = [own * step._layout.slots + part.slot for own in batch_idx]
-                self._quiet.begin()
                 with logs.noted(part.samples, part.slot):
                     output = super().training_step(self._on_device(batch), *index)
                     scores = self._scores(output, others)
-                self._quiet.end()
                 total.backward(scores)
         logs.share(self._group, self, merge=True)
         self._step_samples = logs.samples
@@ -386,10 +382,16 @@ class Strategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
         with self._run.validation_batch() if self._run and fitting else nullcontext():
             with evaluating(self.lightning_module) if self._sharded else nullcontext():
                 if dealt.samples > 0:
-                    self._quiet.begin()
-                    with logs.noted(dealt.samples), dealt.keyed(self.root_device):
-                        output = step(batch, *indices)
-                    self._quiet.end()
+                    # A sharded model communicates by itself.
+                    checks = self._maker.options.check and not self._sharded
+                    (quiet := Quiet(name, self._group, checks)).begin()
+                    try:
+                        with logs.noted(dealt.samples), dealt.keyed(self.root_device):
+                            output = step(batch, *indices)
+                    finally:
+                        refusal = quiet.end()
+                    if refusal:
+                        raise ValueError(refusal)
             logs.share(self._group, self, merge=False)
         return output
 

@@ -1,7 +1,8 @@
-"""Notices a validation that runs with other weights than training has, such as an average.
+"""Follows what a validation during fit() does to the model.
 
-A callback swaps those in when the validation starts, and back when it ends. A checkpoint from in
-between would go on training the wrong ones.
+A callback may swap in other weights when the validation starts, such as an average, and back when
+it ends. A checkpoint from in between would go on training the wrong ones. And what a batch writes
+must not stay, since each rank has other batches.
 """
 
 from collections.abc import Iterator
@@ -10,8 +11,10 @@ from functools import partial
 from typing import Any
 
 import torch
+from torchmetrics import Metric, MetricCollection
 
 from samestep._objects.patch import replaced
+from samestep._reduce.kept import model_kept
 from samestep._sharded.tensors import local
 
 SWAPPED = (
@@ -31,6 +34,34 @@ class Swaps:
         self._changed: bool | None = None
         #: Lightning's own WeightAveraging callbacks whose average is in the module now.
         self._averages: set[Any] = set()
+        #: The module's own buffers before the first batch and after the last.
+        self._own: list[dict[str, torch.Tensor]] = []
+
+    def _own_buffers(self) -> dict[str, torch.Tensor]:
+        return {name: local(b).clone() for name, b in self._module.named_buffers(recurse=False)}
+
+    @contextmanager
+    def batch(self) -> Iterator[None]:
+        """Undoes a batch's writes. The module's own buffers may add up a metric, and so stay."""
+        parts = [
+            m for m in self._module.children() if not isinstance(m, (Metric, MetricCollection))
+        ]
+        first = self._own[0] if self._own else self._own_buffers()
+        with model_kept(parts):
+            yield
+        self._own = [first, self._own_buffers()]
+
+    def end_batches(self) -> None:
+        """Puts back those buffers too, unless a hook has set them since."""
+        for name, now in self._module.named_buffers(recurse=False) if self._own else ():
+            first, last = (buffers.get(name) for buffers in self._own)
+            if (
+                first is not None
+                and last is not None
+                and local(now).equal(last)
+                and not last.equal(first)
+            ):
+                local(now).resize_(first.shape).copy_(first)
 
     def _sample(self) -> torch.Tensor:
         """A few bytes of each parameter. Writes to `.data` show in nothing but the values."""

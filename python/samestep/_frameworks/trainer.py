@@ -6,8 +6,9 @@ one whole step, whose micro-batches go through the Trainer's training_step() und
 
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -16,23 +17,20 @@ from torch.utils.data import DataLoader
 
 from samestep._checkpoint.checkpoint import _bare
 from samestep._frameworks import trainer_resume, trainer_shards, trainer_weights
-from samestep._frameworks.common import (
-    Quiet,
-    check_framework,
-    refuse_any,
-    repeatable_kernels,
-    threads_are_chosen,
-)
+from samestep._frameworks.common import check_framework, refuse_any
 from samestep._frameworks.evaluation import Rounds
 from samestep._frameworks.trained import digests_of, trained_tensors
 from samestep._frameworks.trainer_resume import Start
 from samestep._frameworks.trainer_run import TrainerRun
 from samestep._frameworks.trl_metrics import metrics_shared, notes_metrics
 from samestep._group import join
+from samestep._guard import training_guard
 from samestep._loader.loader import PreparedLoader
 from samestep._loader.step import Step
 from samestep._objects.patch import replaced
 from samestep._prepare.loaders import LoaderMaker
+from samestep._reduce.kept import model_kept
+from samestep._reduce.model import warn_unless_one_model
 from samestep._reduce.reducer import GradientReducer
 from samestep._sharded.fsdp import is_sharded
 from samestep._sharded.serving import evaluating
@@ -94,7 +92,9 @@ class _StepInputs(dict[str, torch.Tensor]):
     def __init__(self, step: Step, names: tuple[str, ...], device: torch.device) -> None:
         self.step = step
         for name in names:
-            parts = [batch.get(name) if isinstance(batch, Mapping) else None for batch in step]
+            parts = [
+                batch.get(name) if isinstance(batch, Mapping) else None for batch in step.batches[:]
+            ]
             flat = [part.flatten() for part in parts if isinstance(part, torch.Tensor)]
             if len(flat) == len(parts):
                 self[name] = (
@@ -107,9 +107,17 @@ def _alone(value: Any, *args: Any, **kwargs: Any) -> Any:
     return value
 
 
-_ONE_RANK = dict.fromkeys(
-    ("gather", "gather_for_metrics", "reduce", "pad_across_processes"), _alone
-)
+@contextmanager
+def _as_on_one_rank(accelerator: Any) -> Iterator[None]:
+    """Makes accelerate's collectives return their input. Losses such as DETR's call them too."""
+    state, alone = (
+        import_module("accelerate").PartialState(),
+        import_module("accelerate").DistributedType.NO,
+    )
+    own = dict.fromkeys(("gather", "gather_for_metrics", "reduce", "pad_across_processes"), _alone)
+    # All PartialStates share their attributes.
+    with replaced(state, num_processes=1, distributed_type=alone), replaced(accelerator, **own):
+        yield
 
 
 def _batch_sizes(args: Any) -> tuple[int, int]:
@@ -154,7 +162,10 @@ class _Adapter(trainer_shards.ShardedTrainer):
     Its attributes start with `_samestep`, to keep clear of theirs.
     """
 
+    #: The global batch, and whether a checkpoint's takes its place because the caller gave none.
     _samestep_batch: int
+    _samestep_batch_is_implied: bool
+    _samestep_combine: dict[str, Any]
     _samestep_maker: LoaderMaker
     _samestep_resume: str | None = None
     _samestep_start = Start()
@@ -191,7 +202,10 @@ class _Adapter(trainer_shards.ShardedTrainer):
                 trainer_resume.last_whole_checkpoint(self.args.output_dir, join(_WHO)) or True
             )
         self._samestep_resume, self._samestep_start = resume_from_checkpoint or None, Start()
-        self._samestep_reducer, self._samestep_quiet = None, Quiet(self._samestep_sharded())
+        self._samestep_reducer = None
+        if self._samestep_batch_is_implied and resume_from_checkpoint not in (None, False, True):
+            saved = trainer_resume.saved_global_batch(Path(resume_from_checkpoint))
+            self._samestep_batch = saved or self._samestep_batch
         self.args.gradient_accumulation_steps = 1
         self._samestep_sizes = _batch_sizes(self.args)
         self._samestep_before_sharding()
@@ -205,7 +219,7 @@ class _Adapter(trainer_shards.ShardedTrainer):
                 replaced(self, _samestep_run=run),
                 # The loader's state says where to go on, at no cost.
                 replaced(self.args, ignore_data_skip=False),
-                repeatable_kernels(self.args.device, threads_are_chosen()),
+                training_guard(),
                 replaced(self.accelerator, clip_grad_norm_=self._samestep_clip),
             ):
                 return self._samestep_stock().train(resume_from_checkpoint, **kwargs)
@@ -281,6 +295,10 @@ class _Adapter(trainer_shards.ShardedTrainer):
         trainer_weights.save_rest(self, model, trained, folder)
         values = {"digests": digests_of(trained), "trainer": {} if run is None else run.state()}
         trainer_resume.save_loader(folder, self._samestep_loader, self.args, **values)
+        warn_unless_one_model(self._samestep_loader._group, {"model": model})
+
+    def _sync_replicated_trainable_parameters(self, model: Any) -> None:
+        """Does nothing: the reducer covers the parameters that FSDP does not, such as LoRA's."""
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         """Does nothing: the generators have come back with the loader, on any number of ranks."""
@@ -298,8 +316,8 @@ class _Adapter(trainer_shards.ShardedTrainer):
         # A resumed run may have been told to stop before its first step.
         if self._samestep_run is not None and not self._samestep_run.may_step():
             return [], None
-        if (step := next(epoch_iterator, None)) is not None and step._progress is not None:
-            step._progress.handle.begin_step(step.epoch, step.position)
+        if (step := next(epoch_iterator, None)) is not None:
+            step._begin()
         names = getattr(self.model, "main_input_name", "input_ids"), "attention_mask"
         return [] if step is None else [_StepInputs(step, names, device)], None
 
@@ -307,21 +325,23 @@ class _Adapter(trainer_shards.ShardedTrainer):
         self: Any, model: Any, inputs: _StepInputs, num_items_in_batch: Any = None
     ) -> torch.Tensor:
         if self._samestep_reducer is None:
-            self._samestep_reducer = GradientReducer(model)
-            self._samestep_unfuse()
-        if (scaler := self.accelerator.scaler) is not None:
-            # A scaler starts at its first use, which a rank without a micro-batch would not have.
-            scaler.scale(torch.ones((), device=self.args.device))
+            combine, check = self._samestep_combine, self._samestep_maker.options.check
+            self._samestep_reducer = GradientReducer(model, combine=combine, check=check)
+        # The Trainer does this in each micro-batch. But it may rewrite the weights, as a
+        # schedule-free optimizer does, which every rank must do, and only once.
+        model.train()
+        if callable(train := getattr(self.optimizer, "train", None)):
+            train()
         dealt_in_rounds = inputs.step._layout.interleaved
         with (
             metrics_shared(self, self._samestep_loader._group, "train", dealt_in_rounds),
-            replaced(self.accelerator, **_ONE_RANK),
             self._samestep_reducer.accumulate(inputs.step) as total,
         ):
             if self._samestep_run is not None:
                 self._samestep_run.begin_backward(total._open())
             for batch in total:
-                self._samestep_micro_batch(model, batch, total)
+                with _as_on_one_rank(self.accelerator):
+                    self._samestep_micro_batch(model, batch, total)
         return total.result["unscaled"].to(self.args.device, torch.float32)  # type: ignore[no-any-return]
 
     def _samestep_micro_batch(self: Any, model: Any, batch: Any, total: Any) -> None:
@@ -332,11 +352,9 @@ class _Adapter(trainer_shards.ShardedTrainer):
         scaler = self.accelerator.scaler
 
         def backward(loss: torch.Tensor, **options: Any) -> None:
-            self._samestep_quiet.end()
             scaled = loss if scaler is None else scaler.scale(loss)
             total.backward({"loss": scaled, "unscaled": loss, **weight})
 
-        self._samestep_quiet.begin()
         if self._samestep_one_backward:
             with replaced(self.accelerator, backward=backward):
                 self._samestep_stock().training_step(model, batch, tokens)
@@ -363,7 +381,9 @@ class _Adapter(trainer_shards.ShardedTrainer):
                     stack.enter_context(
                         metrics_shared(self, rounds.loader._group, "eval", counts=counts)
                     )
-                    stack.enter_context(replaced(self.accelerator, **_ONE_RANK))
+                    stack.enter_context(_as_on_one_rank(self.accelerator))
+                if self._samestep_run is not None:
+                    stack.enter_context(model_kept([self.model]))
                 stack.enter_context(evaluating(self.model))
             return self._samestep_stock().prediction_step(*args, **kwargs)
 
@@ -372,7 +392,7 @@ class _Adapter(trainer_shards.ShardedTrainer):
             return self._samestep_stock().evaluation_loop(dataloader, *args, **kwargs)
         gather = partial(dataloader.gather, use_gather_object=self.args.eval_use_gather_object)
         with (
-            repeatable_kernels(self.args.device, threads_are_chosen()),
+            training_guard(),
             replaced(self, gather_function=gather, _samestep_rounds=dataloader),
             replaced(self.accelerator, gather_for_metrics=dataloader.gather),
         ):
@@ -385,14 +405,19 @@ def _defined_in(kind: type, name: str) -> set[str]:
     return {base.__module__.split(".")[0] for base in kind.__mro__ if name in vars(base)}
 
 
-def adapt_trainer(trainer: Any, global_batch_size: int, maker: LoaderMaker) -> Any:
+def adapt_trainer(
+    trainer: Any, global_batch_size: int | None, maker: LoaderMaker, combine: dict[str, str]
+) -> Any:
     """Makes the Trainer train with samestep, and returns it."""
     kind, accelerator = type(trainer), trainer.accelerator
     if isinstance(trainer, _Adapter):
         raise ValueError(f"{_WHO}: the Trainer is prepared already. Prepare it once.")
     check_framework(_WHO, "transformers", TESTED, {kind: HOOKS})
     _refuse_settings(trainer)
-    if global_batch_size % (size := trainer.args.per_device_train_batch_size):
+    size, accumulated = _batch_sizes(trainer.args)
+    implied = global_batch_size is None
+    global_batch_size = global_batch_size or size * accumulated * trainer.args.world_size
+    if global_batch_size % size:
         raise ValueError(
             f"{_WHO}: global_batch_size must be a multiple of per_device_train_batch_size; got "
             f"{global_batch_size} and {size}. Use {(global_batch_size // size + 1) * size}."
@@ -406,6 +431,7 @@ def adapt_trainer(trainer: Any, global_batch_size: int, maker: LoaderMaker) -> A
         )
     trainer.__class__ = type(kind.__name__, (_Adapter, kind), {"__module__": kind.__module__})
     trainer._samestep_batch, trainer._samestep_maker = global_batch_size, maker
+    trainer._samestep_batch_is_implied, trainer._samestep_combine = implied, combine
     trainer._samestep_one_backward = _defined_in(kind, "training_step") <= {"transformers", "trl"}
     # Otherwise a loss would be multiplied by the number of ranks, to undo DDP's mean.
     trainer.args.average_tokens_across_devices = False

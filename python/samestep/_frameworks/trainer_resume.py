@@ -59,14 +59,23 @@ def save_loader(folder: Path, loader: PreparedLoader, args: Any, **values: Any) 
             os.replace(partial, file)
 
 
-def saved_value(folder: Path, name: str) -> Any:
-    """Returns a dict that was saved in LOADER_FILE, or an empty one. It does not communicate."""
+def _saved_entry(folder: Path, entry: str) -> Any:
     if not (folder / LOADER_FILE).exists():
         return {}
     checkpoint = ops._checkpoint()
     raise_if(*checkpoint.read("", path_of("train", folder / LOADER_FILE)))
     saved = Saved(checkpoint)
-    return saved.value(f"values/{name}") if name in saved.names("values") else {}
+    return saved.value(entry) if entry in saved.texts else {}
+
+
+def saved_value(folder: Path, name: str) -> Any:
+    """Returns a dict that was saved in LOADER_FILE, or an empty one. It does not communicate."""
+    return _saved_entry(folder, f"values/{name}")
+
+
+def saved_global_batch(folder: Path) -> int:
+    """Returns the samples in a step of the saved run, or 0 if that is not known."""
+    return int(_saved_entry(folder, "objects/loader").get("global_batch", 0))
 
 
 class Start(NamedTuple):

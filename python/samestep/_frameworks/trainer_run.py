@@ -21,6 +21,7 @@ from samestep._frameworks import trainer_callbacks, trl_metrics
 from samestep._frameworks.trained import Freezes
 from samestep._loader.loader import PreparedLoader
 from samestep._objects.patch import replaced
+from samestep._reduce.numbers import numbers_of, set_numbers
 from samestep._reduce.run import Run, open_run
 from samestep._rng import global_states, set_global_states
 from samestep._signals import Block, Gate
@@ -143,6 +144,7 @@ class TrainerRun:
             "stopper": self._stopper,
             "callbacks": self._first_states,
             "freezes": self._freezes.state_dict() if self._freezes else {},
+            "numbers": numbers_of(_bare(trainer.model)),
             "loss": (trainer._tr_loss.item(), trainer._globalstep_last_logged),
             "noted": self._noted if undone else trl_metrics.noted_so_far(trainer),
         }
@@ -181,6 +183,7 @@ class TrainerRun:
             trainer.state.stateful_callbacks.setdefault(name, own[0] if len(own) == 1 else [])
         self._freezes = Freezes(_bare(trainer.model))
         self._freezes.load_state_dict(saved.get("freezes", {}))
+        set_numbers(_bare(trainer.model), saved.get("numbers", {}))
         self._finish_saved_step()
 
     def _finish_saved_step(self) -> None:

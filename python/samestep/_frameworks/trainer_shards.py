@@ -87,12 +87,6 @@ class ShardedTrainer:
             tensors = list(self.model.parameters()), list(self.model.buffers())
             ops._adopt_rank_0(join("prepare").name, *tensors)
 
-    def _samestep_unfuse(self: Any) -> None:
-        """The Trainer's default optimizer is fused, which on the CPU depends on the sharding."""
-        for group in self.optimizer.param_groups if self._samestep_sharded() else ():
-            if group.get("fused") and any(parameter.is_cpu for parameter in group["params"]):
-                group["fused"] = False
-
     def _samestep_clip(self: Any, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
         """Stands in for the Accelerator's clip_grad_norm_()."""
         self.accelerator.unscale_gradients()

@@ -24,9 +24,7 @@ def _share(leg: Leg, whole: Delivery, rank: int, slice_fn: Callable[..., Any] | 
         value = slice_fn(collated, rows, process_index=rank, num_processes=leg.layout.ranks)
         # Clone the slices, because pickling a view would send the storage of the whole step.
         batches.append(
-            Batch(
-                *part, map_tensors(lambda tensor: tensor.clone(), value), whole.batches[0].has_gaps
-            )
+            Batch(*part, map_tensors(lambda tensor: tensor.clone(), value), whole.batches[0].gaps)
         )
     return whole._replace(batches=batches)
 

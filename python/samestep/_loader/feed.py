@@ -39,9 +39,6 @@ class Feed(ABC):
 
     #: The name of the order, as states hold it.
     order: str
-    #: Whether it seeds the global generators of the caller's process for each batch.
-    borrows_generators: bool
-
     #: The fingerprint of the dataset's token files, if it has any.
     data = ""
 
@@ -90,20 +87,21 @@ class Feed(ABC):
             "with shuffle=True, no sampler, or one of samestep's samplers."
         )
 
+    def use_order(self, order: OrderHandle) -> None:
+        """Replaces what computed_order() returns by that order under other changes."""
+        raise NotImplementedError
+
     def check_across(self) -> None:
         """Raises ValueError unless a step can hold samples of two epochs."""
         self.computed_order("steps: across_epochs")
 
     def shuffles(self, seed: int, epoch: int) -> bool:
-        """Tells whether the seed decides the order of an epoch that is being handed out."""
+        """Tells whether the seed decides the order of an epoch."""
         return False
 
-    def compare_data(self, group: Group, seed: int, epoch: int, dispatched: bool) -> None:  # noqa: B027
-        """Warns if the ranks' data are not as the loader assumes. Collective."""
-
-    def samples(self, seed: int, epoch: int) -> str:
-        """Returns the digests by which a state knows the data, unless it has another way."""
-        return ""
+    def probe(self, group: Group, seed: int, epoch: int, dispatched: bool) -> tuple[str, str]:
+        """Returns the digests by which a state knows the data, and a refusal or "". Collective."""
+        return "", ""
 
     def save_place(self, place: Any, gather: bool) -> dict[str, Any]:
         """Returns the fields that record a stream's place in a state.

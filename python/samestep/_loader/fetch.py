@@ -19,7 +19,7 @@ from torch.utils.data import (
 
 from samestep._checks import keeps
 from samestep._loader.skipping import Skipped, fetch_instead
-from samestep._loader.step import has_gaps
+from samestep._loader.step import count_gaps
 from samestep._loader.tables import class_named
 from samestep._loader.workers import raise_at
 from samestep._native import ops
@@ -70,14 +70,14 @@ class Fetcher:
     "batch" they are seeded once, though sample_seed() still gives each `__getitem__` its own key.
     """
 
-    def __init__(self, loader: DataLoader[Any], rng: str | None, batched: bool) -> None:
+    def __init__(self, loader: DataLoader[Any], rng: str | None, batched: bool = False) -> None:
         self.dataset: Any = loader.dataset
         self.collate = loader.collate_fn
         self.collates = loader.batch_sampler is not None
         self.rng = rng
         self._batched = batched
-        #: A fetch sets this if a sample is None. Whoever asks must clear it first.
-        self.saw_gaps = False
+        #: How many samples of the last fetch were None. Whoever asks must clear it first.
+        self.gaps = 0
         #: The samples that the last fetch has skipped.
         self.skipped: Skipped = []
         default = self.collates and self.collate is default_collate
@@ -96,7 +96,7 @@ class Fetcher:
                 "lacks. Add it, or pass rng='batch' to use __getitems__."
             )
 
-    def needs_probe(self) -> bool:
+    def runs_callers_code(self) -> bool:
         """Tells whether any code of the caller's may run in a fetch."""
         return not (self.inert and self.collate in (default_collate, default_convert))
 
@@ -121,6 +121,11 @@ class Fetcher:
             saved.restore()
             if not (self.private.find() or used):
                 return batch
+        batch = self._fetch_keyed(request, look)
+        # A generator that was made in the course of this fetch was not keyed in it.
+        return self._fetch_keyed(request, look) if self.private.find_new() else batch
+
+    def _fetch_keyed(self, request: Request, look: Callable[[Any], Any] | None) -> Any:
         if not (generators := self.private.generators()):
             return self._fetch(request, key_fetch, look)
         # The caller may share a generator with the dataset, and gets it back as it was.
@@ -163,7 +168,7 @@ class Fetcher:
             else:
                 samples = self._fetch_each(rest := iter(indices), keys, each)
                 rest = None
-            self.saw_gaps = self.saw_gaps or has_gaps(samples)
+            self.gaps = count_gaps(samples)
             if each:
                 each(keys[-1])
             return self.collate(samples) if look is None else look(samples)

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import threading
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
@@ -14,14 +15,14 @@ from samestep._group import Group
 from samestep._loader.dispatch import dispatched
 from samestep._loader.feed import Feed, Leg
 from samestep._loader.for_accelerate import active_in_accelerate, remainder
+from samestep._loader.for_dcp import prepare_for_dcp
 from samestep._loader.metrics import gather_for_metrics
 from samestep._loader.options import Options
-from samestep._loader.progress import Progress
+from samestep._loader.progress import Progress, Reached
 from samestep._loader.state import parse_state
 from samestep._loader.steerable import Steerable
 from samestep._loader.step import Batch, Delivery, Step, Steps
-from samestep._loader.threads import AHEAD, SHARED, Threads
-from samestep._native import HabitsHandle, ops
+from samestep._native import ops
 from samestep._nested import to_device
 from samestep._rng import Purpose, key_caller, make_key
 from samestep._samplers.layout import ACROSS, Layout, Rules
@@ -31,6 +32,12 @@ from samestep._warning import Warner, warn
 #: Functions that are called with a step's batches, epoch and position as it is handed out. A trace
 #: adds one, so that it records what the caller gets and not what was fetched ahead.
 observers: list[Callable[[Any, int, int], None]] = []
+
+_AHEAD = (
+    "samestep: this loader's state was taken while another thread is iterating it. Without a "
+    "reducer, it counts every batch that has been taken, so a resume skips those not yet trained "
+    "on. Iterate on the training thread, and fetch ahead with num_workers."
+)
 
 
 def _no_length() -> int:
@@ -46,7 +53,8 @@ class PreparedLoader(Steerable, DataLoader[Any]):
     The cursor counts what was handed out, never what was fetched ahead. A pass goes from the cursor
     to the end of the epoch, so `break` repeats nothing, and `next(iter(loader))` consumes a batch:
     use `batch_at` to look at one. The exception is for evaluation: plain iteration over an
-    unshuffled dataset starts each pass at 0, unless a state was just loaded.
+    unshuffled dataset starts each pass at 0, unless a state was just loaded. And when `zip` has
+    come to the end of one loader, the epoch of the others ends too.
 
     Attributes:
         device: The device that batches are moved to.
@@ -77,7 +85,6 @@ class PreparedLoader(Steerable, DataLoader[Any]):
         options: Options,
         group: Group,
         progress: Progress,
-        habits: HabitsHandle,
         gate: Gate,
         remake: tuple[Callable[..., Any], tuple[Any, ...]],
     ) -> None:
@@ -91,10 +98,12 @@ class PreparedLoader(Steerable, DataLoader[Any]):
         #: The positions of the epoch's last step, once that has been handed out.
         self._tail = 0
         self._feed, self._rules, self._options, self._group = feed, rules, options, group
-        self._progress, self._habits = progress, habits
+        self._progress = progress
         #: A function and its arguments, which make another loader like this one, at its start.
         self._remake = remake
-        self._threads, self._warn = Threads(), Warner()
+        #: The thread of the pass that is open, if any.
+        self._iterating: threading.Thread | None = None
+        self._warn = Warner()
         self._layout = Layout(*rules.handle().loader_layout())
         #: The layout of the last steps() call, which batch_at() needs for lanes.
         self._steps_layout: Layout | None = None
@@ -110,7 +119,9 @@ class PreparedLoader(Steerable, DataLoader[Any]):
 
     def _place_at(self, epoch: int, position: int) -> Any:
         """Returns the stream's place at this cursor, or None if the known ones are for others."""
-        known = filter(None, (self._place, self._place_before))
+        trained = self._progress.trained
+        lagging = trained and (trained.epoch, trained.position, trained.place)
+        known = filter(None, (self._place, self._place_before, lagging))
         return next((place[2] for place in known if place[:2] == (epoch, position)), None)
 
     @property
@@ -276,19 +287,43 @@ class PreparedLoader(Steerable, DataLoader[Any]):
         return self._feed.deliver(leg)
 
     def _pass(self, layout: Layout, steps: bool) -> Iterator[Any]:
+        """Opens a pass at once, so that zip() joins it with the others that it has asked for."""
+        next(items := self._items(layout, steps))
+        return items
+
+    def _items(self, layout: Layout, steps: bool) -> Iterator[Any]:
+        """Yields None once the pass is open, and then its batches or steps."""
+        progress, gate = self._progress, self._gate if steps else None
+        number, ended, dropped = progress.open_pass(steps), False, False
+        try:
+            yield None
+            yield from self._legs(layout, steps, gate)
+            ended = True
+        except GeneratorExit:
+            dropped = True
+            raise
+        finally:
+            # A pass that is still open at exit ends when torch can no longer call an op.
+            if not sys.is_finalizing():
+                progress.leave_pass(number, steps, ended)
+                if gate is not None and dropped:
+                    _interrupter = gate.open_in_finalizer()
+                elif gate is not None:
+                    gate.open()
+
+    def _legs(self, layout: Layout, steps: bool, gate: Gate | None) -> Iterator[Any]:
         """Yields the batches or steps of one pass, a leg at a time; see csrc/order/progress.h."""
-        progress, threads, asked = self._progress, self._threads, layout
+        self._take_assigned_weights()
+        progress, asked = self._progress, layout
         layout, across = self._steered(layout) if steps else layout, layout.tail == ACROSS
         warn(progress.handle.use_global_batch(layout.step_size))
         if (fields := progress.handle.begin_pass(steps)) is None:
             return
-        leg_id, count, gate, dropped = fields[0], 0, self._gate if steps else None, False
-        borrows = self._feed.borrows_generators or self._options.seed_steps
-        threads.begin_pass()
+        leg_id, count, interrupted = fields[0], 0, False
+        self._iterating = threading.current_thread()
         self.end_of_dataloader, outside = False, ExitStack()
         try:
             outside.enter_context(active_in_accelerate(self))
-            warn(self._habits.begin_pass(*fields[2:], layout.step_size))
             while fields is not None:
                 leg_id, seed, epoch, end = fields
                 layout = self._steered(asked) if steps else asked
@@ -298,21 +333,17 @@ class PreparedLoader(Steerable, DataLoader[Any]):
                 even = steps or layout.ranks == 1 or self._feed.is_even(leg)
                 with closing(self._deliveries(leg)) as deliveries:
                     for position, end, ended, batches, place in deliveries:
-                        if position == 0:
-                            self._begin_epoch(leg, end, batches is None and ended)
+                        if position == 0 and batches is None and ended:
+                            self._refuse_empty_epoch(layout, end)
                         # A step without a batch for this rank is still handed out in steps(), as
                         # backward() is collective. Plain iteration only moves the cursor past it.
                         items = []
                         if batches is not None and (steps or batches):
-                            if borrows and threads.generators_are_shared():
-                                self._warn("shared", SHARED)
                             if gate is not None:
                                 gate.close()
                             items.append(self._hand_out(leg, position, batches))
                             self._last = epoch, even, position, batches
                             count += 1
-                        if ended or (items and count <= 2):
-                            self._habits.handed(count, ended)
                         # Move the cursor before yielding, so that a state taken in the loop's body
                         # counts this step as done.
                         if across and ended:
@@ -321,38 +352,40 @@ class PreparedLoader(Steerable, DataLoader[Any]):
                             progress.advance(leg_id, end, ended)
                         self._place_before, self._place = self._place, (epoch, end, place)
                         self.end_of_dataloader = ended
+                        if steps and items:
+                            self._tie(items[0], (epoch, end, ended, place), across)
                         if ended:
                             self._tail = 0 if steps else end - position
                             self._follow()
                         yield from items
                         if gate is not None and items:
+                            interrupted = True
                             gate.end_step(last=ended)
+                            interrupted = False
                         # The loop's body may have moved the cursor, which ends this leg.
                         if ended or not progress.owns(leg_id):
                             break
                 fields = progress.handle.follow(leg_id, epoch, steps, end, ended)
-        except GeneratorExit:
-            dropped = True
-            raise
         finally:
-            threads.iterating = None
+            self._iterating = None
             outside.close()
-            # A pass that is still open at exit ends when torch can no longer call an op.
+            # After a handler has raised, the program has yet to run the code after its loop.
             if not sys.is_finalizing():
-                progress.handle.end_pass(leg_id, fields is not None and count == 1)
-                if gate is not None and dropped:
-                    _interrupter = gate.open_in_finalizer()
-                elif gate is not None:
-                    gate.open()
+                progress.handle.end_pass(leg_id, fields is not None and count == 1, interrupted)
 
-    def _begin_epoch(self, leg: Leg, end: int, empty: bool) -> None:
-        """Warns if an epoch that is about to be handed out has no step, or repeats a shuffle."""
+    def _tie(self, step: Step, end: tuple[int, int, bool, Any], across: bool) -> None:
+        """Lets a reducer tell this loader what becomes of the step."""
+        progress = self._progress
+        if across and end[2]:
+            end = (*progress.handle.next(), False, None)
+        progress.handed += 1
+        step._loader = progress, Reached(progress.handed, *end, threading.get_ident())
+        step._seeded = self._options.seed_steps
+
+    def _refuse_empty_epoch(self, layout: Layout, size: int) -> None:
         # A rank's own lanes may be empty. If all are, the lanes raise an error themselves.
-        if empty and not self._rules.lanes:
-            warn(self._habits.empty_epoch(end))
-        elif self._progress.handle.implicit_seed() and self._feed.shuffles(leg.seed, leg.epoch):
-            identity = self._feed.identity(leg.seed, leg.epoch)
-            warn(self._habits.begin_shuffle(leg.seed, leg.epoch, self._feed.order, *identity))
+        if self._options.check and not self._rules.lanes:
+            raise ValueError(layout.handle().empty_epoch(size))
 
     def __copy__(self) -> "PreparedLoader":
         """A shallow copy is another handle on this loader, with the same cursor."""
@@ -387,7 +420,7 @@ class PreparedLoader(Steerable, DataLoader[Any]):
             position_and_slot = (position, 1) if leg.steps else (batches[0].position, 0)
             key_caller(self.device, make_key(Purpose.STEP, leg.seed, leg.epoch, *position_and_slot))
         if leg.steps:
-            return Step(leg.seed, leg.epoch, position, leg.layout, batches, self._progress)
+            return Step(leg.seed, leg.epoch, position, leg.layout, batches, self.device)
         return batches[0].value
 
     def _state_json(self) -> str:
@@ -397,7 +430,10 @@ class PreparedLoader(Steerable, DataLoader[Any]):
         return progress.state(self._feed.order, *identity, self._feed.data)
 
     def _state(self, gather: bool) -> dict[str, Any]:
-        self._warn("ahead", AHEAD if self._threads.runs_ahead() else None)
+        prepare_for_dcp()
+        other = self._iterating
+        ahead = other not in (None, threading.current_thread()) and self._progress.trained is None
+        self._warn("ahead", _AHEAD if ahead else None)
         warn(self._progress.handle.half_step())
         place = self._place_at(*self._progress.handle.cursor())
         fields, more = json.loads(self._state_json()), self._feed.save_place(place, gather)

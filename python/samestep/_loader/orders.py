@@ -1,12 +1,15 @@
 """What the feed of a map-style dataset needs of an order, and that for the orders in C++."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 
 from samestep._native import OrderHandle
 from samestep._samplers.samplers import NativeOrder, read_spans
+
+#: How many of a sampler's weights are kept, for replays of the epochs that had them.
+_MOST_WEIGHTS = 4
 
 
 class Epoch(Protocol):
@@ -41,8 +44,8 @@ class Order(Protocol):
     def epoch(self, seed: int, epoch: int, start: int | None = None) -> Epoch:
         """Returns the epoch. With `start`, a leg is about to hand it out from there."""
 
-    def replayed(self, seed: int, epoch: int, position: int) -> AbstractContextManager[Epoch]:
-        """Gives the epoch from `position` on, without any effect on what the passes get."""
+    def replayed(self, seed: int, epoch: int, position: int) -> Epoch:
+        """Returns the epoch from `position` on, without any effect on what the passes get."""
 
     def length(self, seed: int, epoch: int) -> int:
         """Returns the epoch's number of positions, for len(). Raises TypeError if it has no end."""
@@ -53,8 +56,10 @@ class Order(Protocol):
 
 class _ComputedEpoch:
     def __init__(
-        self, order: NativeOrder, live: OrderHandle, seed: int, epoch: int, across: bool
+        self, order: NativeOrder, live: OrderHandle | None, seed: int, epoch: int, across: bool
     ) -> None:
+        """Without `live`, the order has other weights than the loader was prepared with."""
+        self._reweighted, live = live is None, order.handle if live is None else live
         self.size, self.digest = order.positions, order.digest
         self.shuffled = order.name != "sequential"
         self._live, self._seed, self._epoch, self._across = live, seed, epoch, across
@@ -72,29 +77,54 @@ class _ComputedEpoch:
         pass
 
     def contents(self) -> str:
-        return ""
+        return self.digest if self._reweighted else ""
 
 
 class ComputedOrder:
-    """An order in C++. It is a pure function, so it keeps nothing and cannot be disturbed."""
+    """An order in C++. It is a pure function, so it cannot be disturbed.
 
-    def __init__(self, order: NativeOrder) -> None:
-        self.name, self.batched, self._order = order.name, order.batched, order
-        #: The order under the run's changes.
-        self.live = order.handle
+    `current` returns the order under the sampler's present weights, if those can be assigned. Each
+    epoch keeps the one that it began with.
+    """
 
-    def across(self, seed: int, epoch: int) -> Epoch:
-        """Returns the epoch, in which positions past the end count on into the next."""
-        return _ComputedEpoch(self._order, self.live, seed, epoch, True)
+    def __init__(
+        self, order: NativeOrder, current: Callable[[], NativeOrder] | None = None
+    ) -> None:
+        self.name, self.batched, self._current = order.name, order.batched, current
+        #: The first order under the run's changes.
+        self.live, self._first = order.handle, order
+        #: The latest orders, each with the first epoch that it served, and the last epoch begun.
+        self._orders, self._begun = [(0, order)], -1
 
-    def epoch(self, seed: int, epoch: int, start: int | None = None) -> Epoch:
-        return _ComputedEpoch(self._order, self.live, seed, epoch, False)
+    def _order_of(self, epoch: int, start: int | None) -> NativeOrder:
+        if self._current is None:
+            return self._first
+        if epoch > self._begun or start == 0:
+            order = self._current()
+            if start is not None:
+                kept = [pair for pair in self._orders if pair[0] < epoch]
+                added = [] if kept and kept[-1][1] is order else [(epoch, order)]
+                self._orders, self._begun = (kept + added)[-_MOST_WEIGHTS:], epoch
+            return order
+        if epoch < self._orders[0][0]:
+            raise ValueError(
+                f"samestep: the sampler's weights of epoch {epoch} are no longer known. Prepare a "
+                "loader with those weights."
+            )
+        return next(order for first, order in reversed(self._orders) if first <= epoch)
 
-    def replayed(self, seed: int, epoch: int, position: int) -> AbstractContextManager[Epoch]:
-        return nullcontext(self.epoch(seed, epoch))
+    def epoch(self, seed: int, epoch: int, start: int | None = None, across: bool = False) -> Epoch:
+        """With `across`, positions past the end count on into the next epoch."""
+        order = self._order_of(epoch, start)
+        return _ComputedEpoch(
+            order, self.live if order is self._first else None, seed, epoch, across
+        )
+
+    def replayed(self, seed: int, epoch: int, position: int) -> Epoch:
+        return self.epoch(seed, epoch)
 
     def length(self, seed: int, epoch: int) -> int:
-        return self._order.positions
+        return self._order_of(epoch, None).positions
 
     def set_epoch(self, epoch: int) -> None:
         pass

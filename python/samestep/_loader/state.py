@@ -8,10 +8,8 @@ from typing import Any
 
 from samestep._native import ops
 
-_CHECKED = (
-    *("version", "epoch", "position", "size", "seed", "order"),
-    *("digest", "changes", "data", "samples", "open"),
-)
+REQUIRED_FIELDS = "version", "epoch", "position", "size", "seed", "order"
+OPTIONAL_FIELDS = "digest", "changes", "data", "samples", "open", "shuffles"
 
 
 def damaged(problem: str) -> ValueError:
@@ -48,6 +46,7 @@ def parse_state(state: Any) -> tuple[dict[str, Any], str]:
             f"load_state_dict: the state must be a dict or its JSON; got {state!r:.80}. Load a "
             "state as state_dict() gave it."
         )
-    fields = {name: _field(name, state[name]) for name in _CHECKED if state.get(name) is not None}
+    names = *REQUIRED_FIELDS, *OPTIONAL_FIELDS
+    fields = {name: _field(name, state[name]) for name in names if state.get(name) is not None}
     text = ops._parse_state(json.dumps(fields))
     return {**state, **json.loads(text)}, text

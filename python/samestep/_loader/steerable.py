@@ -17,6 +17,20 @@ class Steerable:
     _group: Group
     _progress: Progress
     _rules: Rules
+    #: Weights that were assigned to the mixture's sampler, and the first epoch that they are for.
+    _assigned: tuple[Any, int] | None = None
+
+    def _assign_weights(self, weights: Any) -> None:
+        epoch, position = self._progress.handle.next()
+        self._assigned = weights, epoch + (position > 0)
+
+    def _take_assigned_weights(self) -> None:
+        """Call it as a pass begins. Collective if there are any."""
+        if self._assigned is not None:
+            epoch, position = self._progress.handle.next()
+            if position == 0 or epoch >= self._assigned[1]:
+                weights, self._assigned = self._assigned[0], None
+                self.set_weights(weights)
 
     def _follow(self) -> None:
         """Tells the feed the next batch's epoch."""
@@ -86,7 +100,7 @@ class Steerable:
             values = numbers("set_weights", "weights", weights, whole=False).tolist()
             order = self._feed.computed_order("set_weights: it")
         self._progress.handle.set_weights(self._group.name, order, values)
-        self._feed.plan_changes(self._progress.handle.changes())()
+        self._feed.use_order(self._progress.handle.order_under(order))
 
     def set_global_batch(self, size: int) -> None:
         """Gives the steps another size from the next on, as a ramp needs. Collective.

@@ -3,7 +3,11 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from samestep._loader.progress import Progress
+import torch
+
+from samestep._checks import signed
+from samestep._loader.progress import Progress, Reached
+from samestep._rng import Purpose, callers_generators_kept, key_caller, make_key
 from samestep._samplers.layout import Layout
 
 
@@ -16,12 +20,12 @@ class Batch(NamedTuple):
     #: How many of the samples are not padding. Those come first.
     real: int
     value: Any
-    #: Whether `collate_fn` was given samples that are None, which it may have dropped.
-    has_gaps: bool = False
+    #: How many of the samples that `collate_fn` was given are None. It may have dropped them.
+    gaps: int = 0
 
 
-def has_gaps(samples: Any) -> bool:
-    return isinstance(samples, list) and id(None) in map(id, samples)
+def count_gaps(samples: Any) -> int:
+    return list(map(id, samples)).count(id(None)) if isinstance(samples, list) else 0
 
 
 class Delivery(NamedTuple):
@@ -38,8 +42,48 @@ class Delivery(NamedTuple):
     place: Any = None
 
 
+#: The last word of a micro-batch's key while the caller iterates over its step.
+_ITERATED = 5
+
+
+class _Batches(list[Any]):
+    """A step's micro-batches. Iterating over them keys the generators for each."""
+
+    def __init__(self, batches: list[Any], keys: Callable[[], list[int]], device: Any) -> None:
+        super().__init__(batches)
+        self.keys_now, self._device = keys, device
+
+    def __iter__(self) -> Iterator[Any]:
+        keys = self.keys_now()
+        return self._keyed(keys) if keys and len(keys) == len(self) else super().__iter__()
+
+    def _keyed(self, keys: list[int]) -> Iterator[Any]:
+        with callers_generators_kept(self._device):
+            for batch, key in zip(super().__iter__(), keys, strict=False):
+                key_caller(self._device, key)
+                yield batch
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (self[:],)
+
+
+class _Keys:
+    """Gives the keys of a step's micro-batches, or none while a reducer has keyed them itself."""
+
+    def __init__(self, seed: int, epoch: int, parts: list[Batch]) -> None:
+        self._first, self._positions = (signed(seed), epoch), [part.position for part in parts]
+        self.in_reducer = False
+
+    def __call__(self) -> list[int]:
+        positions = [] if self.in_reducer else self._positions
+        return [make_key(Purpose.STEP, *self._first, at, _ITERATED) for at in positions]
+
+
 class Step:
     """This rank's part of one optimizer step. Iterating over it yields `batches`.
+
+    In a loop over a step or its `batches`, the global generators are keyed for each micro-batch. So
+    noise that you draw there is the same on any number of ranks. Yours come back after the loop.
 
     Get one from `PreparedLoader.steps`; the constructor is private.
 
@@ -58,7 +102,10 @@ class Step:
 
     #: The loader's, which a reducer tells what becomes of the step. A copy of a step has none,
     #: since it may be in another process than its loader.
-    _progress: Progress | None = None
+    _loader: tuple[Progress, Reached] | None = None
+    #: Whether the caller's generators were seeded as it was handed out.
+    _seeded = False
+    _device = torch.device("cpu")
 
     def __init__(
         self,
@@ -67,21 +114,35 @@ class Step:
         position: int,
         layout: Layout,
         parts: list[Batch],
-        progress: Progress,
+        device: torch.device,
     ) -> None:
         self.epoch = epoch
         self.position = position
-        self.batches: list[Any] = [part.value for part in parts]
+        self._keys, self._device = _Keys(seed, epoch, parts), device
+        self.batches: list[Any] = _Batches([part.value for part in parts], self._keys, device)
         self._seed = seed
         self._layout = layout
         self._parts = parts
-        self._progress = progress
+
+    @property
+    def _progress(self) -> Progress | None:
+        return self._loader[0] if self._loader else None
+
+    def _begin(self) -> bool:
+        """Tells the loader that training begins. Returns whether its journal wants a digest."""
+        loader = self._loader
+        return loader is not None and loader[0].begin_step(self.epoch, self.position, loader[1])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_progress": None}
+        return {name: item for name, item in vars(self).items() if name not in ("_loader", "_keys")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({name: item for name, item in state.items() if name != "_progress"})
+        self._keys = _Keys(self._seed, self.epoch, self._parts)
+        self.batches = _Batches(self.batches[:], self._keys, self._device)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.batches)
+        return iter(_Batches(self.batches[:], self._keys, self._device))
 
     def __repr__(self) -> str:
         return f"Step(epoch={self.epoch}, position={self.position}, {len(self.batches)} batches)"

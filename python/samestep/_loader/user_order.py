@@ -1,12 +1,10 @@
 """A sampler of the caller's own as an order: which of its epochs are held, and replaying others.
 
 Such a sampler may have memory: a generator or a counter that moves on with each reading. So it is
-read once for each epoch that is handed out, and any other reading is undone afterwards.
+read once for each epoch that is handed out, and any other reading is of a copy.
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from torch.utils.data import Dataset
@@ -14,9 +12,15 @@ from torch.utils.data import Dataset
 from samestep._loader.reading import Reading, claimed_size, tell_epoch
 from samestep._loader.tables import class_named
 from samestep._objects.memory import Memory
+from samestep._objects.twin import twin
 
 #: len() takes a sampler that has no length for endless once it has yielded so many indices.
 _MOST_COUNTED = 2**24
+
+
+def _datasets() -> tuple[type, ...]:
+    """What a sampler may hold that is not its own."""
+    return Dataset, class_named("Dataset")
 
 
 class UserOrder:
@@ -33,7 +37,7 @@ class UserOrder:
         self.batched = batched
         self.name = "batch_sampler" if batched else "sampler"
         self._sampler = sampler
-        self._read = partial(Reading, sampler, batched, split_size, padding)
+        self._settings = batched, split_size, padding
         #: The two epochs used last, by seed and epoch. It takes two because, between epochs, the
         #: state belongs to the finished epoch and the next batch to the following one.
         self._held: dict[tuple[int, int], Reading] = {}
@@ -51,8 +55,8 @@ class UserOrder:
     def set_epoch(self, epoch: int) -> None:
         tell_epoch(self._sampler, epoch)
 
-    def _memory(self) -> Memory:
-        return Memory(self._sampler, (Dataset, class_named("Dataset")))
+    def _read(self, seed: int, epoch: int) -> Reading:
+        return Reading(self._sampler, *self._settings, seed, epoch)
 
     def epoch(self, seed: int, epoch: int, start: int | None = None) -> Reading:
         which = seed, epoch
@@ -63,11 +67,11 @@ class UserOrder:
                 reading = None
             self._early = None
         if reading is not None and start is not None and not reading.holds(start):
-            reading = self._verified(which, self._read(*which))
+            reading = self._verified(which, self._read(*which), self._sampler)
         elif reading is None:
             reading, self._latest, self._replay = self._read(*which), which, None
             self._seen[which] = reading.size, reading.digest
-            self._early = (which, self._memory()) if start is None else None
+            self._early = (which, Memory(self._sampler, _datasets())) if start is None else None
             claimed = claimed_size(self._sampler)
             self._len_is_true = claimed is not None and reading.size in (claimed, -1)
         self._held[which] = reading
@@ -77,12 +81,12 @@ class UserOrder:
             reading.release(start)
         return reading
 
-    def _verified(self, which: tuple[int, int], reading: Reading) -> Reading:
+    def _verified(self, which: tuple[int, int], reading: Reading, sampler: Any) -> Reading:
         """Returns a second reading of an epoch, or raises ValueError if the first was another."""
         expected = self._seen.get(which)
         if expected is None and which != (self._latest[0], self._latest[1] + 1):
             # Nothing is known of this epoch. It can be trusted only if the sampler has no memory.
-            again = self._read(*which)
+            again = Reading(twin(sampler, _datasets()), *self._settings, *which)
             expected = again.size, again.digest
         if expected not in (None, (reading.size, reading.digest)):
             raise ValueError(
@@ -92,21 +96,19 @@ class UserOrder:
             )
         return reading
 
-    @contextmanager
-    def replayed(self, seed: int, epoch: int, position: int) -> Iterator[Reading]:
+    def replayed(self, seed: int, epoch: int, position: int) -> Reading:
         which = seed, epoch
         held = (
             self._replay[1] if self._replay and self._replay[0] == which else self._held.get(which)
         )
         if held is not None and held.size >= 0:
-            yield held
-            return
-        with self._memory().restored():
-            reading = self._verified(which, self._read(*which))
-            reading.release(position)
-            yield reading
-        # One that may be endless is not kept, since reading on would move the sampler again.
+            return held
+        sampler = twin(self._sampler, _datasets())
+        reading = self._verified(which, Reading(sampler, *self._settings, *which), sampler)
+        reading.release(position)
+        # One that may be endless is not kept, since it lets go of what has been read.
         self._replay = (which, reading) if reading.size >= 0 else None
+        return reading
 
     def length(self, seed: int, epoch: int) -> int:
         # len(loader) avoids reading an epoch early, which would hold it in memory beside the last.
@@ -119,8 +121,8 @@ class UserOrder:
             return size
         size = self.epoch(seed, epoch).size
         if size < 0 and not self._endless:
-            with self._memory().restored():
-                size = self._read(seed, epoch).count_to_end(_MOST_COUNTED) or -1
+            aside = Reading(twin(self._sampler, _datasets()), *self._settings, seed, epoch)
+            size = aside.count_to_end(_MOST_COUNTED) or -1
             self._endless = size < 0
         if size < 0:
             raise TypeError("len: this loader's sampler has no end in sight. Count steps instead.")

@@ -1,5 +1,7 @@
 """Answers requests in order, here or on a DataLoader's worker processes."""
 
+import multiprocessing
+import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn, Protocol
@@ -107,7 +109,8 @@ class Workers:
         self, loader: DataLoader[Any], server: Server, stream: bool = False, once: bool = False
     ) -> None:
         """With `once` it is for a single request, so it starts at most one worker."""
-        self.count = min(loader.num_workers, 1) if once else loader.num_workers
+        self._count = min(loader.num_workers, 1) if once else loader.num_workers
+        self._preparer = threading.current_thread()
         self._server = server
         self._pins = loader.pin_memory and torch.accelerator.is_available()
         self._requests = _Requests()
@@ -121,13 +124,24 @@ class Workers:
             collate_fn=_unchanged,
             generator=self._generator,
             worker_init_fn=_StartWorker(loader.worker_init_fn, stream),
-            num_workers=self.count,
+            num_workers=max(self._count, 1),
             pin_memory=self._pins,
             timeout=loader.timeout,
             multiprocessing_context=loader.multiprocessing_context,
             prefetch_factor=loader.prefetch_factor,
             persistent_workers=loader.persistent_workers and not once,
         )
+
+    @property
+    def count(self) -> int:
+        """The worker processes of a leg that this thread begins now.
+
+        Keyed fetching seeds the global generators, which all threads share. So a thread that
+        fetches ahead for the one that prepared the loader must leave that to a worker.
+        """
+        shares = self._preparer is not threading.current_thread() and self._preparer.is_alive()
+        can_start = not multiprocessing.current_process().daemon
+        return self._count or int(shares and self._server.keys and can_start)
 
     def restart(self) -> None:
         """Makes the next leg start new workers, with new copies of the dataset."""

@@ -4,6 +4,7 @@ import os
 import random
 import zlib
 from collections.abc import Iterable
+from itertools import islice
 from types import FunctionType
 from typing import Any
 
@@ -12,10 +13,14 @@ import torch
 from numpy.random import Generator, RandomState
 
 from samestep._native import ops
-from samestep._objects.walk import Link, walk
+from samestep._objects.walk import Link, attributes_of, walk
 from samestep._rng import Purpose, make_key
 
 KINDS = (Generator, RandomState, random.Random, torch.Generator)
+#: Taken before any fetch has replaced it.
+_seed_random = random.Random.seed
+#: How many objects, and names that are None, are watched for a generator that is made late.
+_MOST_WATCHED = 200
 
 
 def is_private(value: Any) -> bool:
@@ -74,7 +79,7 @@ def _key(generator: Any, key: int) -> None:
     if isinstance(generator, torch.Generator):
         ops._key_generator(generator, key)
     elif isinstance(generator, random.Random):
-        random.Random.seed(generator, key % 2**64)
+        _seed_random(generator, key % 2**64)
     elif isinstance(generator, Generator):
         generator.bit_generator.state = type(generator.bit_generator)(key % 2**64).state
     elif type(generator._bit_generator) is np.random.MT19937:
@@ -84,15 +89,9 @@ def _key(generator: Any, key: int) -> None:
         generator.set_state({**state, "has_gauss": 0, "gauss": 0.0})
 
 
-def module_level(root: Any) -> list[Any]:
-    """Returns the private generators that the functions around `root` name as globals."""
-    return [
-        found
-        for node in walk(root, KINDS)
-        if type(function := node.value) is FunctionType
-        for name in function.__code__.co_names
-        if is_private(found := function.__globals__.get(name))
-    ]
+def key_private(generator: Any, key: int, path: str) -> None:
+    """Seeds a generator with a key of its own, made from `key` and its path."""
+    _key(generator, make_key(Purpose.PRIVATE, key, 0, 0, zlib.crc32(path.encode(errors="replace"))))
 
 
 class PrivateGenerators:
@@ -104,17 +103,24 @@ class PrivateGenerators:
 
     def __init__(self, **roots: Any) -> None:
         self._roots = roots
-        #: For each generator, the reference that leads to it and the digest of its path.
-        self._leaves: list[tuple[Link, int]] = []
+        #: For each generator, the reference that leads to it and its path.
+        self._leaves: list[tuple[Link, str]] = []
         #: The references on the way to those, and what each led to after the last batch.
         self._ways: list[tuple[Link, Any]] = []
+        #: Where a generator may yet be made: attributes by their number, and names that are None.
+        self._sizes: list[tuple[dict[str, Any], int]] = []
+        self._vacant: list[tuple[dict[str, Any], str]] = []
         #: The process and the epoch of the last walk.
         self._walked: tuple[int, int] | None = None
         #: Whether the walk found several generators in a container that it did not see all of.
         self.incomplete = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_leaves": [], "_ways": [], "_walked": None}
+        return {
+            **vars(self),
+            **dict.fromkeys(("_leaves", "_ways", "_sizes", "_vacant"), ()),
+            "_walked": None,
+        }
 
     def refresh(self, epoch: int) -> bool:
         """Looks again in a new process or epoch, or if the caller has replaced a transform.
@@ -130,11 +136,29 @@ class PrivateGenerators:
     def find(self) -> bool:
         """Walks the objects, and returns whether that found a generator that was not known."""
         known = self.generators()
-        nodes = [node for node in walk(self._roots, KINDS) if is_private(node.value)]
-        self._leaves = [(n.links[-1], zlib.crc32(n.path.encode(errors="replace"))) for n in nodes]
+        found = list(walk(self._roots, KINDS, with_globals=True))
+        nodes = [node for node in found if is_private(node.value)]
+        self._leaves = [(node.links[-1], node.path) for node in nodes]
+        owns = (attributes_of(n.value) for n in found if type(n.value) is not FunctionType)
+        tables = list(islice((own for own in owns if own is not None), _MOST_WATCHED))
+        self._sizes = [(table, len(table)) for table in tables]
+        vacant = [(n.links[-1].holder, n.links[-1].key) for n in found[1:] if n.value is None]
+        vacant += [(table, name) for table in tables for name in table if table[name] is None]
+        self._vacant = vacant[:_MOST_WATCHED]
         self._ways = [(link, link.follow()) for node in nodes for link in node.links[:-1]]
         self.incomplete = sum(node.cut for node in nodes) > 1
         return not {id(node.value) for node in nodes} <= set(map(id, known))
+
+    def find_new(self) -> bool:
+        """Whether a fetch has made a generator. It walks only after a name has got a value."""
+        grown = any(len(table) > size for table, size in self._sizes)
+        if not (grown or any(table.get(name) is not None for table, name in self._vacant)):
+            return False
+        # A name that is None only now and then must not cause a walk each time.
+        still = {(id(table), name) for table, name in self._vacant if table.get(name) is None}
+        found = self.find()
+        self._vacant = [(table, name) for table, name in self._vacant if (id(table), name) in still]
+        return found
 
     def settle(self) -> None:
         """Accepts what a fetch has replaced, lest one that always does cause a walk each time."""
@@ -147,4 +171,4 @@ class PrivateGenerators:
         """Seeds each generator with a key of its own, made from that of the sample or batch."""
         for link, path in self._leaves:
             if is_private(generator := link.follow()):
-                _key(generator, make_key(Purpose.PRIVATE, key, 0, 0, path))
+                key_private(generator, key, path)

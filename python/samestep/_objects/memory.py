@@ -1,10 +1,9 @@
-"""A record of what a sampler or a stream remembers, to notice a change or to undo one."""
+"""A record of what a sampler or a stream remembers, to notice a change."""
 
 import queue
 import socket
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
 from multiprocessing import queues
 from typing import Any
 
@@ -12,10 +11,9 @@ import numpy as np
 import torch
 
 from samestep._objects.generators import KINDS, SavedStates, is_private
+from samestep._objects.twin import MOST_COPIED, is_vector
 from samestep._objects.walk import attributes_of, is_open, own_classes, walk
 
-#: The most items of containers and arrays that one record copies. Data beyond that is left out.
-_MOST_ITEMS = 2**25
 _SOURCES = (Iterator, queue.Queue, queue.SimpleQueue, queues.Queue, socket.socket)
 _NUMBERS = (bool, int, float, str)
 
@@ -38,14 +36,6 @@ def _unchanged(holder: Any, saved: Any) -> bool:
     return len(now) == len(saved) and all(
         a is b or (type(a) is type(b) and type(a) in _NUMBERS and a == b) for a, b in pairs
     )
-
-
-def _is_mutable(value: Any) -> bool:
-    if type(value) is np.ndarray:
-        return value.ndim == 1 and value.dtype.kind in "biuf" and value.flags.writeable
-    if type(value) is torch.Tensor:
-        return value.ndim == 1 and value.layout == torch.strided and not value.is_meta
-    return type(value) in (dict, list, deque)
 
 
 class Memory:
@@ -72,11 +62,10 @@ class Memory:
         ]
         self._generators = SavedStates(filter(is_private, values))
         self._saved: list[tuple[Any, Any]] = []
-        room = _MOST_ITEMS
+        room = MOST_COPIED
         for value in values:
-            holder = (
-                value if _is_mutable(value) else attributes_of(value) if is_open(value) else None
-            )
+            mutable = is_vector(value) or type(value) in (dict, list, deque)
+            holder = value if mutable else attributes_of(value) if is_open(value) else None
             if holder is not None and len(holder) <= room:
                 room -= len(holder)
                 self._saved.append((holder, _contents(holder)))
@@ -84,34 +73,9 @@ class Memory:
     def drew(self) -> bool:
         return self._generators.moved()
 
-    def _moved_counters(self) -> list[tuple[type, str, int]]:
-        return [one for one in self._counters if vars(one[0]).get(one[1]) is not one[2]]
-
     def changed(self) -> bool:
         return (
             self.drew()
-            or bool(self._moved_counters())
+            or any(vars(kind).get(name) is not count for kind, name, count in self._counters)
             or not all(_unchanged(*pair) for pair in self._saved)
         )
-
-    @contextmanager
-    def restored(self) -> Iterator[None]:
-        """Undoes, when the block ends, whatever has changed since the record was made."""
-        try:
-            yield
-        finally:
-            self._generators.restore()
-            for counter in self._moved_counters():
-                setattr(*counter)
-            for holder, saved in self._saved:
-                if _unchanged(holder, saved):
-                    continue
-                if isinstance(holder, dict):
-                    half = len(saved) // 2
-                    holder.clear()
-                    holder.update(zip(saved[:half], saved[half:], strict=True))
-                elif isinstance(holder, (list, deque)):
-                    holder.clear()
-                    holder.extend(saved)
-                else:
-                    holder[:] = saved

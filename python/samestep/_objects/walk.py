@@ -1,12 +1,15 @@
 """Visits the objects that an object holds, without calling any code of theirs or copying them."""
 
+import sys
+import sysconfig
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice
 from types import (
     BuiltinMethodType,
     CellType,
+    CodeType,
     FunctionType,
     MemberDescriptorType,
     MethodType,
@@ -30,6 +33,7 @@ _MACHINERY = frozenset(
 )
 #: The classes of these packages hold no generator, but very many functions.
 _STOCK = frozenset(("abc", "builtins", "collections", "numpy", "samestep", "torch", "typing"))
+_INSTALLED = sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
 _ATTRIBUTES: dict[type, tuple[str, ...]] = {
     FunctionType: ("__closure__", "__defaults__", "__kwdefaults__"),
     CellType: ("cell_contents",),
@@ -139,22 +143,69 @@ def _type_of(value: Any, _: None) -> type:
     return type(value)
 
 
-def walk(root: Any, closed: tuple[type, ...] = ()) -> Iterator[Node]:
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if type(inner) is CodeType:
+            yield from _names_in(inner)
+
+
+def _is_the_programs(scope: dict[str, Any]) -> bool:
+    """Whether these are the globals of a module that is neither Python's nor an installed one."""
+    package = str(scope.get("__name__")).partition(".")[0]
+    stock = package in _STOCK or package in sys.stdlib_module_names
+    return package == "__main__" or not (stock or str(scope.get("__file__")).startswith(_INSTALLED))
+
+
+def named_globals(function: FunctionType, kinds: tuple[type, ...]) -> Iterator[Node]:
+    """Yields the globals that a function names, also as attributes of the program's modules.
+
+    Of a library's function it yields only instances of `kinds`, since the rest leads everywhere.
+    """
+    scope = function.__globals__
+    if str(scope.get("__name__")).partition(".")[0] in sys.stdlib_module_names - {"__main__"}:
+        return
+    names = list(dict.fromkeys(_names_in(function.__code__)))
+    modules = (vars(found) for name in names if type(found := scope.get(name)) is ModuleType)
+    for own in (scope, *filter(_is_the_programs, modules)):
+        # A worker that is spawned has the main module under another name.
+        module = str(own.get("__name__")).replace("__mp_main__", "__main__")
+        follows = _is_the_programs(own)
+        for name in (name for name in names if name in own):
+            if follows or issubclass(type(own[name]), kinds):
+                yield Node(own[name], f"{module}:{name}", (Link(dict.get, own, name),), False)
+
+
+def walk(root: Any, closed: tuple[type, ...] = (), with_globals: bool = False) -> Iterator[Node]:
     """Yields `root` and what it holds, each object once, the nearest first.
 
     It follows attributes, class attributes, dicts, lists, tuples, deques, closures, default
-    arguments, bound methods and partials. It does not follow a function's globals, nor sets, whose
-    order differs between processes. Instances of `closed` are yielded, but not entered.
+    arguments, bound methods and partials. It does not follow sets, whose order differs between
+    processes. Instances of `closed` are yielded, but not entered. `with_globals` makes it go on,
+    after all that, to what named_globals() finds. A global that is None is yielded too.
     """
-    near, far = deque([Node(root, "", (), False)]), deque[Node]()
+    near, far, functions = deque([Node(root, "", (), False)]), deque[Node](), deque[FunctionType]()
     seen = {id(root)}
+
+    def unseen(nodes: Iterable[Node]) -> Iterator[Node]:
+        for node in nodes:
+            if node.value is None or (
+                type(node.value) not in _PLAIN and id(node.value) not in seen
+            ):
+                seen.add(id(node.value))
+                yield node
+
     for _ in range(MOST_OBJECTS):
+        while functions and not (near or far):
+            near.extend(unseen(named_globals(functions.popleft(), closed)))
         if not (near or far):
             return
         yield (node := near.popleft() if near else far.popleft())
         deep = len(node.links) == MOST_DEPTH
         if deep or issubclass(type(node.value), closed) or not is_open(node.value):
             continue
+        if with_globals and type(node.value) is FunctionType:
+            functions.append(node.value)
         size, items = _items(node.value)
         members = ((name, link, link.follow()) for name, link in _members(node.value))
         # Data must not use up the walk before it reaches a transform that lies deeper.

@@ -21,7 +21,13 @@ from samestep._native import ops
 from samestep._prepare.refusals import check_loader
 from samestep._prepare.steering import steer
 from samestep._samplers.layout import Rules
-from samestep._samplers.samplers import NativeOrder, OrderSampler, SeedableRandomSampler, is_native
+from samestep._samplers.samplers import (
+    NativeOrder,
+    OrderSampler,
+    SeedableRandomSampler,
+    WeightedSampler,
+    is_native,
+)
 from samestep._samplers.shard import is_plain
 from samestep._signals import Gate
 from samestep._streams.lanes import LaneFeed
@@ -65,7 +71,9 @@ def _order_of(sampler: Any, loader: DataLoader[Any], options: Options, rules: Ru
             f"prepare: the sampler's indices must lie in the dataset; it draws from "
             f"{order.dataset_size} samples, and the dataset has {len(dataset)}. Make them match."
         )
-    return ComputedOrder(order)
+    return ComputedOrder(
+        order, sampler._current_order if isinstance(sampler, WeightedSampler) else None
+    )
 
 
 def _rules_of(loader: DataLoader[Any], options: Options, group: Group) -> tuple[Any, Rules]:
@@ -115,16 +123,16 @@ def _agreed_seed(
 
 
 def _shuffler(sampler: Any, loader: DataLoader[Any], group: Group) -> str:
-    """Says whose seed a loader without one of its own uses; see csrc/order/habits.h.
+    """Says whose seed a loader without one of its own uses; see csrc/order/implicit_seed.h.
 
-    Two stock loaders that share a generator shuffle differently, so it is a surprise that prepared
-    ones do not. With a generator each, equal seeds are the caller's own doing.
+    Two stock loaders that share a generator shuffle differently, and so must prepared ones. With a
+    generator each, equal seeds are the caller's own doing.
     """
     for owner in (*layers_of(sampler), loader):
         if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
             _seeders[id(generator)] = generator
-            return f"{group.rank} {id(generator)}"
-    return str(group.rank)
+            return f"{group.rank}/{group.size} {id(generator)}"
+    return f"{group.rank}/{group.size}"
 
 
 def assemble(
@@ -140,7 +148,6 @@ def assemble(
     A pickled loader names this function, with these arguments, so both must stay as they are.
     """
     sampler, rules = _rules_of(loader, options, group)
-    habits = ops._habits(_shuffler(sampler, loader, group))
     if type(sampler) is data.RandomSampler and options.use_seedable_sampler:
         arguments = sampler.data_source, sampler.replacement, sampler._num_samples
         sampler = SeedableRandomSampler(*arguments, data_seed=seed, order=options.order)
@@ -160,37 +167,38 @@ def assemble(
     progress = Progress(feed.order, seed, explicit_seed)
     remake = assemble, (loader, options, group, seed, explicit_seed, f"{token}'")
     gate = Gate(group.process_group, token)
-    prepared = PreparedLoader(loader, feed, rules, options, group, progress, habits, gate, remake)
+    prepared = PreparedLoader(loader, feed, rules, options, group, progress, gate, remake)
     if epoch := sampler.epoch if is_native(sampler) else 0:
         prepared.set_epoch(epoch)
     steer(prepared, loader, sampler)
     return prepared
 
 
-def build_loader(
-    loader: DataLoader[Any], options: Options, group: Group, resumable: bool = True
-) -> PreparedLoader:
-    """Returns the prepared form of `loader`, which is itself left as it was. Collective.
-
-    The states of a loader that is not `resumable` are never used, so they need not know its data.
-    """
+def build_loader(loader: DataLoader[Any], options: Options, group: Group) -> PreparedLoader:
+    """Returns the prepared form of `loader`, which is itself left as it was. Collective."""
     check_loader(loader, options)
     sampler, rules = _rules_of(loader, options, group)
     seed, explicit_seed = _agreed_seed(group, options, rules, sampler, loader)
     # The token names this loader in the group's store, which may outlive a restart of the job.
     token = group.agree("prepare", {}, "", uuid.uuid4().hex)[0]
     prepared = assemble(loader, options, group, seed, explicit_seed, token)
-    # Take the state even on one rank, where nothing is compared. That reads an epoch from a sampler
-    # of the caller's own, so its faults are raised by prepare() and not in the training loop.
-    state, feed, epoch = prepared._state_json(), prepared._feed, prepared.epoch
+    progress, feed, epoch = prepared._progress, prepared._feed, prepared.epoch
+    # That reads an epoch from a sampler of the caller's own, so its faults are raised by prepare()
+    # and not in the training loop.
+    if not explicit_seed and any(group.gather(feed.shuffles(seed, epoch))):
+        size = feed.identity(seed, epoch)[0]
+        progress.handle.settle_seed(group.name, _shuffler(sampler, loader, group), size)
+    seed, state = progress.handle.seed(), prepared._state_json()
     if group.process_group is not None:
         # Do not compare the first rows of a dispatched stream: only rank 0 may be able to read it.
         unread = options.dispatch_batches and isinstance(feed, StreamFeed)
-        ops._agree_on_order(group.name, state, "" if unread else feed.sample(seed, epoch))
-        if options.check:
-            feed.compare_data(group, seed, epoch, options.dispatch_batches)
-    if options.check and resumable:
+        with group.failing_together("prepare"):
+            first = "" if unread else feed.sample(seed, epoch)
+        ops._agree_on_order(group.name, state, first)
+    if options.check:
+        samples = ops._agree_on_samples(
+            group.name, *feed.probe(group, seed, epoch, options.dispatch_batches)
+        )
         # All ranks use rank 0's digests, so that they have one state and accept the same ones.
-        own = feed.samples(seed, epoch) if group.process_group is None or group.rank == 0 else ""
-        prepared._progress.handle.know_samples(group.agree("prepare", {}, "", own)[0])
+        progress.handle.know_samples("" if feed.data else samples)
     return prepared

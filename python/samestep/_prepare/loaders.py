@@ -78,7 +78,7 @@ class LoaderMaker:
             return loader
         seed = seed % 2**64 if self.options.seed is None else self.options.seed
         options = self.options._replace(seed=seed, device=device, seed_steps=trains, **changes)
-        return build_loader(loader, options, join("prepare", None, device), resumable=trains)
+        return build_loader(loader, options, join("prepare", None, device))
 
     def __call__(self, loader: DataLoader[Any], seed: int, device: torch.device) -> PreparedLoader:
         """Prepares a loader for training. Callbacks may draw between steps, so those are seeded."""

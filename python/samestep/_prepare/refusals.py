@@ -1,4 +1,4 @@
-"""What prepare() refuses, or warns of, before it builds anything."""
+"""What prepare() refuses before it builds anything."""
 
 import gc
 from types import FunctionType, ModuleType
@@ -13,7 +13,7 @@ from samestep._loader.loader import PreparedLoader
 from samestep._loader.options import Options
 from samestep._loader.reading import layers_of
 from samestep._loader.workers import Workers
-from samestep._warning import warn
+from samestep._samplers.shard import BatchSamplerShard
 
 #: How far an object is searched for a loader: references from it, and objects at each distance.
 _MOST_DEPTH, _MOST_OBJECTS = 4, 2000
@@ -22,10 +22,8 @@ _MOST_DEPTH, _MOST_OBJECTS = 4, 2000
 def _shards(sampler: Any) -> bool:
     """Tells whether a sampler seems to yield only one rank's share already."""
     counts = (getattr(sampler, name, 1) for name in ("num_replicas", "num_processes", "world_size"))
-    return (
-        isinstance(sampler, data.DistributedSampler)
-        or type(sampler).__name__ in ("BatchSamplerShard", "IterableDatasetShard")
-        or any(isinstance(count, int) and count > 1 for count in counts)
+    return isinstance(sampler, (data.DistributedSampler, BatchSamplerShard)) or any(
+        isinstance(count, int) and count > 1 for count in counts
     )
 
 
@@ -64,23 +62,23 @@ def check_loader(loader: DataLoader[Any], options: Options) -> None:
         )
     # A subclass's constructor does no harm, since its settings are read from the finished loader.
     kind = type(loader)
-    for name in ("__iter__", "_get_iterator", "__len__"):
+    for name in ("__iter__", "_get_iterator", "__len__") if options.check else ():
         # torchdata's overrides only keep a state, which the prepared loader does itself.
         method = getattr(kind, name)
         if method is not getattr(DataLoader, name) and not getattr(
             method, "__module__", ""
         ).startswith("torchdata."):
-            warn(
-                f"samestep: the prepared loader does not call {kind.__name__}.{name}, so its "
-                "batches may differ from that loader's. Move what it does into the dataset, the "
-                "sampler or collate_fn."
+            raise ValueError(
+                f"prepare: a prepared loader does not call {kind.__name__}.{name}, so its batches "
+                "may differ from that loader's. Move what it does into the dataset, the sampler or "
+                "collate_fn, or accept this with check=False."
             )
-            return
 
 
 def check_passed_through(item: Any) -> None:
-    """Warns if an object that passes through holds a DataLoader, as a prefetcher does."""
-    level = [item]
+    """Refuses an object that would pass through but holds a DataLoader, as a prefetcher does."""
+    # A scheduler may know the loader only to ask for its length.
+    level = [] if hasattr(item, "optimizer") else [item]
     # The collector knows the references of iterators and generators too, which have no attributes.
     for _ in range(_MOST_DEPTH + 1):
         kinds = [type(value) for value in level]
@@ -89,12 +87,11 @@ def check_passed_through(item: Any) -> None:
             and not issubclass(kind, PreparedLoader)
             for kind in kinds
         ):
-            warn(
-                f"samestep: the {type(item).__name__} holds a DataLoader but is none, so it is not "
-                "sharded: every rank gets every sample, and it cannot resume. Prepare the "
-                "DataLoader first, and wrap the result."
+            raise TypeError(
+                f"prepare: the {type(item).__name__} holds a DataLoader but is none, so it cannot "
+                "be sharded or resumed: every rank would get every sample. Prepare the DataLoader "
+                "first, and wrap the result."
             )
-            return
         closed = (type, ModuleType, FunctionType, PreparedLoader, Feed, Workers)
         inside = [value for value in level if not issubclass(type(value), closed)]
         level = [value for value in gc.get_referents(*inside) if gc.is_tracked(value)][

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, overload
+from typing import Any, Literal, overload
 
 import torch
 from torch import nn
@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from samestep._checks import flag
 from samestep._loader.step import Step
 from samestep._reduce.accumulation import Accumulation
-from samestep._reduce.model import Model
+from samestep._reduce.model import Model, checked_combine
 from samestep._reduce.run import Run
 from samestep._signals import Gate
 
@@ -24,8 +24,10 @@ class GradientReducer:
     Each micro-batch is computed under generators seeded from its own key, and from the state that
     the models of all live reducers had when the step began. The gradients are added along one fixed
     tree, and the step keeps what its first micro-batch wrote to buffers and parameters. The result
-    still depends on the torch build, the hardware, the thread count, `batch_size` and the global
-    batch size.
+    still depends on the torch build, the hardware, `batch_size` and the global batch size.
+
+    From a pass's first `backward` until that pass ends, a guard is on: yours, or else one like
+    `deterministic()`. So the CPU trains with one thread, unless you pass `threads=` to your own.
 
     Making one is collective, and gives all ranks rank 0's parameters and buffers.
 
@@ -40,10 +42,17 @@ class GradientReducer:
         overlap: Whether each gradient is added, and sent, as soon as the backward pass has computed
             it. Turn it off if a hook reads other parameters' gradients. That changes no bit, but
             costs time and one more copy of the gradients.
+        combine: What a step does with a buffer that its micro-batches each add to, such as a count
+            of tokens. It maps patterns of names, as in `{"*.load": "sum"}`, to "sum" or "mean" of
+            their changes, or to "first", which keeps only the first micro-batch's. Without a rule,
+            such a buffer is an error. In a list of modules, a name starts with the module's number.
+        check: Whether a step raises if it is known to be wrong, or to depend on the number of
+            ranks: if the ranks' weights differ, say, or a buffer loses data.
 
     Raises:
         ValueError: If the model holds DDP, FSDP1, SyncBatchNorm or lazy parameters, if the list is
-            empty, if a tensor in it was computed from others, or if its mesh does not suit `group`.
+            empty, if a tensor in it was computed from others, if its mesh does not suit `group`, or
+            if a pattern of `combine` fits nothing.
         TypeError: If `model` is none of the above, or `group` is not a process group.
 
     Example:
@@ -62,8 +71,12 @@ class GradientReducer:
         group: torch.distributed.ProcessGroup | DeviceMesh | None = None,
         *,
         overlap: bool = True,
+        combine: Mapping[str, Literal["sum", "mean", "first"]] | None = None,
+        check: bool = True,
     ) -> None:
-        self._model = Model(model, group, flag("GradientReducer", "overlap", overlap))
+        who = "GradientReducer"
+        overlap, check = flag(who, "overlap", overlap), flag(who, "check", check)
+        self._model = Model(model, group, overlap, checked_combine(who, combine), check)
         Gate.needed = True
 
     @property
@@ -107,7 +120,7 @@ class GradientReducer:
             TypeError: If `step` is not a `Step`, or `function` returns no loss tensor.
             ValueError: If the loss is not one number, a weight is not from 0 to 2^64, the step was
                 sharded for another group or is not interleaved for a sharded model, or the ranks
-                are at different steps.
+                are at different steps. Also, on every rank, for what `check` finds.
             RuntimeError: If `function` failed on another rank. That rank raises its own error.
 
         Example:

@@ -10,12 +10,16 @@ import torch.distributed as dist
 from torch import nn
 
 from samestep._checks import integer, signed
+from samestep._guard import training_guard
 from samestep._loader.progress import Progress
-from samestep._loader.step import Step
-from samestep._nested import digest_text
+from samestep._loader.step import Batch, Step
+from samestep._nested import digest_text, map_tensors
+from samestep._objects.generators import SavedStates, key_private
+from samestep._quiet import Quiet
 from samestep._reduce.bindings import Bindings
 from samestep._reduce.model import Model
 from samestep._reduce.results import encoding_of, score_of
+from samestep._reduce.scaler import note_idle_step
 from samestep._rng import key_numpy_and_random, numpy_and_random_kept, numpy_and_random_restorer
 from samestep._sharded.rounds import Rounds
 from samestep._signals import Block, note_backward
@@ -55,10 +59,33 @@ def _compare_with_companions(model: Model, step: Step, draw: int) -> None:
             "the micro-batches": [(part.slot, part.samples) for part in step._parts],
             "draw": draw,
             # A digest waits for the device, so only the first step's batches are compared.
-            "the batches": "" if model.handle.trained() else digest_text(step.batches),
+            "the batches": "" if model.handle.trained() else digest_text(step.batches[:]),
         }
         remedy = "Give the ranks of a tensor-parallel group the same data and the same seed."
         group.agree("backward", fields, remedy)
+
+
+def _fields_of(part: Batch) -> tuple[int, int, int, bool]:
+    """Returns a micro-batch's slot, position and samples, and whether their number is unknown.
+
+    A `collate_fn` may drop samples that are None, or replace them. Its tensors tell which.
+    """
+    rows: set[int] = set()
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        rows.update(tensor.shape[:1])
+        return tensor
+
+    if part.gaps:
+        map_tensors(note, part.value)
+    counts = rows & {part.samples, part.samples - part.gaps}
+    known = len(counts) == 1
+    return (
+        part.slot,
+        part.position,
+        counts.pop() if known else part.samples,
+        bool(part.gaps) and not known,
+    )
 
 
 class Run:
@@ -81,7 +108,8 @@ class Run:
         #: How many micro-batches have been entered, and whether the last has not been left yet.
         self._entered, self._inside = 0, False
         self._ended, self._cleanup = False, ExitStack()
-        self._bindings = Bindings({}, model.warn)
+        self._bindings, self._generators = Bindings({}), dict[str, Any]()
+        self._model, self._quiet = model, Quiet("backward", model.group, model.checks)
         #: None unless the step is interleaved.
         self._rounds: Rounds | None = None
         self.thread, self.progress = threading.get_ident(), step._progress
@@ -99,8 +127,10 @@ class Run:
             _open_runs.append(self)
             self._cleanup.callback(_open_runs.remove, self)
             self._cleanup.callback(self._restore_generators)
-            cursor = step.epoch, step.position
-            digest = self.progress is not None and self.progress.handle.begin_step(*cursor)
+            step._keys.in_reducer = True
+            self._cleanup.callback(setattr, step._keys, "in_reducer", False)
+            digest = step._begin()
+            self._cleanup.enter_context(training_guard())
             models, (own, *others), modules = model.with_the_others()
             for module in modules.values():
                 _forget_optimized_graph(module)
@@ -114,12 +144,12 @@ class Run:
                 layout.ranks,
                 layout.rank,
             )
-            parts = [
-                (part.slot, part.position, part.samples, part.has_gaps) for part in step._parts
-            ]
+            parts = list(map(_fields_of, step._parts))
+            if not parts:
+                note_idle_step(model.device)
             units, host = [], ""
             if layout.interleaved:
-                self._rounds = Rounds(self._handle, own, others, model.overlap, model.warn)
+                self._rounds = Rounds(self._handle, own, others, model.overlap, self._quiet)
                 units, host = self._rounds.fields(), model.host.name
             self._handle.begin(
                 model.group.name, *numbers, parts, models, draw, joint, units, host, digest
@@ -132,7 +162,14 @@ class Run:
                     f"backward: the step has {len(step._parts)} micro-batches on this rank, and "
                     f"step.batches {len(step.batches)}. To leave one out, give it the weight 0."
                 )
-            self._bindings = Bindings(modules, model.warn)
+            self._bindings = Bindings(modules)
+            self._generators = self._bindings.generators()
+            self._cleanup.callback(SavedStates(self._generators.values()).restore)
+            if step._seeded and step._loader and step._loader[1].thread != self.thread:
+                self._handle.refuse(
+                    "backward: with seed_steps, the thread that takes the steps seeds the global "
+                    "generators while this one trains. Leave seed_steps out, or take them here."
+                )
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
@@ -151,6 +188,7 @@ class Run:
     def give_up(self, error: BaseException) -> None:
         if self._ended:
             return
+        self._quiet.end()
         # With a reason, abandon() is collective and makes the other ranks raise too. Ctrl-C and
         # SystemExit give none, so that this process can end without waiting for the others.
         heard = self._rounds is None or not self._rounds.stranded
@@ -211,11 +249,14 @@ class Run:
     def _came_inside(self) -> None:
         self._inside = True
         # C++ has keyed torch's generators, but cannot reach Python's.
-        key_numpy_and_random(self._handle.key())
+        key_numpy_and_random(key := self._handle.key())
+        for path, generator in self._generators.items():
+            key_private(generator, key, path)
 
     def _leave(self) -> None:
         if self._inside:
             self._inside = False
+            self._after_forward()
             if self._rounds is not None:
                 self._rounds.leave()
             self._handle.leave(*self._bindings.undo(self._handle.changed))
@@ -238,11 +279,16 @@ class Run:
                 self._came_inside()
                 batch = self._step.batches[self._entered]
                 self._entered += 1
+                self._quiet.begin()
             yield batch
+
+    def _after_forward(self) -> None:
+        self._handle.refuse(self._quiet.end())
 
     def backward(self, result: Any) -> None:
         """Takes what the loss function has returned, and does the backward pass."""
         with self.guarded():
+            self._after_forward()
             score = score_of(result)
             if self._handle.submit(*score):
                 _backward_from(score.tensors["loss"])
@@ -253,13 +299,18 @@ class Run:
         # Gradients stay on for the first encoding too, since torch picks other kernels without
         # them.
         for batch in self.batches():
-            self._handle.hold(encoding_of(encode(batch)))
+            encoding = encoding_of(encode(batch))
+            self._after_forward()
+            self._handle.hold(encoding)
         joined = self._handle.join()
         self._came_inside()
+        # Every rank computes this loss once, so it may communicate.
         self.backward(loss(*joined))
         self._entered = 0
         for batch in self.batches():
-            if (second := self._handle.resubmit(encoding_of(encode(batch)))) is not None:
+            encoding = encoding_of(encode(batch))
+            self._after_forward()
+            if (second := self._handle.resubmit(encoding)) is not None:
                 _backward_from(second)
             self._collect()
 
@@ -269,6 +320,9 @@ class Run:
             self._leave()
             if self._rounds is not None and self._entered == len(self._step._parts):
                 self._rounds.catch_up()
+            self._handle.refuse(
+                self._bindings.refusal() or (self._rounds and self._rounds.refusal()) or None
+            )
             result = self._handle.finish(self.keeps_start or bool(self._saves))
         self._end()
         with self._last_part():
@@ -281,7 +335,7 @@ class Run:
         tensors: dict[str, torch.Tensor],
         notes: dict[str, str],
         shards: list[torch.Tensor | None],
-        warnings: list[str],
+        warning: str | None,
         loss: float,
         digest: int,
     ) -> Any:
@@ -289,17 +343,15 @@ class Run:
         step = self._step
         self._bindings.redo(tensors, notes)
         if self._rounds is not None:
-            self._rounds.assign(shards)
+            self._rounds.assign(shards, self._model.checks)
         if self._saves:
             self._save_waiting()
             if not self.keeps_start:
                 self._handle.forget_start()
-        if self.progress is not None:
-            self.progress.handle.end_step(step.epoch, step.position)
+        if self.progress is not None and step._loader is not None:
+            self.progress.end_step(step.epoch, step.position, step._loader[1])
             if self._journals:
                 place = step.epoch, step.position, step._layout.slots
                 self.progress.note_step(place, loss, digest, logs=step._layout.rank == 0)
-        self._bindings.warn_of_new_parameters()
-        for warning in warnings:
-            warn(warning)
+        warn(warning)
         return means if named else means["loss"]

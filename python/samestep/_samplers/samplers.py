@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterator, Sized
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, pairwise
 from typing import Any, Literal, get_args
 
@@ -12,7 +12,6 @@ from torch.utils.data import RandomSampler, Sampler
 from samestep._checks import choice, flag, integer, numbers, optional, seed_of, signed, size_of
 from samestep._native import OrderHandle, ops
 from samestep._samplers.layout import Rules
-from samestep._warning import Warner
 
 OrderName = Literal["torch", "stateless", "block"]
 #: What decides an order, by the names under which a caller might try to change it.
@@ -31,6 +30,10 @@ class NativeOrder:
         handle: OrderHandle = getattr(ops, maker)(*arguments)
         self.name, self.positions, self.digest, self.dataset_size, self.batched = handle.info()
         self.handle = handle
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        return self._call[1:]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return NativeOrder, self._call
@@ -55,6 +58,9 @@ class OrderSampler(Sampler[Any]):
     not iterate over it, but reads the order directly.
     """
 
+    #: Those of _FIXED that may be assigned.
+    _assignable: tuple[str, ...] = ()
+
     def __init__(self, order: NativeOrder, data_seed: int | None) -> None:
         self._order = order
         self._explicit_seed = data_seed is not None
@@ -63,25 +69,31 @@ class OrderSampler(Sampler[Any]):
         self.epoch = 0
         #: The prepared loaders made from this sampler, whose cursors set_epoch() must move too.
         self._followers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._warn = Warner()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if name in _FIXED and vars(self).get("_followers"):
-            self._warn(
-                name,
-                f"samestep: {name} was assigned to a {type(self).__name__} after prepare(), and "
-                "is ignored: the order was fixed when the sampler was made. Make a new sampler "
-                "and prepare a new loader, then call its set_epoch().",
+        own = vars(self)
+        followed = bool(own.get("_followers"))
+        same = isinstance(value, int) and value == own.get(name)
+        if followed and name in _FIXED and name not in self._assignable and not same:
+            raise AttributeError(
+                f"{type(self).__name__}: {name} cannot be changed after prepare(), since the order "
+                "was computed from it. Make a new sampler and prepare a new loader, then call its "
+                "set_epoch()."
             )
+        # Until it is prepared, a subclass may keep whatever it likes under this name.
+        if name == "weights" and (followed or type(self).__module__ == __name__):
+            value = self._take_weights(value)
+        super().__setattr__(name, value)
+
+    def _take_weights(self, weights: Any) -> Any:
+        """Hears of an assignment, and returns what the attribute is to hold."""
+        return weights
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            name: value for name, value in vars(self).items() if name not in ("_followers", "_warn")
-        }
+        return {name: value for name, value in vars(self).items() if name != "_followers"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _followers=weakref.WeakSet(), _warn=Warner())
+        vars(self).update(state, _followers=weakref.WeakSet())
 
     def _current_order(self) -> NativeOrder:
         return self._order
@@ -237,6 +249,8 @@ class WeightedSampler(OrderSampler):
     Attributes:
         epoch: The epoch of the next pass over the sampler itself.
         initial_seed: The seed, from 0 to 2^64 - 1.
+        weights: The weights. A change to them, or to the next two, counts from the next epoch that
+            begins. Before you load a state, give the sampler those of the state's epoch.
         num_samples: The number of draws in an epoch.
         replacement: Whether an index may come more than once in an epoch.
 
@@ -252,6 +266,10 @@ class WeightedSampler(OrderSampler):
         [0, 2]
     """
 
+    _assignable = "weights", "num_samples", "replacement"
+    #: Whether the caller holds the weights, and so may change them in place.
+    _has_given_weights = False
+
     def __init__(
         self,
         weights: Any,
@@ -260,14 +278,40 @@ class WeightedSampler(OrderSampler):
         *,
         data_seed: int | None = None,
     ) -> None:
+        self.num_samples, self.replacement = num_samples, replacement
+        super().__init__(self._order_for(weights, None), data_seed)
+        self.num_samples, self.replacement = self._order.arguments[1:]
+
+    @cached_property
+    def weights(self) -> Any:
+        """The weights. This copy is made only if you ask for it."""
+        return self._take_weights(self._order.arguments[0].clone())
+
+    def _take_weights(self, weights: Any) -> Any:
+        self._order_for(weights, self._order)
+        self._has_given_weights = True
+        return weights
+
+    def _order_for(self, weights: Any, last: NativeOrder | None) -> NativeOrder:
         who = "WeightedSampler"
-        self.num_samples = integer(who, "num_samples", num_samples, 1)
-        self.replacement = flag(who, "replacement", replacement)
+        rest = (
+            integer(who, "num_samples", self.num_samples, 1),
+            flag(who, "replacement", self.replacement),
+        )
+        values = numbers(who, "weights", weights, whole=False)
+        if last and last.arguments[1:] == rest and values.equal(last.arguments[0]):
+            return last
         # Copy the weights. The order pickles as its arguments, so a later change to the caller's
         # tensor would give the unpickled sampler another order.
-        values = numbers(who, "weights", weights, whole=False).clone()
-        order = NativeOrder("_weighted", values, self.num_samples, self.replacement)
-        super().__init__(order, data_seed)
+        return NativeOrder("_weighted", values.clone(), *rest)
+
+    def _current_order(self) -> NativeOrder:
+        order = self._order
+        if self._has_given_weights:
+            self._order = self._order_for(self.weights, order)
+        elif order.arguments[1:] != (self.num_samples, self.replacement):
+            self._order = self._order_for(order.arguments[0], order)
+        return self._order
 
 
 class MixtureSampler(OrderSampler):
@@ -291,6 +335,8 @@ class MixtureSampler(OrderSampler):
         epoch: The epoch of the next pass over the sampler itself.
         initial_seed: The seed, from 0 to 2^64 - 1.
         num_samples: The number of indices in an epoch.
+        weights: The weights. Assign others, alike on all ranks, and they count from the next epoch
+            that begins. A prepared loader records that, as it does for `set_weights`.
 
     Raises:
         ValueError: If the weights break those rules or are not as many as the sizes, if a size
@@ -303,6 +349,8 @@ class MixtureSampler(OrderSampler):
         >>> sum(index < 1000 for index in sampler)
         300
     """
+
+    _assignable = ("weights",)
 
     def __init__(
         self,
@@ -325,6 +373,21 @@ class MixtureSampler(OrderSampler):
         super().__init__(
             NativeOrder("_mixture", counts, shares, self.num_samples, *grown), data_seed
         )
+
+    @cached_property
+    def weights(self) -> tuple[float, ...]:
+        """The weights that were given last. It is a tuple, since only an assignment is noticed."""
+        return tuple(self._order.arguments[1].tolist())
+
+    def _take_weights(self, weights: Any) -> Any:
+        shares = numbers("MixtureSampler", "weights", weights, whole=False).double().clone()
+        # A loader's states know its order by the weights that it began with.
+        if not self._followers:
+            counts, _, *rest = self._order.arguments
+            self._order = NativeOrder("_mixture", counts, shares, *rest)
+        for loader in self._followers:
+            loader._assign_weights(shares)
+        return tuple(shares.tolist())
 
 
 class TokenBudgetBatchSampler(OrderSampler):

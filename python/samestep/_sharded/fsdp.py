@@ -174,6 +174,15 @@ class Sharding:
 
     def __init__(self, modules: list[nn.Module]) -> None:
         self._states = _states_of(modules)
+        # A loader of weights, such as transformers', may have put other parameters into the
+        # modules. FSDP itself would look for those only in its first forward pass.
+        for group in (
+            g for state in self._states if state._is_root is None for g in _groups_of(state)
+        ):
+            for parameter in group.fsdp_params if group.is_sharded else ():
+                place = parameter._module_info
+                if getattr(place.module, place.param_name) is not parameter.sharded_param:
+                    parameter.reset_sharded_param()
         self.units = [Unit(group) for state in self._states for group in _groups_of(state)]
         # After a forward pass alone, as in an evaluation, the root has not freed its parameters.
         for unit in self.units:

@@ -11,7 +11,7 @@ from samestep._native import ops
 from samestep._nested import digest_text
 from samestep._sharded.fsdp import Unit
 from samestep._sharded.initialize import keyed
-from samestep._sharded.tensors import is_distributed, local
+from samestep._sharded.tensors import cuts_of, is_distributed, local
 from samestep._warning import warn
 
 _WHO = "GradientReducer"
@@ -55,6 +55,20 @@ def data_parallel(
                 "here and to prepare()."
             )
     return group, list(others.values())
+
+
+def whole_on_each(group: Group, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Returns this rank's part of each tensor that all ranks of the group hold alike.
+
+    Only those may be sent from rank 0 to the others, whose own shards would be overwritten.
+    """
+    ranks = set(_ranks_of(group)) if any(map(is_distributed, tensors)) else set()
+
+    def is_divided(tensor: Any) -> bool:
+        cuts = (tensor.device_mesh.get_group(along) for along, _ in cuts_of(_WHO, tensor))
+        return any(len(ranks.intersection(dist.get_process_group_ranks(g))) > 1 for g in cuts)
+
+    return [local(tensor) for tensor in tensors if not is_divided(tensor)]
 
 
 def with_cpu_backend(group: Group) -> Group:

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from samestep._native import ReductionHandle, UnitFields
+from samestep._quiet import Quiet
 from samestep._sharded.fsdp import Sharding, Unit, others_refused
 from samestep._sharded.tensors import is_distributed, like, local
-from samestep._sharded.updates import end_watch, watch_gradients
-from samestep._warning import Warner
+from samestep._sharded.updates import end_watch, note_trained
+from samestep._sharded.whole_sums import leave_sums_alone, make_sums_whole
 
 
 class Parts(NamedTuple):
@@ -38,9 +39,9 @@ class Rounds:
     """
 
     def __init__(
-        self, handle: ReductionHandle, own: Parts, others: list[Parts], overlap: bool, warn: Warner
+        self, handle: ReductionHandle, own: Parts, others: list[Parts], overlap: bool, quiet: Quiet
     ) -> None:
-        self._handle, self._overlap, self._warn = handle, overlap, warn
+        self._handle, self._overlap, self._quiet = handle, overlap, quiet
         self._shardings = [parts.sharding for parts in (own, *others)]
         self._own = own.sharding.units
         # Two reducers may share a module.
@@ -70,6 +71,7 @@ class Rounds:
     def begin(self, cleanup: ExitStack) -> None:
         """Clears the gradients, and takes over from FSDP until `cleanup` is closed."""
         end_watch()
+        leave_sums_alone()
         for parameter in self._shielded:
             cleanup.callback(setattr, parameter, "grad", parameter.grad)
         for parameter in (*self._cleared, *self._shielded):
@@ -93,14 +95,15 @@ class Rounds:
         self, wanted: int | None = None, gather: Callable[[], Any] = bool, done: bool = False
     ) -> Any:
         """Meets the other ranks, and gathers what any needs. Returns the result of `gather`."""
-        numbers, result = self._handle.meet(wanted, done), None
-        self.stranded = True
-        for number in numbers:
-            if number == wanted:
-                result = gather()
-            else:
-                self._units[number].serve()
-        self.stranded = False
+        with self._quiet.excused():
+            numbers, result = self._handle.meet(wanted, done), None
+            self.stranded = True
+            for number in numbers:
+                if number == wanted:
+                    result = gather()
+                else:
+                    self._units[number].serve()
+            self.stranded = False
         return result
 
     def _offer(self, number: int, gradients: list[torch.Tensor | None], last: bool) -> None:
@@ -135,18 +138,25 @@ class Rounds:
         while self._handle.owes_round():
             self._meet(done=True)
 
-    def assign(self, shards: list[torch.Tensor | None]) -> None:
+    def refusal(self) -> str | None:
+        """Tells what has made this step wrong, if anything."""
+        for name in (name for unit in self._units for name in sorted(unit.written)):
+            return (
+                f"backward: a forward pass has written to the sharded parameter {name}. FSDP loses "
+                "that write when it frees the parameter, which may depend on the number of ranks. "
+                "Write between steps, or pass it to fully_shard's ignored_params."
+            )
+        if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in self._sharded):
+            return (
+                "backward: a sharded parameter has a gradient hook, which is never called. Change "
+                "its .grad after the step instead."
+            )
+        return None
+
+    def assign(self, shards: list[torch.Tensor | None], checks: bool) -> None:
         """Sets the gradients, once the step has ended."""
         for parameter, shard in zip((*self._sharded, *self._loose), shards, strict=True):
             if shard is not None:
                 parameter.grad = like(parameter, shard.to(parameter.device))
-        if self._sharded:
-            watch_gradients(self._sharded, self._warn)
-        for unit in self._units:
-            for name in sorted(unit.written):
-                self._warn(
-                    "written shard",
-                    f"samestep: a forward pass has written to the sharded parameter {name}. FSDP "
-                    "loses that write when it frees the parameter, which may depend on the number "
-                    "of ranks. Write between steps, or pass it to fully_shard's ignored_params.",
-                )
+        note_trained(self._sharded, checks)
+        make_sums_whole(self._sharded)

@@ -1,12 +1,10 @@
-"""Warns of an update that depends on how the parameters are sharded.
+"""Keeps an optimizer's update from depending on how the parameters are sharded.
 
-C++ watches the ops between a step and the end of its update; see csrc/reduce/shard_watch.h.
+C++ watches the ops of its first update; see csrc/reduce/shard_watch.h.
 """
 
-import re
 import threading
 import weakref
-from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -19,11 +17,9 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from samestep._native import ops
 from samestep._sharded.fsdp import shards_of_gathered
 from samestep._sharded.tensors import is_distributed, local
-from samestep._warning import Warner
 
-#: Optimizers that are known to take norms of whole tensors. A fused one does so unseen.
-_BY_NORMS = re.compile("lamb|lars|larc|adafactor|muon|novograd|shampoo", re.IGNORECASE)
-#: The shards that a reducer trains. A weak reference to a parameter itself would break Module.to().
+#: The shards that a reducer trains, and whether it checks. A weak reference to a parameter itself
+#: would break Module.to().
 _trained = WeakTensorKeyDictionary()
 #: The optimizers whose first update of such parameters has been looked at.
 _seen: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
@@ -32,8 +28,6 @@ _looked_through: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 
 
 class _Watch(threading.local):
-    #: What gives the warning of this thread's watch; None while there is no watch.
-    warn: Warner | None = None
     #: The optimizer whose update is being watched.
     optimizer: Optimizer | None = None
 
@@ -41,41 +35,24 @@ class _Watch(threading.local):
 _watch = _Watch()
 
 
-def end_watch(gradients: Sequence[torch.Tensor] = ()) -> None:
-    """Gives any warning. `gradients` are the shards that an update is about to use."""
-    warn, _watch.warn, _watch.optimizer = _watch.warn, None, None
-    if warn is not None and (text := ops._end_shard_watch(gradients)):
-        warn(text, text)
+def end_watch() -> str | None:
+    """Returns the op by which the watched update has summed over a shard, if any."""
+    watched, _watch.optimizer = _watch.optimizer, None
+    return None if watched is None else ops._end_shard_watch()
 
 
 def _before_update(optimizer: Optimizer) -> None:
-    """Judges what was done to the gradients, and an optimizer that is new."""
-    groups = [[p for p in g["params"] if local(p) in _trained] for g in optimizer.param_groups]
-    if not any(groups) or _watch.optimizer is not None:
-        return
-    end_watch([local(p.grad) for own in groups for p in own if p.grad is not None])
-    if optimizer in _seen:
-        return
-    _seen.add(optimizer)
-    name, warn = type(optimizer).__name__, Warner()
-    for group, own in zip(optimizer.param_groups, groups, strict=True):
+    shards = []
+    for group in optimizer.param_groups:
+        own = [parameter for parameter in group["params"] if local(parameter) in _trained]
+        # On the CPU, a fused kernel rounds the end of each shard differently from the rest.
         if group.get("fused") and any(parameter.is_cpu for parameter in own):
-            warn(
-                "fused",
-                f"samestep: a fused {name} on the CPU rounds the end of each shard differently "
-                "from the rest, so the weights depend on the number of ranks. Pass fused=False.",
-            )
-    if _BY_NORMS.search(name):
-        warn(
-            "norms",
-            f"samestep: the optimizer {name} takes norms of sharded tensors. Their rounding, and "
-            "so the weights, depend on the number of ranks. Use an optimizer that treats each "
-            "element by itself, such as AdamW.",
-        )
-    else:
-        tensors = (tensor for own in groups for p in own for tensor in (p, p.grad))
-        ops._watch_update(name, [local(tensor) for tensor in tensors if tensor is not None])
-        _watch.warn, _watch.optimizer = warn, optimizer
+            group["fused"] = False
+        shards += [parameter for parameter in own if _trained[local(parameter)]]
+    if shards and optimizer not in _seen and _watch.optimizer is None:
+        _seen.add(optimizer)
+        ops._watch_update([local(t) for p in shards for t in (p, p.grad) if t is not None])
+        _watch.optimizer = optimizer
 
 
 def _look_for_gathered(optimizer: Optimizer) -> None:
@@ -98,6 +75,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         for parameter in group["params"]
     ):
         return None
+    # A fused optimizer decides on its kernel after the closure, so it is not too late there.
     if not callable(closure := args[1] if len(args) > 1 else kwargs.get("closure")):
         _before_update(optimizer)
         return None
@@ -114,8 +92,12 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
 
 
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if not torch.compiler.is_compiling() and _watch.optimizer is optimizer:
-        end_watch()
+    if not torch.compiler.is_compiling() and _watch.optimizer is optimizer and (op := end_watch()):
+        raise ValueError(
+            f"samestep: this {type(optimizer).__name__} has summed over a rank's own shard, in "
+            f"{op}, so the weights depend on the number of ranks. Have it work on the DTensor, or "
+            "accept this with GradientReducer(model, check=False)."
+        )
 
 
 @cache
@@ -125,15 +107,7 @@ def watch_optimizers() -> None:
     after_each_step(_after_step)
 
 
-def watch_gradients(parameters: list[torch.Tensor], warn: Warner) -> None:
-    """Watches what this thread does with the parameters' gradients, until their update."""
+def note_trained(parameters: list[torch.Tensor], checks: bool) -> None:
+    """Tells that a step has given these sharded parameters their gradients."""
     for parameter in parameters:
-        _trained[local(parameter)] = True
-        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
-            warn(
-                "hooks",
-                "samestep: a sharded parameter has a gradient hook, which is never called. Change "
-                "its .grad after the step instead.",
-            )
-    ops._watch_gradient_shards([local(p.grad) for p in parameters if p.grad is not None])
-    _watch.warn = warn
+        _trained[local(parameter)] = checks

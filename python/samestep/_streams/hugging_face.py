@@ -1,9 +1,21 @@
 """What samestep knows about the insides of `datasets`. It never imports it."""
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from samestep._loader.tables import class_named
+
+#: The stages that go by a row's number, and the calls that add them.
+_NUMBERED = {
+    "SkipExamplesIterable": "skip()",
+    "TakeExamplesIterable": "take()",
+    "CyclingMultiSourcesExamplesIterable": "interleave_datasets()",
+}
+
+
+def _is_stage(node: Any, kind: str) -> bool:
+    return isinstance(node, getattr(sys.modules["datasets.iterable_dataset"], kind))
 
 
 def is_stream(stream: Any) -> bool:
@@ -24,17 +36,15 @@ def has_shuffle_buffer(stream: Any) -> bool:
 
     `datasets` leaves that buffer out of its state, so restoring the state would lose rows.
     """
-    return any("BufferShuffled" in type(node).__name__ for node in _nodes(stream))
+    return any(_is_stage(node, "BufferShuffledExamplesIterable") for node in _nodes(stream))
 
 
 def stage_unfit_for_lanes(stream: Any) -> str | None:
     """Names a stage whose rows depend on their number in the whole stream, which no lane knows."""
     for node in _nodes(stream) if is_stream(stream) else ():
-        kind = type(node).__name__
-        if kind.startswith(("Skip", "Take")):
-            return f"{kind[:4].lower()}()"
-        if "CyclingMultiSources" in kind:
-            return "interleave_datasets()"
+        for kind, call in _NUMBERED.items():
+            if _is_stage(node, kind):
+                return call
         if getattr(node, "with_indices", False):
             return "with_indices=True"
     return None

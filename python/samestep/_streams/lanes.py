@@ -19,15 +19,14 @@ from samestep._group import Group
 from samestep._loader.feed import IN_STEP, Feed, Leg
 from samestep._loader.options import Options
 from samestep._loader.state import damaged
-from samestep._loader.step import Batch, Delivery, has_gaps
+from samestep._loader.step import Batch, Delivery, count_gaps
 from samestep._loader.workers import Workers, serving_here
 from samestep._nested import digest_text
 from samestep._rng import Purpose, make_key
 from samestep._streams.hugging_face import file_names, stage_unfit_for_lanes
 from samestep._streams.place import Place, parse_places, place_from, saved, version_of
-from samestep._streams.rereading import remembers
+from samestep._streams.rereading import REMEMBERS
 from samestep._streams.server import StreamServer
-from samestep._warning import Warner, warn
 
 #: Where each lane stands. In a simulated group a rank cannot learn the places of the other ranks'
 #: lanes, and has None for them.
@@ -45,7 +44,7 @@ class _Turn(NamedTuple):
     more: bool
     #: Whether a lane has turned out to give other rows when it is read again.
     remembers: bool = False
-    has_gaps: bool = False
+    gaps: int = 0
 
 
 class _Request(NamedTuple):
@@ -71,13 +70,13 @@ class _Server(StreamServer):
         self._least = batch_size if loader.drop_last else 1
         self._filler: list[Any] = []
 
-    def stream(self, lane: int) -> Any:
-        return self.dataset.shard(num_shards=self._lanes, index=lane)
+    def lane_of(self, stream: Any, lane: int) -> Any:
+        return stream.shard(num_shards=self._lanes, index=lane)
 
     def _filler_rows(self, seed: int, epoch: int) -> list[Any]:
         """Returns rows to fill a gap: the last batch read, or else the first that any lane has."""
         for lane in range(self._lanes):
-            self._filler = self._filler or self.open(seed, epoch, lane).take(self._batch_size)
+            self._filler = self._filler or self.open_aside(seed, epoch, lane).take(self._batch_size)
         return self._filler
 
     def _turn(self, request: _Request, lane: int, place: Place, turn: int) -> _Turn:
@@ -91,7 +90,7 @@ class _Server(StreamServer):
                 more = reader.has(self._least)
                 value = self.collate(list(rows), seed, epoch, position, lane)
                 return _Turn(
-                    lane, len(rows), value, place, more, self.rereading.differed, has_gaps(rows)
+                    lane, len(rows), value, place, more, self.rereading.remembers, count_gaps(rows)
                 )
             place = reader.place()
         rows = self._filler_rows(seed, epoch) if request.fills else []
@@ -125,17 +124,17 @@ class LaneFeed(Feed):
                 f"{lanes} lanes. Use fewer lanes, split the data into more files (or call its "
                 "reshard()), or leave lanes out so that every rank reads the whole stream."
             )
-        if lanes > 1 and (stage := stage_unfit_for_lanes(stream)):
-            warn(
-                f"samestep: with lanes, {stage} works on each lane alone and not on the whole "
-                "stream, so the lanes yield other rows than the stream does, which may be held-out "
-                "ones. Choose the rows by files or with filter(), or leave lanes out."
+        if options.check and lanes > 1 and (stage := stage_unfit_for_lanes(stream)):
+            raise ValueError(
+                f"prepare: with lanes, {stage} works on each lane alone and not on the whole "
+                "stream, so the lanes would yield other rows than the stream does, which may be "
+                "held-out ones. Choose the rows by files or with filter(), leave lanes out, or "
+                "accept this with check=False."
             )
         self._lanes, self._group, self._stream = lanes, group, stream
-        self._batch_size, self._warn = loader.batch_size or 1, Warner()
+        self._batch_size = loader.batch_size or 1
         self._server = _Server(loader, options, lanes, self._batch_size)
         self._workers = Workers(loader, self._server, stream=True)
-        self.borrows_generators = self._server.keys and self._workers.count == 0
 
     def identity(self, seed: int, epoch: int) -> tuple[int, str]:
         return -1, f"{self._lanes} lanes of {self._stream.num_shards} files"
@@ -157,7 +156,7 @@ class LaneFeed(Feed):
         self, leg: Leg, lanes: list[int], places: list[Place]
     ) -> Generator[_Turn, None, None]:
         """Yields this rank's turns without end. `lanes` has the lane of each turn of one round."""
-        workers = max(1, self._workers.count)
+        workers = max(1, processes := self._workers.count)
         owner = {lane: i % workers for i, lane in enumerate(dict.fromkeys(lanes))}
         each = len(lanes) // len(owner)
         fills = self._group.process_group is not None and not leg.steps
@@ -171,12 +170,12 @@ class LaneFeed(Feed):
         # send each exactly one request a round, even an empty one. Requests go to the workers in
         # rotation, so that keeps each lane with the worker that has its reader open.
         shares = [[turn] for turn in turns]
-        if self._workers.count > 0:
+        if processes > 0:
             shares = [[t for t in turns if owner[t[1]] == worker] for worker in range(workers)]
         requests = (request(number, share) for number in count_from() for share in shares)
         key = make_key(Purpose.EPOCH, leg.seed, leg.epoch, leg.start, -1 - leg.layout.rank)
         with closing(self._workers.answer(requests, key)) as answers:
-            while self._workers.count == 0:
+            while processes == 0:
                 yield from next(answers)
             while True:
                 ready: list[Iterator[_Turn]] = [iter(next(answers)) for _ in range(workers)]
@@ -203,24 +202,28 @@ class LaneFeed(Feed):
         found = False
         with closing(self._turns(leg, lanes, [place or Place() for place in known])) as turns:
             for number, position in enumerate(count_from(leg.start, leg.layout.slots)):
-                batches, moved = [], {}
+                batches, moved, remembers = [], {}, False
                 for slot, lane in steps[number % len(steps)]:
                     turn = next(turns)
                     # Workers that start later need not probe again.
                     self._server.rereading.enabled = False
-                    if turn.remembers:
-                        self._warn("memory", remembers(leg.epoch))
+                    remembers |= turn.remembers
                     moved[lane], more[lane] = turn.place, turn.more
                     if turn.samples or turn.value is not None:
                         rows = turn.samples
                         batches.append(
-                            Batch(slot, position + slot, rows or 1, rows, turn.value, turn.has_gaps)
+                            Batch(slot, position + slot, rows or 1, rows, turn.value, turn.gaps)
                         )
                 # No rank knows when the others' lanes end. So each says whether it has a real batch
                 # in this step and whether more follow, and all skip an empty step or end the epoch
                 # together. Each also tells its lanes' places, so that every rank's state is whole.
                 own = [any(b.real for b in batches), any(more.values()), list(moved.items())]
                 cursor = {"epoch": leg.epoch, "position": position}
+                with self._group.failing_together("lanes"):
+                    # Which lanes share a process depends on the ranks, so even one reading is
+                    # wrong.
+                    if remembers:
+                        raise ValueError(REMEMBERS)
                 parcels = self._parcels(leg, batches)
                 real = going = False
                 for text in self._group.agree("lanes", cursor, IN_STEP, json.dumps(own)):
@@ -287,7 +290,7 @@ class LaneFeed(Feed):
         lane = lanes[turn]
         row = (rounds * lanes.count(lane) + lanes[:turn].count(lane)) * self._batch_size
         with serving_here(self._server):
-            reader = self._server.open(leg.seed, leg.epoch, lane)
+            reader = self._server.open_aside(leg.seed, leg.epoch, lane)
             reader.skip_to(row)
             if not (rows := reader.take(self._batch_size)):
                 raise IndexError(

@@ -1,35 +1,45 @@
 """Finds out whether a stream starts otherwise when the same epoch is opened again."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from samestep._objects.memory import Memory
-from samestep._rng import as_in_a_worker
-from samestep._streams.calls import makes_a_generator, watched
+from samestep._objects.twin import twin
+from samestep._rng import as_in_a_worker, current
 from samestep._streams.hugging_face import is_stream
 from samestep._streams.reader import Reader
 
 #: The rows by which two readings of an epoch's start are compared.
 FIRST_ROWS = 8
 REMEDY = (
-    "Make its shuffle and its augmentation depend on set_epoch() and the global generators alone."
+    "Make its shuffle and its augmentation depend on set_epoch() and the global generators alone, "
+    "or accept this with check=False."
 )
+REMEMBERS = (
+    "samestep: the stream keeps a counter or a generator of its own, so its rows from here on "
+    "depend on how often this process has read it. A resumed run, or one with other workers, "
+    f"would get other rows. {REMEDY}"
+)
+_UNREPEATABLE = (
+    "samestep: the stream gives other rows each time that it is read, as it does if it shuffles by "
+    f"the clock. A rerun or a resumed run would get other rows. {REMEDY}"
+)
+#: Opens the epoch of a given stream. It takes the server too, since to hold that would make a
+#: cycle, which would keep a dropped loader's stream open.
+Opening = Callable[[Any, Any], Reader]
 
 
-def remembers(epoch: int) -> str:
-    """Returns the warning for a stream that has failed the probe."""
-    return (
-        f"samestep: the stream gives other rows when epoch {epoch} is read again, so it keeps a "
-        "counter or a generator of its own. A resumed run, or one with other workers, will get "
-        f"other rows. {REMEDY}"
-    )
+def aside(stream: Any) -> Any:
+    """Returns the stream to open besides the reading of a pass, which must not be disturbed."""
+    return stream if is_stream(stream) else twin(stream)
 
 
-def undisturbed(stream: Any) -> AbstractContextManager[None]:
-    """Returns the context in which to open the stream besides the reading of a pass."""
-    return nullcontext() if is_stream(stream) else Memory(stream).restored()
+class _First(NamedTuple):
+    """The stream as it was before the epoch, its first rows' digest, and how to open it."""
+
+    memory: Memory
+    digest: int | None
+    opening: Opening
 
 
 class Rereading:
@@ -43,46 +53,42 @@ class Rereading:
     def __init__(self, stream: Any, enabled: bool, shards: bool) -> None:
         # A stream of `datasets` has no memory, and may take seconds to close.
         self.enabled = enabled and not is_stream(stream)
-        #: Whether two readings have differed.
-        self.differed = False
+        #: Whether reading the stream has changed what it gives. Its first reading is still right.
+        self.remembers = False
         self._stream, self._shards = stream, shards
-        #: The stream as it was before the epoch, whether it made a generator for its first rows,
-        #: their digest, and the function that opens the epoch. That is given the server instead of
-        #: holding it, since a cycle would keep a dropped loader's stream open.
-        self._first: tuple[Memory, bool, int | None, Callable[[Any], Reader]] | None = None
+        self._first: _First | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_first": None}
 
-    def open(
-        self, server: Any, open_reader: Callable[[Any], Reader], from_the_start: bool
-    ) -> Reader:
+    def open(self, server: Any, opening: Opening, from_the_start: bool) -> Reader:
         """Returns a pass's reader. One that goes straight to a later place is not probed."""
         self._first = None
         if not (self.enabled and from_the_start):
-            return open_reader(server)
-        memory = Memory(self._stream)
-        reader, early = watched(partial(open_reader, server), makes_a_generator)
-        digest, late = watched(partial(reader.digest_after, FIRST_ROWS), makes_a_generator)
-        self._first = memory, early or late, digest, open_reader
-        if self._shards:
-            self.enabled = False
-            self.compare(server)
-        elif (early or late or memory.drew()) and not Memory(self._stream).holds_a_source:
-            self.compare(server)
+            return opening(server, self._stream)
+        memory, untouched, made = Memory(self._stream), twin(self._stream), current.generators_made
+        reader = opening(server, self._stream)
+        self._first = _First(memory, reader.digest_after(FIRST_ROWS), opening)
+        made = current.generators_made != made
+        if self._shards or ((made or memory.drew()) and not Memory(self._stream).holds_a_source):
+            if made and self._differs(server, untouched):
+                raise ValueError(_UNREPEATABLE)
+            self._compare(server)
+            self.enabled = not self._shards
         return reader
 
-    def compare(self, server: Any) -> None:
-        """Reads the first rows again, if there is a sign."""
-        if self._first is None or self.differed:
-            return
-        memory, made_a_generator, digest, open_reader = self._first
-        if made_a_generator or memory.changed():
-            with undisturbed(self._stream), as_in_a_worker():
-                # A stream that can be read only once has no row now, and says so in the next epoch.
-                self.differed = open_reader(server).digest_after(FIRST_ROWS) not in (0, digest)
+    def _differs(self, server: Any, stream: Any) -> bool:
+        assert self._first is not None
+        with as_in_a_worker():
+            digest = self._first.opening(server, stream).digest_after(FIRST_ROWS)
+        # A stream that can be read only once has no row now, and says so in the next epoch.
+        return digest not in (0, self._first.digest)
+
+    def _compare(self, server: Any) -> None:
+        if self._first is not None and not self.remembers and self._first.memory.changed():
+            self.remembers = self._differs(server, twin(self._stream))
 
     def end_epoch(self, server: Any) -> None:
         """Called when a pass has read the last row. A counter may move only then."""
-        self.compare(server)
+        self._compare(server)
         self._first = None

@@ -1,7 +1,6 @@
 """What the feeds of whole streams and of lanes share: open readers, and collating under a key."""
 
 import os
-from operator import methodcaller
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -11,7 +10,7 @@ from samestep._loader.workers import raise_at
 from samestep._rng import Purpose, key_fetch, make_key
 from samestep._streams.place import Place
 from samestep._streams.reader import Reader
-from samestep._streams.rereading import Rereading
+from samestep._streams.rereading import Rereading, aside
 
 
 class StreamServer:
@@ -33,15 +32,15 @@ class StreamServer:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_readers": {}}
 
-    def stream(self, lane: int) -> Any:
-        return self.dataset
+    def lane_of(self, stream: Any, lane: int) -> Any:
+        return stream
 
-    def open(
-        self, seed: int, epoch: int, lane: int = 0, stops: tuple[int, int] | None = None
-    ) -> Reader:
-        reader = Reader(self.stream(lane), seed, epoch, self.keys, self.checks, lane)
-        reader.stops = stops
-        return reader
+    def _open(self, stream: Any, seed: int, epoch: int, lane: int) -> Reader:
+        return Reader(self.lane_of(stream, lane), seed, epoch, self.keys, self.checks, lane)
+
+    def open_aside(self, seed: int, epoch: int, lane: int = 0) -> Reader:
+        """Returns a reader that does not disturb those of a pass."""
+        return self._open(aside(self.dataset), seed, epoch, lane)
 
     def reader(
         self, seed: int, epoch: int, place: Place, position: int, stride: int, lane: int = 0
@@ -57,7 +56,12 @@ class StreamServer:
             self._inherited, self._readers, self._process = self._readers, {}, os.getpid()
         reader = self._readers.pop(lane, None)
         if reader is None or not reader.can_reach(seed, epoch, position):
-            opening = methodcaller("open", seed, epoch, lane, (position, stride))
+
+            def opening(server: StreamServer, stream: Any) -> Reader:
+                opened = server._open(stream, seed, epoch, lane)
+                opened.stops = position, stride
+                return opened
+
             reader = self.rereading.open(self, opening, from_the_start=not place.state)
         reader.stops = position, stride
         if reader.position < place.rows:

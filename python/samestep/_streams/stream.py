@@ -13,18 +13,17 @@ from samestep._group import Group
 from samestep._loader.feed import Feed, Leg
 from samestep._loader.options import Options
 from samestep._loader.state import damaged
-from samestep._loader.step import Batch, Delivery, has_gaps
+from samestep._loader.step import Batch, Delivery, count_gaps
 from samestep._loader.workers import Workers, serving_here
 from samestep._native import WitnessHandle, ops
 from samestep._nested import digest_text
 from samestep._rng import Purpose, make_key
 from samestep._streams.hugging_face import is_stream
 from samestep._streams.place import Place, parse_places, place_from, saved, version_of
-from samestep._streams.rereading import FIRST_ROWS, REMEDY, remembers, undisturbed
+from samestep._streams.rereading import FIRST_ROWS, REMEDY, REMEMBERS
 from samestep._streams.running import as_text
 from samestep._streams.server import StreamServer
 from samestep._streams.split import SPLIT, splits_itself
-from samestep._warning import Warner
 
 
 class _Answer(NamedTuple):
@@ -57,13 +56,12 @@ class _Server(StreamServer):
         if padding > 0:
             # Padding comes from the epoch's start. A stream that can be read only once yields
             # nothing when it is opened again, so this step's own rows are repeated instead.
-            with undisturbed(self.dataset):
-                head = (position > 0 and self.open(seed, epoch).take(padding)) or rows
+            head = (position > 0 and self.open_aside(seed, epoch).take(padding)) or rows
             rows = rows + [head[i % len(head)] for i in range(padding)]
         batches = []
         for part in parts:
             own = rows[part.position - position :][: part.length]
-            gaps = has_gaps(own)
+            gaps = count_gaps(own)
             batches.append(Batch(*part, self.collate(own, seed, epoch, part.position), gaps))
         # With drop_last, the last step must move the cursor past the dropped rows to the epoch's
         # end.
@@ -71,7 +69,7 @@ class _Server(StreamServer):
         delivery = Delivery(position, end, ended, batches, place)
         if ended:
             self.rereading.end_epoch(self)
-        return _Answer(first, before, delivery, self.rereading.differed)
+        return _Answer(first, before, delivery, self.rereading.remembers)
 
 
 class StreamFeed(Feed):
@@ -84,9 +82,10 @@ class StreamFeed(Feed):
     ) -> None:
         self._server = _Server(loader, options)
         self._workers = Workers(loader, self._server, stream=True)
-        self.borrows_generators = self._server.keys and self._workers.count == 0
         self._stream: Any = loader.dataset
-        self._witness, self._warn = witness, Warner()
+        self._witness = witness
+        #: Whether the stream has been found to change as it is read.
+        self._remembers = False
         #: The epoch that the stream was last given on the caller's behalf.
         self._epoch = 0
         #: For each seed and epoch, the place after its first step, by which a replay is verified.
@@ -104,9 +103,10 @@ class StreamFeed(Feed):
             rows = self._server.reader(seed, epoch, Place(), 0, 0).peek(FIRST_ROWS)
             return digest_text(rows) if rows else ""
 
-    def compare_data(self, group: Group, seed: int, epoch: int, dispatched: bool) -> None:
-        if dispatched and splits_itself(group, self._stream, partial(self.sample, seed, epoch)):
-            self._warn("split", SPLIT)
+    def probe(self, group: Group, seed: int, epoch: int, dispatched: bool) -> tuple[str, str]:
+        first_rows = partial(self.sample, seed, epoch)
+        several = dispatched and group.process_group is not None
+        return "", SPLIT if several and splits_itself(group, self._stream, first_rows) else ""
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
@@ -131,25 +131,25 @@ class StreamFeed(Feed):
                 "__iter__ starts again each time."
             )
         if answer.before and expected.digest not in ("", answer.before):
-            self._warn(
-                "workers",
+            raise ValueError(
                 f"samestep: two workers read different rows before row {where}, so the batches "
-                f"depend on num_workers. {REMEDY}",
+                f"depend on num_workers. {REMEDY}"
             )
-        if answer.remembers:
-            self._warn("memory", remembers(leg.epoch))
+        self._remembers |= answer.remembers
         if self._witness is None or place is None or not place.digest:
             return
         if ops._witness_is_due(end // leg.layout.step_size, ended):
             point = f"{leg.seed}/{leg.epoch}/{'end' if ended else end}"
             if self._witness.differs(point, f"{end} {place.digest}"):
-                self._warn(
-                    "ranks",
+                raise ValueError(
                     f"samestep: the ranks have read different rows by row {where}, so rows are "
-                    f"repeated and lost. Every rank must get the whole stream. {REMEDY}",
+                    f"repeated and lost. Every rank must get the whole stream. {REMEDY}"
                 )
 
     def deliver(self, leg: Leg) -> Generator[Delivery, None, None]:
+        # A pass that only goes on in the first reading is still right.
+        if self._remembers and (leg.start == 0 or leg.epoch != self._epoch):
+            raise ValueError(REMEMBERS)
         leg = leg._replace(place=leg.place or Place(leg.start))
         self.set_epoch(leg.epoch)
         requests = ((leg, position) for position in count_from(leg.start, leg.layout.step_size))
@@ -170,8 +170,8 @@ class StreamFeed(Feed):
 
     def batch_at(self, leg: Leg, count: int | None) -> Any:
         start = self._starts.get((leg.seed, leg.epoch), Place())
-        with serving_here(self._server), undisturbed(self._stream):
-            reader = self._server.open(leg.seed, leg.epoch)
+        with serving_here(self._server):
+            reader = self._server.open_aside(leg.seed, leg.epoch)
             try:
                 if start.digest and as_text(reader.digest_after(start.rows)) != start.digest:
                     raise ValueError(

@@ -299,7 +299,8 @@ TEST(Loader, FollowsTheRecordedHistories) {
                       .shuffle = known.integer(1) != 0,
                       .seed = 7,
                       .workers = batch_size % 3,
-                      .drop_last = known.integer(2) != 0});
+                      .drop_last = known.integer(2) != 0,
+                      .check = false});
     };
     auto loader = make(2);
     State saved = loader.state_dict();

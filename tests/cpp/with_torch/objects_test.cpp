@@ -148,7 +148,7 @@ std::string train_scripted(const Group& group, const std::string& from, const st
   torch::jit::Module module = make_scripted(group.rank());
   optim::Adam optimizer(parameters_of(module), 0.1);
   auto loader = prepare(Noise(59), group, {.batch_size = 4, .shuffle = true, .seed = 3});
-  GradientReducer reducer(module, group);
+  GradientReducer reducer({module}, group, {.combine = {{"mean", "mean"}}});
   const Objects objects{{"model", &module}, {"optimizer", &optimizer}, {"loader", &loader}};
   for (int epoch = 0; epoch < (from.empty() && to.empty() ? 2 : 1); ++epoch) {
     if (!from.empty()) {
@@ -177,18 +177,22 @@ TEST(Scripted, TrainsAlikeOnAnyRanksAndAfterAResume) {
 }
 
 // Row: C++: a TorchScript module that changes a plain attribute
-TEST(Scripted, GivesAutogradsGradientAndWarnsOfAChangedAttribute) {
+TEST(Scripted, GivesAutogradsGradientAndSavesAChangedNumber) {
   torch::jit::Module module = make_scripted(0);
   EXPECT_EQ(parameters_of(module).size(), 1);
   GradientReducer reducer({module}, Group());
-  const auto step = *prepare(Noise(4), Group(), {.batch_size = 4, .seed = 0}).steps(4).begin();
-  const Warnings warnings;
+  const auto step = *prepare(Noise(4), Group(), {.batch_size = 2, .seed = 0}).steps(4).begin();
   reducer.backward(step, [&](const Example& batch) {
     return module.run_method("count", batch.data).toTensor();
   });
-  const torch::Tensor expected = step.batches[0].data.sum(0).unsqueeze(1).expand({6, 3});
+  const torch::Tensor expected =
+      (step.batches[0].data + step.batches[1].data).mean(0).unsqueeze(1).expand({6, 3});
   EXPECT_TRUE(module.attr("weight").toTensor().grad().allclose(expected, 1e-5, 1e-6));
-  EXPECT_NE(warnings.text.find("calls"), std::string::npos) << warnings.text;
+  const Folder folder;
+  torch::jit::Module other = make_scripted(0);
+  save_checkpoint(folder / "file", Group(), Objects{{"model", &module}});
+  load_checkpoint(folder / "file", Group(), Objects{{"model", &other}});
+  EXPECT_EQ(other.attr("calls").toInt(), 1);
 }
 
 }  // namespace

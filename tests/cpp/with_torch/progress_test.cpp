@@ -17,7 +17,8 @@ class Steered {
                         {.batch_size = rules.batch_size,
                          .sampler = sampler_,
                          .workers = rules.size % 2,
-                         .drop_last = rules.drop_last})) {}
+                         .drop_last = rules.drop_last,
+                         .check = false})) {}
 
   SavedSpot state() const {
     const State now = loader_.state_dict();
@@ -75,7 +76,6 @@ class Steered {
 };
 
 TEST(Loader, FollowsThePlainModelThroughRandomHistories) {
-  const Warnings of_empty_epochs;
   for (uint32_t seed = 0; seed < 300; ++seed) {
     ASSERT_EQ(play_history<Steered>(seed), play_history<PlainLoader>(seed)) << "seed " << seed;
   }

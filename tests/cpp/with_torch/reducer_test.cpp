@@ -11,11 +11,6 @@ auto noise_loader(const Group& group, int64_t size = 22, int64_t batch_size = 2)
   return prepare(Noise(size), group, {.batch_size = batch_size, .shuffle = true, .seed = 1});
 }
 
-bool mentions_once(const Warnings& warnings, const std::string& words) {
-  const size_t first = warnings.text.find(words);
-  return first != std::string::npos && first == warnings.text.rfind(words);
-}
-
 /// Two towers and a temperature under a contrastive loss.
 struct Clip {
   explicit Clip(const Group& group)
@@ -186,49 +181,90 @@ struct Unreadable : torch::data::Dataset<Unreadable, std::optional<float>> {
   std::optional<size_t> size() const override { return 8; }
 };
 
-TEST(Reducer, WarnsOfWeightsThatAreLikelyWrong) {
+TEST(Reducer, RefusesWeightsThatAreWrong) {
   nn::Linear model(1, 1);
   GradientReducer reducer(*model, Group());
-  const Warnings warnings;
   auto holes = prepare(Unreadable(), Group(), {.batch_size = 2});
   reducer.backward(*holes.steps(8).begin(), [&](auto&) { return std::pair(model->bias.sum(), 1); });
-  EXPECT_EQ(warnings.text, "");
-  for (int i = 0; i < 2; ++i) {
-    reducer.backward(*holes.steps(8).begin(), [&](auto&) { return model->bias.sum(); });
-    reducer.backward(*noise_loader(Group()).steps(8).begin(), [&](const Example& batch) {
-      return std::pair(model->bias.sum(), batch.target[0] / 22.0);
-    });
-  }
-  EXPECT_TRUE(mentions_once(warnings, "None or empty") && mentions_once(warnings, "accuracies"));
+  const auto without_weight = [&](auto&) { return model->bias.sum(); };
+  EXPECT_TRUE(throws([&] { reducer.backward(*holes.steps(8).begin(), without_weight); },
+                     {"None or empty"}));
+  const auto accuracy = [&](const Example& batch) {
+    return std::pair(model->bias.sum(), batch.target[0] / 22.0);
+  };
+  EXPECT_TRUE(throws([&] { reducer.backward(*noise_loader(Group()).steps(8).begin(), accuracy); },
+                     {"accuracies"}));
 }
 
 // Row: C++: a buffer that a forward pass registers
-TEST(Reducer, WarnsOfANewBuffer) {
+TEST(Reducer, RefusesANewBuffer) {
   nn::Linear model(1, 1);
   GradientReducer reducer(*model, Group());
-  const Warnings warnings;
-  reducer.backward(*noise_loader(Group()).steps(2).begin(), [&](auto&) {
+  const auto registers = [&](auto&) {
     return model->bias.sum() * model->register_buffer("late", torch::ones({}));
-  });
-  EXPECT_TRUE(mentions_once(warnings, "added a buffer"));
+  };
+  EXPECT_TRUE(throws([&] { reducer.backward(*noise_loader(Group()).steps(2).begin(), registers); },
+                     {"added a buffer"}));
 }
 
-TEST(Reducer, WarnsOfATrainedTensorOutsideIt) {
+TEST(Reducer, RefusesATrainedTensorOutsideItAndRanksThatDrift) {
   on_ranks(2, [] {
     const Group group = cpu_group();
-    for (const double rate : {0.0, 0.1}) {
+    const auto train = [&](double rate, double drift) {
       auto model = make_model();
       const torch::Tensor scale = torch::ones({}, torch::requires_grad());
       torch::optim::SGD optimizer({scale}, rate);
       GradientReducer reducer(*model, group);
-      const Warnings warnings;
       for (auto& step : noise_loader(group).steps(4)) {
         reducer.backward(step, [&](const Example& batch) { return loss_of(model, batch) * scale; });
         optimizer.step();
+        model->parameters()[1].data().add_(drift * group.rank());
       }
-      EXPECT_EQ(mentions_once(warnings, "belongs to no reducer"), rate > 0) << warnings.text;
+    };
+    train(0, 0);
+    EXPECT_TRUE(throws([&] { train(0, 1e-3); }, {"0.bias"}));
+    EXPECT_TRUE(throws([&] { train(0.1, 0); }, {"belongs to no reducer"}));
+  });
+}
+
+/// Returns what a buffer holds after an epoch in which each micro-batch adds its indices to it.
+double total_of_indices(const Group& group, const ReducerOptions& options) {
+  nn::Linear model(6, 1);
+  const torch::Tensor total = model->register_buffer("total", torch::zeros({}));
+  GradientReducer reducer({model}, group, options);
+  for (auto& step : noise_loader(group).steps(6)) {
+    reducer.backward(step, [&](const Example& batch) {
+      total.add_(batch.target.sum());
+      return model(batch.data).mean();
+    });
+  }
+  return total.item<double>();
+}
+
+TEST(Reducer, CombinesOrRefusesABufferThatIsAddedTo) {
+  on_ranks(2, [] {
+    for (const Group& group : {cpu_group(), Group()}) {
+      EXPECT_EQ(total_of_indices(group, {.combine = {{"*.total", "sum"}}}), 21 * 22 / 2);
+      EXPECT_TRUE(throws([&] { total_of_indices(group, {}); }, {"total", "combine"}));
+      EXPECT_LT(total_of_indices(group, {.check = false}), 21 * 22 / 2);
     }
   });
+}
+
+TEST(Reducer, TrainsUnderAGuardUntilThePassEnds) {
+  const int before = at::get_num_threads();
+  at::set_num_threads(2);
+  auto model = make_model();
+  GradientReducer reducer(*model, Group());
+  auto loader = noise_loader(Group());
+  for (auto& step : loader.steps(12)) {
+    reducer.backward(step, [&](const Example& batch) { return loss_of(model, batch); });
+    EXPECT_TRUE(at::globalContext().deterministicAlgorithms());
+    EXPECT_EQ(at::get_num_threads(), 1);
+  }
+  EXPECT_FALSE(at::globalContext().deterministicAlgorithms());
+  EXPECT_EQ(at::get_num_threads(), 2);
+  at::set_num_threads(before);
 }
 
 TEST(Clipping, AgreesWithLibTorch) {

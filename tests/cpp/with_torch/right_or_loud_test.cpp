@@ -1,4 +1,4 @@
-// Datasets that samestep must make right, or warn of. docs/right-or-loud.md lists them.
+// Datasets that samestep must make right, or refuse. docs/right-or-loud.md lists them.
 #include <random>
 
 #include "with_torch/fixtures.h"
@@ -22,36 +22,29 @@ struct Computed : torch::data::Dataset<Computed> {
   std::function<double(int64_t)> data_of;
 };
 
-/// The warnings of two epochs.
-std::string warnings_of(const Computed& dataset, PrepareOptions options) {
-  const Warnings warnings;
+/// The samples of two epochs.
+size_t two_epochs(const Computed& dataset, PrepareOptions options) {
   options.seed = 1;
   auto loader = prepare(dataset, Group(), options);
-  EXPECT_EQ(take(loader).size() + take(loader).size(), 24);
-  return warnings.text;
-}
-
-bool is_one_warning_of(const std::string& text, std::string_view words) {
-  return std::ranges::count(text, '\n') == 1 && text.find(words) != std::string::npos;
+  return take(loader).size() + take(loader).size();
 }
 
 // Row: C++: `torch::rand` without a generator
-TEST(Probe, NoticesTheDefaultGeneratorEvenIfTheSampleRarelyShowsIt) {
+TEST(Probe, RefusesTheDefaultGeneratorEvenIfTheSampleRarelyShowsIt) {
   const Computed dataset([](int64_t) { return torch::rand({}).item<double>() < 1e-9 ? 1 : 0; });
   for (const int64_t workers : {0, 2}) {
-    EXPECT_PRED2(is_one_warning_of, warnings_of(dataset, {.workers = workers}),
-                 "sample_generator()");
+    EXPECT_TRUE(throws([&] { two_epochs(dataset, {.workers = workers}); }, {"sample_generator()"}));
   }
-  EXPECT_EQ(warnings_of(dataset, {.check = false}), "");
+  EXPECT_EQ(two_epochs(dataset, {.check = false}), 24);
 }
 
 // Row: C++: a generator of the dataset's own
-TEST(Probe, NoticesAPrivateGenerator) {
+TEST(Probe, RefusesAPrivateGenerator) {
   const Computed dataset(
       [own = std::mt19937(std::random_device()())](int64_t) mutable { return own(); });
   for (const int64_t workers : {0, 2}) {
-    EXPECT_PRED2(is_one_warning_of, warnings_of(dataset, {.batch_size = 6, .workers = workers}),
-                 "two different results");
+    EXPECT_TRUE(throws([&] { two_epochs(dataset, {.batch_size = 6, .workers = workers}); },
+                       {"two different results", ".check = false"}));
   }
 }
 
@@ -59,7 +52,7 @@ TEST(Probe, RaisesNoFalseAlarmAndCostsSixteenSamples) {
   const Computed keyed([](int64_t) {
     return torch::dropout(torch::rand({}, sample_generator()), 0.5, /*train=*/false).item<double>();
   });
-  EXPECT_EQ(warnings_of(keyed, {.workers = 2}), "");
+  EXPECT_EQ(two_epochs(keyed, {.workers = 2}), 24);
   const Noise dataset(24);
   auto loader = prepare(dataset, Group(), {.batch_size = 6, .workers = 2});
   take(loader);
@@ -68,53 +61,50 @@ TEST(Probe, RaisesNoFalseAlarmAndCostsSixteenSamples) {
   EXPECT_EQ(*dataset.reads, (2 * 24) + 8 + 8);
 }
 
-TEST(Ranks, CompareOneSample) {
+TEST(Ranks, RefuseDifferentSamples) {
   on_ranks(2, [] {
     const Group group = cpu_group();
-    const Warnings warnings;
     prepare(Noise(8), group);
     const Computed own([&](int64_t index) { return static_cast<double>(index + group.rank()); });
     prepare(own, group, {.check = false});
-    EXPECT_EQ(warnings.text, "");
-    prepare(own, group);
-    EXPECT_PRED2(is_one_warning_of, warnings.text, "ranks got different samples");
+    EXPECT_TRUE(throws([&] { prepare(own, group); }, {"got different samples"}));
   });
 }
 
-TEST(Habits, TwoShufflesWithoutASeedAreLoud) {
-  torch::manual_seed(20'260'101);
+TEST(Loader, AFurtherOneWithoutASeedShufflesDifferently) {
   const auto make = [] { return prepare(Noise(12), Group(), {.batch_size = 4, .shuffle = true}); };
-  const Warnings warnings;
-  auto first = make();
-  auto later = make();
-  later.set_epoch(1);
-  EXPECT_NE(take(first), take(later));
-  EXPECT_EQ(warnings.text, "");
-  auto alike = make();
-  EXPECT_EQ(take(alike), randperm(12, 20'260'101));
-  EXPECT_PRED2(is_one_warning_of, warnings.text, "no seed of its own");
+  std::vector<Indices> seconds;
+  for (int run = 0; run < 2; ++run) {
+    set_seed(5);
+    auto first = make();
+    auto second = make();
+    EXPECT_EQ(take(first), randperm(12, 5));
+    seconds.push_back(take(second));
+    auto anew = make();
+    anew.set_epoch(1);
+    EXPECT_EQ(take(anew), randperm(12, 6));
+  }
+  EXPECT_NE(seconds[0], randperm(12, 5));
+  EXPECT_EQ(seconds[0], seconds[1]);
 }
 
-TEST(Habits, LockstepWithAShorterLoaderIsLoud) {
+TEST(Loader, InLockstepWithAShorterOneGivesWholePasses) {
   auto small = prepare(Noise(4), Group(), {.shuffle = true, .seed = 0});
   auto large = prepare(Noise(10), Group(), {.shuffle = true, .seed = 1});
-  const Warnings warnings;
-  Indices lengths(3);
-  for (int64_t& length : lengths) {
+  for (int64_t epoch = 0; epoch < 3; ++epoch) {
+    Indices seen;
     auto right = large.begin();
     for (auto left = small.begin(); left != small.end() && right != large.end(); ++left, ++right) {
-      ++length;
+      append(seen, indices_of((*right).target));
     }
+    EXPECT_EQ(seen, part(randperm(10, 1 + epoch), 0, 4));
   }
-  EXPECT_EQ(lengths, (Indices{4, 4, 2}));
-  EXPECT_PRED2(is_one_warning_of, warnings.text, "lockstep");
+  EXPECT_EQ(large.state_dict().epoch, 3);
 }
 
-TEST(Habits, EpochsWithoutABatchAreLoud) {
+TEST(Loader, RefusesEpochsWithoutABatch) {
   auto loader = prepare(Noise(3), Group(), {.batch_size = 4, .drop_last = true});
-  const Warnings warnings;
-  EXPECT_EQ(take(loader).size() + take(loader).size(), 0);
-  EXPECT_PRED2(is_one_warning_of, warnings.text, "drop_last leaves no batch");
+  EXPECT_TRUE(throws([&] { take(loader); }, {"drop_last leaves no batch"}));
 }
 
 TEST(Loader, ANestedPassLeavesAnUnshuffledOneAlone) {

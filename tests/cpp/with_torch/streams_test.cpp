@@ -181,21 +181,17 @@ TEST(Streams, TrainAlikeOnAnyRanks) {
   });
 }
 
-TEST(Streams, AreLoudWhenTheirRowsDiffer) {
+TEST(Streams, AreRefusedWhenTheirRowsDiffer) {
   on_ranks(2, [] {
     const Group group = cpu_group();
-    const Warnings warnings;
     auto loader = prepare(Counting(16 + group.rank()), group, {.batch_size = 2, .seed = 0});
-    take(loader);
-    const bool warned = warnings.text.find("have read different rows") != std::string::npos;
-    EXPECT_TRUE(group.all_gather(torch::tensor({warned ? 1 : 0})).any().item<bool>());
+    const bool refused = throws([&] { take(loader); }, {"have read different rows"});
+    EXPECT_TRUE(group.all_gather(torch::tensor({refused ? 1 : 0})).any().item<bool>());
   });
   if (!in_parent()) {
     return;
   }
-  const Warnings warnings;
-  prepare(Counting(20, 0, /*step=*/1), Group());
-  EXPECT_NE(warnings.text.find("keeps a counter"), std::string::npos) << warnings.text;
+  EXPECT_TRUE(throws([] { prepare(Counting(20, 0, /*step=*/1), Group()); }, {"keeps a counter"}));
 
   auto old = prepare(Counting(20), Group(), {.batch_size = 4, .seed = 0});
   take(old, 2);

@@ -1,0 +1,45 @@
+// Keeps loaders that have no seed of their own from shuffling alike. They would all take the
+// program's seed, so two of them would stay aligned, and one that is made anew in each epoch would
+// repeat one order for ever.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+namespace samestep {
+
+/// One loader's place in its family: the shuffled loaders of one size that have got one default
+/// seed since forget_implicit_seeds(). The first keeps that seed, and each further one gets a key.
+class ImplicitSeed {
+ public:
+  /// Joins the family. `shuffler` tells apart loaders that are meant to be alike or independent,
+  /// such as simulated ranks, or loaders that each have a generator of their own.
+  ImplicitSeed(const std::string& shuffler, int64_t size, uint64_t seed);
+
+  /// How many loaders the family has had. A state holds that, and a load sets it, so that a resumed
+  /// run gives its next loader the seed that the saved run did.
+  int64_t count() const;
+  void set_count(int64_t count);
+  /// The seed of the loader that has brought the family to `count`.
+  uint64_t seed_of(int64_t count) const;
+
+  /// Tells that the loader has handed out a batch of this seed and epoch, or was loaded to there.
+  void use(uint64_t seed, int64_t epoch);
+  /// Returns the loader's seed after set_epoch(), given its present one. A loader that was made to
+  /// replace a used one, and is set to a later epoch, goes on with the family's own seed.
+  uint64_t set_epoch(uint64_t seed, int64_t epoch);
+
+  struct Family;
+
+ private:
+  std::shared_ptr<Family> family_;
+  uint64_t seed_;
+  /// Whether the family's seed was in use before this loader was made, and it has not been used.
+  bool may_replace_;
+};
+
+/// The program has seeded itself anew, so it means to repeat its earlier shuffles.
+void forget_implicit_seeds();
+
+}  // namespace samestep
