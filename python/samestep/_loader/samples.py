@@ -64,7 +64,7 @@ def _digests_of(sample: Any) -> tuple[int, int]:
 
 
 def _copied(value: Any, depth: int = 16) -> Any:
-    """A `collate_fn` may change its samples, which may be the very objects that the dataset holds."""
+    """`collate_fn` may change its samples, which may be the very objects that the dataset has."""
     if isinstance(value, (torch.Tensor, np.ndarray)):
         return value.copy() if isinstance(value, np.ndarray) else value.clone()
     if (items := children(value)) is None or depth == 0:
