@@ -33,6 +33,8 @@ def _on_rank(rank: int, ranks: int, file: str, work: Callable[[], Any], results:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{file}", world_size=ranks, rank=rank)
     found: list[Any] = [None] * ranks
+    # The ranks must make the same data.
+    torch.manual_seed(0)
     dist.all_gather_object(found, work())
     if rank == 0:
         results.put(found)
