@@ -101,10 +101,10 @@ OthersToRestore restore_generators(const Group& group, at::Device device,
     if (const auto generator = own.find(name); generator != own.end()) {
       // A rank that had not touched a GPU has no state for it. A generator that is keyed first gets
       // rank 0's state, because loaders that are prepared later take their seed from it.
-      if (!fits || bytes_in(row).find_first_not_of('\0') != std::string_view::npos) {
-        if (!set_state(generator->second, row) || !fits) {
-          key_generator(generator->second, key, /*keep_seed=*/true);
-        }
+      const bool untouched =
+          fits && bytes_in(row).find_first_not_of('\0') == std::string_view::npos;
+      if (!untouched && (!set_state(generator->second, row) || !fits)) {
+        key_generator(generator->second, key, /*keep_seed=*/true);
       }
     } else if (!name.starts_with(kTorch) && fits) {
       const std::string_view bytes = bytes_in(row);

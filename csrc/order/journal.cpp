@@ -59,7 +59,8 @@ std::vector<TrainedStep> read_journal(const JournalName& name) {
   std::vector<TrainedStep> steps;
   for (std::filesystem::path path : links_from(name.checkpoint)) {
     std::error_code ignored;
-    if (!steps.empty() || !std::filesystem::is_regular_file(path += kJournalSuffix, ignored)) {
+    path += kJournalSuffix;
+    if (!steps.empty() || !std::filesystem::is_regular_file(path, ignored)) {
       continue;
     }
     std::ifstream in(path, std::ios::binary);

@@ -54,7 +54,8 @@ at::Tensor total_change(const Group& group, Tree<at::Tensor>& own, const at::Ten
   }
   Tree<at::Tensor> all(count);
   for (int64_t slot = 0; slot < count;) {
-    const auto found = nodes.try_emplace(slot, SlotRange{slot, slot + 1}, at::Tensor()).first;
+    const auto found =
+        nodes.try_emplace(slot, SlotRange{.begin = slot, .end = slot + 1}, at::Tensor()).first;
     all.add(found->second.first, found->second.second, plus_changes);
     slot = found->second.first.end;
   }

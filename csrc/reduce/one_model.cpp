@@ -44,7 +44,7 @@ WeightSample::WeightSample(const Model& model) {
 std::vector<uint32_t> WeightSample::digests() const {
   std::vector<uint32_t> all;
   for (size_t kind = 0; kind < parts_.size(); ++kind) {
-    const double* next = values_[kind].const_data_ptr<double>();
+    const auto* next = values_[kind].const_data_ptr<double>();
     for (const auto& [name, count] : parts_[kind]) {
       all.push_back(static_cast<uint32_t>(hash_bytes(next, static_cast<size_t>(count) * 8)));
       next += count;

@@ -18,6 +18,7 @@ std::mutex& cpu_generators_mutex() {
 
 // A thread that fetches ahead forks its worker while another thread trains. If that one were
 // drawing just then, the worker would inherit a locked generator, and wait for ever.
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): the lambdas are not called here.
 [[maybe_unused]] const int kForksUnlocked =
     pthread_atfork([] { cpu_generators_mutex().lock(); }, [] { cpu_generators_mutex().unlock(); },
                    [] { cpu_generators_mutex().unlock(); });

@@ -218,7 +218,7 @@ TEST(Reducer, RefusesATrainedTensorOutsideItAndRanksThatDrift) {
       for (auto& step : noise_loader(group).steps(4)) {
         reducer.backward(step, [&](const Example& batch) { return loss_of(model, batch) * scale; });
         optimizer.step();
-        model->parameters()[1].data().add_(drift * group.rank());
+        model->parameters()[1].data().add_(group.rank() == 0 ? 0 : drift);
       }
     };
     train(0, 0);
