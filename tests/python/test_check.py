@@ -83,7 +83,7 @@ def test_trainers_that_a_program_starts_are_compared_in_any_sequence(checked, ho
         assert checked(CHILDREN.format(how=how, noises="(1, chance())"))[1][0] == 1
 
 
-def test_a_trainer_that_outlives_the_command_is_waited_for(checked):
+def test_a_trainer_that_outlives_the_command_is_waited_for(checked, new_processes):
     program = """
         import time
         if os.fork() == 0:

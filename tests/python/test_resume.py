@@ -24,6 +24,7 @@ from support import (
     flat,
     gathered,
     loss_of,
+    loud,
     make_model,
     need,
     on_ranks,
@@ -164,7 +165,9 @@ def check_a_signal_that_reaches_the_ranks_in_different_steps():
 def check_a_signal_that_reaches_some_ranks_only_after_the_loop():
     (whole := Program(folder("whole"))).run()
     end = whole.points.index("epoch done")
-    Program(folder("last"), end - 1 if rank() == 0 else end, send_signal).run()
+    # The other ranks have run their evaluation by then, which has moved their batch norm.
+    with loud("different values in model.1"):
+        Program(folder("last"), end - 1 if rank() == 0 else end, send_signal).run()
     samestep.load_checkpoint(folder("last"), loader=whole.loader)
     assert (whole.loader.epoch, whole.loader.position) == (0, 22)
 
