@@ -86,24 +86,25 @@ endif()
 add_library(samestep_internal INTERFACE)
 target_include_directories(samestep_internal INTERFACE include csrc)
 target_include_directories(samestep_internal SYSTEM INTERFACE "${SAMESTEP_FMT_INCLUDE}")
-target_compile_definitions(samestep_internal INTERFACE FMT_HEADER_ONLY NDEBUG)
+target_compile_definitions(samestep_internal INTERFACE FMT_HEADER_ONLY NDEBUG
+                           SAMESTEP_VERSION="${PROJECT_VERSION}")
 target_compile_options(samestep_internal INTERFACE -ffp-contract=off)
 
 # The part that needs no torch. Tests and fuzzers link it directly.
-file(GLOB samestep_plain_sources CONFIGURE_DEPENDS csrc/base/*.cpp csrc/order/*.cpp)
-foreach(_name IN ITEMS runtime/launch trace/run_diff trace/step_diff trace/trace_diff
-                       trace/trace_file trace/trace_reader checkpoint/entry_file)
+file(GLOB samestep_plain_sources CONFIGURE_DEPENDS csrc/order/*.cpp csrc/determinism/trace/*_diff.cpp)
+foreach(_name IN ITEMS base/error base/hash base/launch base/mapped_file base/memory base/record
+                       base/python_twister data/text/packing data/text/token_formats
+                       data/text/token_layout determinism/trace/trace_file
+                       determinism/trace/trace_reader train/checkpoint/entry_file)
   list(APPEND samestep_plain_sources "${PROJECT_SOURCE_DIR}/csrc/${_name}.cpp")
 endforeach()
 add_library(samestep_plain OBJECT ${samestep_plain_sources})
 target_link_libraries(samestep_plain PUBLIC samestep_internal)
 set_source_files_properties(csrc/base/hash.cpp csrc/order/permutation.cpp csrc/order/torch_order.cpp
-                            csrc/order/token_layout.cpp csrc/data/packed_rows.cpp
-                            csrc/reduce/tree_sum.cpp csrc/reduce/clip.cpp PROPERTIES COMPILE_OPTIONS -O3)
-set_source_files_properties(csrc/trace/trace_file.cpp PROPERTIES
-                            COMPILE_DEFINITIONS SAMESTEP_VERSION="${PROJECT_VERSION}")
+                            csrc/data/text/token_layout.cpp csrc/data/text/packed_rows.cpp
+                            csrc/train/reduce/tree_sum.cpp csrc/train/reduce/clip.cpp PROPERTIES COMPILE_OPTIONS -O3)
 
-file(GLOB _sources CONFIGURE_DEPENDS csrc/*/*.cpp)
+file(GLOB_RECURSE _sources CONFIGURE_DEPENDS csrc/*.cpp)
 list(REMOVE_ITEM _sources ${samestep_plain_sources})
 list(FILTER _sources EXCLUDE REGEX "nccl\\.cpp$")
 add_library(samestep_objects OBJECT ${_sources} ${samestep_nccl_source})
@@ -116,7 +117,7 @@ foreach(_source IN LISTS _sources)
   get_filename_component(_folder "${_folder}" NAME)
   set_source_files_properties("${_source}" PROPERTIES UNITY_GROUP ${_folder})
 endforeach()
-set_source_files_properties(csrc/runtime/settings.cpp PROPERTIES
+set_source_files_properties(csrc/base/settings.cpp PROPERTIES
                             COMPILE_DEFINITIONS SAMESTEP_TORCH_VERSION="${samestep_exact_version}")
 set_source_files_properties(csrc/distributed/gloo.cpp PROPERTIES COMPILE_DEFINITIONS USE_C10D_GLOO
                             INCLUDE_DIRECTORIES "${PROJECT_SOURCE_DIR}/third_party")

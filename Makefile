@@ -59,7 +59,7 @@ endef
 define compile
 	cmake --build "$(BUILD)" -j $(JOBS) --target samestep $(1)
 	@mkdir -p "$(BUILD)/site" && find "$(BUILD)/site" -type l -delete
-	@cp -rsf "$(CURDIR)"/python/samestep{,_build} "$(BUILD)/site"
+	@cp -rsf "$(CURDIR)"/python/samestep{,_build,_command.py} "$(BUILD)/site"
 	@cmake --install "$(BUILD)" --prefix "$(build_path)/site/samestep" > /dev/null
 	@$(if $(PYTHON),true,$(run) scripts/link_package.py "$(build_path)/site")
 endef
@@ -92,7 +92,7 @@ test-gpu: $(dev_packages)
 	$(call compile,device_tests)
 	test ! -e "$(BUILD)/tests/cpp/samestep_tests" || $(require_gpu) "$(BUILD)/tests/cpp/samestep_tests" --gtest_filter='Gpu*'
 	$(require_gpu) $(run) -m pytest $(call workers,$$(( $(JOBS) < 6 ? $(JOBS) : 6 ))) $(PYTEST_FLAGS) \
-	  $(patsubst %,tests/python/test_%.py,gpu guard alerts stand_ins)
+	  tests/python/test_gpu.py $(patsubst %,tests/python/determinism/test_%.py,guard alerts stand_ins)
 	$(run) benchmarks/device_cost.py $(if $(REHEARSE),cpu,cuda)
 
 test-install: $(dev_packages)
@@ -130,7 +130,7 @@ bench: $(dev_packages) build/digits
 	$(run) benchmarks/run.py $(ONLY)
 
 soak: build
-	SAMESTEP_SOAK_KILLS=50 $(run) -m pytest -s tests/python/test_soak.py
+	SAMESTEP_SOAK_KILLS=50 $(run) -m pytest -s tests/python/train/test_soak.py
 
 sanitize: $(dev_packages)
 	$(call configure,$(BUILD)-asan,-DSAMESTEP_TESTS=ON -DSAMESTEP_SANITIZE="address;undefined" -DSAMESTEP_NCCL=OFF)

@@ -6,5 +6,5 @@ from pathlib import Path
 
 (Path(sysconfig.get_path("purelib")) / "samestep-build.pth").write_text(f"{sys.argv[1]}\n")
 command = Path(sysconfig.get_path("scripts")) / "samestep"
-command.write_text('#!/bin/sh\nexec "$(dirname "$0")/python" -m samestep_build.command "$@"\n')
+command.write_text('#!/bin/sh\nexec "$(dirname "$0")/python" -m samestep_command "$@"\n')
 command.chmod(0o755)

@@ -28,8 +28,9 @@ fmt=$(sed -n 's/^SAMESTEP_FMT_INCLUDE:PATH=//p' "$build-asan/CMakeCache.txt")
 mkdir -p "$fuzz"/{state,nested,checkpoint,trace,idx,megatron,npy,tmp}
 clang++ -std=c++20 -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
   -DFMT_HEADER_ONLY -DWITH_ZLIB -Iinclude -Icsrc -Iexamples/cpp -isystem "$fmt" \
-  tests/fuzz/readers.cpp examples/cpp/idx.cpp csrc/{base,order}/*.cpp \
-  csrc/trace/{run_diff,step_diff,trace_diff,trace_reader}.cpp csrc/checkpoint/entry_file.cpp -lz -o "$fuzz/readers"
+  tests/fuzz/readers.cpp examples/cpp/idx.cpp csrc/base/{error,hash,memory,record}.cpp csrc/order/*.cpp \
+  csrc/data/text/{token_formats,token_layout}.cpp csrc/determinism/trace/{*_diff,trace_reader}.cpp \
+  csrc/train/checkpoint/entry_file.cpp -lz -o "$fuzz/readers"
 cp tests/data/v1/state-*.json "$fuzz/state"
 cp tests/data/v3/steered.json "$fuzz/nested"
 cp tests/data/v*/*.samestep "$fuzz/checkpoint"

@@ -6,7 +6,7 @@
 #include <samestep/order/order.h>
 
 #include "base/error.h"
-#include "runtime/tensor_digest.h"
+#include "base/tensor_digest.h"
 
 namespace samestep {
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "base/error_text.h"
 #include "base/message.h"
-#include "runtime/error_text.h"
 
 namespace samestep {
 namespace {

@@ -6,7 +6,7 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
-#include "runtime/launch.h"
+#include "base/launch.h"
 
 namespace samestep {
 

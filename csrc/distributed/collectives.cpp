@@ -10,10 +10,10 @@
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
 #include "base/error.h"
+#include "base/error_text.h"
+#include "base/tensor_digest.h"
+#include "base/unobserved.h"
 #include "distributed/backends.h"
-#include "runtime/error_text.h"
-#include "runtime/tensor_digest.h"
-#include "runtime/unobserved.h"
 
 namespace samestep {
 namespace {

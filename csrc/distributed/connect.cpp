@@ -9,14 +9,14 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "base/error.h"
+#include "base/error_text.h"
+#include "base/gpus.h"
 #include "distributed/agreement.h"
 #include "distributed/backends.h"
 #include "distributed/device.h"
 #include "distributed/rendezvous.h"
 #include "distributed/shutdown.h"
 #include "distributed/witness.h"
-#include "runtime/error_text.h"
-#include "runtime/gpus.h"
 
 namespace samestep {
 namespace {

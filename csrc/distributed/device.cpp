@@ -3,8 +3,8 @@
 #include <ATen/detail/CUDAHooksInterface.h>
 
 #include "base/error.h"
-#include "runtime/gpus.h"
-#include "runtime/launch.h"
+#include "base/gpus.h"
+#include "base/launch.h"
 
 namespace samestep {
 

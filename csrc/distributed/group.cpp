@@ -4,9 +4,9 @@
 #include <ATen/ops/zeros.h>
 
 #include "base/error.h"
+#include "base/tensor_digest.h"
+#include "base/unobserved.h"
 #include "distributed/agreement.h"
-#include "runtime/tensor_digest.h"
-#include "runtime/unobserved.h"
 
 namespace samestep {
 

@@ -7,8 +7,8 @@ using Nccl = c10d::ProcessGroupNCCL;
 using Nccl = c10d::nccl2::ProcessGroupNCCL;
 #endif
 
+#include "determinism/guard/registry.h"
 #include "distributed/backends.h"
-#include "guard/registry.h"
 
 namespace samestep {
 

@@ -11,7 +11,7 @@
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "base/error.h"
-#include "runtime/error_text.h"
+#include "base/error_text.h"
 
 namespace samestep {
 namespace {

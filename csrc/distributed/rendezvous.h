@@ -4,7 +4,7 @@
 #include <chrono>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
-#include "runtime/launch.h"
+#include "base/launch.h"
 
 namespace samestep {
 

@@ -2,7 +2,7 @@
 
 #include <c10/util/Logging.h>
 
-#include "runtime/error_text.h"
+#include "base/error_text.h"
 
 namespace samestep {
 namespace {

@@ -13,57 +13,67 @@
 
 namespace samestep::ops {
 
-/// Calls `function`, and turns the library's errors into those that torch shows in Python as
-/// TypeError, ValueError and IndexError. torch would show each of them as a RuntimeError.
+/// Calls `function` for Python, and converts its result. It turns the library's errors into those
+/// that torch shows as TypeError, ValueError and IndexError, or else all would be RuntimeErrors.
 template <typename Function>
-decltype(auto) translate(const Function& function) {
-  try {
-    return function();
-  } catch (const WrongType& error) {
-    throw c10::TypeError(error.what());
-  } catch (const std::invalid_argument& error) {
-    throw c10::ValueError(error.what());
-  } catch (const std::out_of_range& error) {
-    throw c10::IndexError(error.what());
-  }
-}
-
-/// Calls `function` for Python, and converts its result and its errors.
-template <typename Function>
-auto for_python(const Function& function) {
+auto for_python(const Function& function) try {
   if constexpr (std::is_void_v<decltype(function())>) {
-    translate(function);
+    function();
   } else {
-    return to_python(translate(function));
+    return to_python(function());
   }
+} catch (const WrongType& error) {
+  throw c10::TypeError(error.what());
+} catch (const std::invalid_argument& error) {
+  throw c10::ValueError(error.what());
+} catch (const std::out_of_range& error) {
+  throw c10::IndexError(error.what());
+} catch (const FileError& error) {
+  // torch has nothing that becomes an OSError, so os_errors() in Python makes one from this text.
+  fail<std::runtime_error>("[Errno {}] {}", error.code, error.what());
 }
 
-/// Registers `function` as the op with this `schema`, for all devices. Its arguments and result are
-/// converted as crossing.h describes. An op that returns a Handle gives its Class's name as
-/// `returns`, and leaves the result out of the schema.
-template <typename Function>
-void define(torch::Library& library, std::string schema, Function function, Text returns = "") {
-  schema += returns.empty() ? "" : " -> __torch__.torch.classes.samestep." + returns;
+/// Gives a schema that torch has inferred from a function's types its name and argument names.
+inline c10::FunctionSchema named(const c10::FunctionSchema& inferred, Text name,
+                                 const std::vector<std::string>& names) {
+  std::vector<c10::Argument> arguments;
+  for (const c10::Argument& argument : inferred.arguments()) {
+    arguments.emplace_back(names.at(arguments.size()), argument.type());
+  }
+  return {name, "", std::move(arguments), inferred.returns()};
+}
+
+/// Registers `function` as an op for all devices. `names` are those of its arguments, which are
+/// converted as crossing.h describes, and so is its result.
+template <typename Function, typename... Names>
+void define(torch::Library& library, Text name, Function function, Names... names) {
   // Passing the function through std::function is what deduces the types of its arguments.
   [&]<typename Result, typename... Args>(std::function<Result(Args...)> call) {
-    library.def(schema.c_str(), [call](Passed<Args>... args) {
-      return for_python([&] { return call(from_python<Args>(args)...); });
-    });
+    auto kernel = [call](Passed<Args>... args) {
+      return for_python([&] { return call(from_python<Args>(std::move(args))...); });
+    };
+    library.def(
+        named(c10::inferFunctionSchemaFlattenedReturns<decltype(kernel)>(), name, {names...}),
+        std::move(kernel));
   }(std::function(function));
 }
 
 /// A C++ object that Python holds.
 template <typename Value>
-struct Handle final : torch::CustomClassHolder {
+struct Holder final : torch::CustomClassHolder {
   template <typename... Args>
-  explicit Handle(Args&&... args) : value{std::forward<Args>(args)...} {}
+  explicit Holder(Args&&... args) : value{std::forward<Args>(args)...} {}
+
   Value value;
 };
 
+template <typename Value>
+using Handle = c10::intrusive_ptr<Holder<Value>>;
+
 /// Constructs a `Value` from `args`, for Python to hold.
 template <typename Value, typename... Args>
-c10::intrusive_ptr<Handle<Value>> handle(Args&&... args) {
-  return c10::make_intrusive<Handle<Value>>(std::forward<Args>(args)...);
+Handle<Value> handle(Args&&... args) {
+  return c10::make_intrusive<Holder<Value>>(std::forward<Args>(args)...);
 }
 
 /// handle() with fixed argument types, which makes it a function that define() can take.
@@ -71,8 +81,8 @@ template <typename Value, typename... Args>
 // NOLINTNEXTLINE(performance-unnecessary-value-param): it misses the move of a parameter pack.
 inline constexpr auto handle_of = [](Args... args) { return handle<Value>(std::move(args)...); };
 
-/// Declares the Python class of a Handle<Value>. It must be declared before any op that returns
-/// one, since that op's schema names it.
+/// Declares the Python class of a Handle<Value>. That must come before any op or method which takes
+/// or returns one, since its schema names the class.
 template <typename Value>
 class Class {
  public:
@@ -96,18 +106,16 @@ class Class {
  private:
   template <typename... Args, typename Function>
   Class& add(Text name, Function function, std::initializer_list<torch::arg> names) {
-    auto call = [function](const c10::intrusive_ptr<Handle<Value>>& self, Passed<Args>... args) {
-      return for_python(
-          [&] { return std::invoke(function, self->value, from_python<Args>(args)...); });
+    auto call = [function](const Handle<Value>& self, Passed<Args>... args) {
+      return for_python([&] {
+        return std::invoke(function, self->value, from_python<Args>(std::move(args))...);
+      });
     };
     class_.def(name, std::move(call), "", names);
     return *this;
   }
 
-  torch::class_<Handle<Value>> class_;
+  torch::class_<Holder<Value>> class_;
 };
-
-/// Declares the Class of orders, which two files name, unless that is done already.
-void declare_orders();
 
 }  // namespace samestep::ops

@@ -1,64 +1,100 @@
 // How the library's types cross to Python and back. An op's schema knows only a few types, so:
 //
-// - seeds, keys and digests are signed integers with the same bits;
+// - seeds, keys and digests are signed integers with the same bits, and an enum is its number;
 // - a Group is the name of Python's process group, which is empty for a group of one;
-// - a State is its JSON, and a Record is a dict of strings;
-// - a plain struct in a result is a tuple of its fields.
+// - a State is its JSON, a Record or a map is a dict, and a set is a list;
+// - a struct is a tuple of the fields that kFields lists for it.
+//
+// These rules nest, so a vector of structs is a list of tuples.
 #pragma once
 
 #include <ATen/ops/empty.h>
+#include <samestep/order/state.h>
 
 #include <filesystem>
 #include <map>
+#include <set>
 
 #include "base/record.h"
 #include "distributed/collectives.h"
-#include "order/plan.h"
-#include "order/progress.h"
-#include "runtime/launch.h"
 
 namespace samestep::ops {
 
 using Integers = std::vector<int64_t>;
 using Tensors = std::vector<at::Tensor>;
 using Text = const std::string&;
-using Texts = c10::Dict<std::string, std::string>;
-using NamedTensors = c10::Dict<std::string, at::Tensor>;
+
+/// Specialize this for a struct that is to cross, as a tuple of pointers to its members. A member
+/// that is left out does not reach Python, and has its default in a struct that comes from there.
+template <typename Struct>
+inline constexpr auto kFields = nullptr;
 
 template <typename Value>
-std::map<std::string, Value> map_of(const c10::Dict<std::string, Value>& dict) {
-  std::map<std::string, Value> map;
-  for (const auto& entry : dict) {
-    map.emplace(entry.key(), entry.value());
-  }
-  return map;
-}
-
-template <typename Value>
-c10::Dict<std::string, Value> dict_of(const std::map<std::string, Value>& map) {
-  c10::Dict<std::string, Value> dict;
-  for (const auto& [name, value] : map) {
-    dict.insert(name, value);
-  }
-  return dict;
-}
+concept HasFields = !std::is_null_pointer_v<decltype(kFields<Value>)>;
 
 /// Whether `Value` is one of the `Others`.
 template <typename Value, typename... Others>
 inline constexpr bool kAmong = (std::is_same_v<Value, Others> || ...);
 
-/// The type in which Python passes an argument.
-template <typename Argument, typename Value = std::remove_cvref_t<Argument>>
-using Passed = std::conditional_t<
-    kAmong<Value, Group, State, std::string_view, std::filesystem::path>, std::string,
-    std::conditional_t<kAmong<Value, uint64_t, int> || std::is_enum_v<Value>, int64_t,
-                       std::conditional_t<kAmong<Value, Record>, Texts, Value>>>;
+/// Whether `Value` is made from `Template`, as std::vector<int> is from std::vector.
+template <typename Value, template <typename...> typename Template>
+inline constexpr bool kIs = false;
+template <template <typename...> typename Template, typename... Args>
+inline constexpr bool kIs<Template<Args...>, Template> = true;
 
-/// Converts an argument from the type in which Python passed it. It may move from `passed`, and the
-/// result may refer to it, as a string_view does.
+/// A Group only ever comes from Python, so this is declared for the sake of its type alone.
+std::string to_python(const Group& group);
+
+/// Converts a value to a type that a schema can name.
+template <typename Value>
+auto to_python(const Value& value) {
+  if constexpr (kAmong<Value, uint64_t, uint16_t, int> || std::is_enum_v<Value>) {
+    return static_cast<int64_t>(value);
+  } else if constexpr (kAmong<Value, std::string_view, std::filesystem::path>) {
+    return std::string(value);
+  } else if constexpr (kAmong<Value, State>) {
+    return value.to_json();
+  } else if constexpr (kAmong<Value, Record>) {
+    c10::Dict<std::string, std::string> dict;
+    for (const Record::Field& field : value.fields()) {
+      dict.insert(field.name, field.value);
+    }
+    return dict;
+  } else if constexpr (HasFields<Value>) {
+    return std::apply([&](auto... members) { return std::tuple(to_python(value.*members)...); },
+                      kFields<Value>);
+  } else if constexpr (kIs<Value, std::tuple> || kIs<Value, std::pair>) {
+    return std::apply([](const auto&... items) { return std::tuple(to_python(items)...); }, value);
+  } else if constexpr (kIs<Value, std::optional>) {
+    return value ? std::optional(to_python(*value)) : std::nullopt;
+  } else if constexpr (kIs<Value, std::map>) {
+    c10::Dict<std::string, decltype(to_python(value.begin()->second))> dict;
+    for (const auto& [name, item] : value) {
+      dict.insert(name, to_python(item));
+    }
+    return dict;
+  } else if constexpr (kIs<Value, std::vector> || kIs<Value, std::set>) {
+    std::vector<decltype(to_python(*value.begin()))> list;
+    list.reserve(value.size());
+    for (const auto& item : value) {
+      list.push_back(to_python(item));
+    }
+    return list;
+  } else {
+    return value;
+  }
+}
+
+/// The type in which Python passes an argument.
+template <typename Argument>
+using Passed = decltype(to_python(std::declval<Argument>()));
+
+/// Undoes to_python(). It moves from `passed`, except that a string_view goes on referring to it.
 template <typename Argument, typename Value = std::remove_cvref_t<Argument>>
-Value from_python(Passed<Argument>& passed) {
-  if constexpr (kAmong<Value, Group>) {
+Value from_python(Passed<Value>&& passed) {
+  if constexpr (kAmong<Value, Passed<Value>>) {
+    return std::move(passed);
+  } else if constexpr (kAmong<Value, Group>) {
     return group_named(passed);
   } else if constexpr (kAmong<Value, State>) {
     return State::from_json(passed);
@@ -68,31 +104,35 @@ Value from_python(Passed<Argument>& passed) {
       record.add(field.key(), field.value());
     }
     return record;
-  } else {
-    return static_cast<Value>(std::move(passed));
-  }
-}
-
-/// Converts a result to a type that a schema can name. Other types go through unchanged.
-template <typename Value>
-auto to_python(const Value& value) {
-  if constexpr (kAmong<Value, uint64_t, uint16_t, int> || std::is_enum_v<Value>) {
-    return static_cast<int64_t>(value);
-  } else if constexpr (kAmong<Value, State>) {
-    return value.to_json();
-  } else if constexpr (kAmong<Value, std::optional<Leg>, std::optional<Launch>>) {
-    return value ? std::optional(to_python(*value)) : std::nullopt;
-  } else if constexpr (kAmong<Value, Cursor>) {
-    return std::tuple(value.epoch, value.position);
-  } else if constexpr (kAmong<Value, Leg>) {
-    return std::tuple(value.id, to_python(value.seed), value.epoch, value.start);
-  } else if constexpr (kAmong<Value, Layout>) {
-    return std::tuple(value.batch_size, value.slots, value.ranks, value.rank,
-                      to_python(value.tail));
-  } else if constexpr (kAmong<Value, Launch>) {
-    return std::tuple(value.rank, value.ranks);
-  } else {
+  } else if constexpr (HasFields<Value>) {
+    Value value{};
+    const auto fill = [&](auto member, auto& item) {
+      value.*member = from_python<decltype(value.*member)>(std::move(item));
+    };
+    [&]<size_t... I>(std::index_sequence<I...>) {
+      (fill(std::get<I>(kFields<Value>), std::get<I>(passed)), ...);
+    }(std::make_index_sequence<std::tuple_size_v<Passed<Value>>>());
     return value;
+  } else if constexpr (kIs<Value, std::pair>) {
+    return {from_python<typename Value::first_type>(std::move(std::get<0>(passed))),
+            from_python<typename Value::second_type>(std::move(std::get<1>(passed)))};
+  } else if constexpr (kIs<Value, std::optional>) {
+    return passed ? Value(from_python<typename Value::value_type>(std::move(*passed))) : Value();
+  } else if constexpr (kIs<Value, std::map>) {
+    Value map;
+    for (const auto& entry : passed) {
+      auto item = entry.value();
+      map.emplace(entry.key(), from_python<typename Value::mapped_type>(std::move(item)));
+    }
+    return map;
+  } else if constexpr (kIs<Value, std::vector> || kIs<Value, std::set>) {
+    Value items;
+    for (auto& item : passed) {
+      items.insert(items.end(), from_python<typename Value::value_type>(std::move(item)));
+    }
+    return items;
+  } else {
+    return static_cast<Value>(passed);
   }
 }
 

@@ -1,16 +1,23 @@
 // Launchers, agreement and gathering, for the Python package.
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
-#include "data/metrics.h"
+#include "base/gpus.h"
+#include "data/loader/metrics.h"
 #include "distributed/agreement.h"
 #include "distributed/device.h"
 #include "distributed/rendezvous.h"
 #include "distributed/shutdown.h"
 #include "distributed/witness.h"
 #include "ops/binding.h"
-#include "runtime/gpus.h"
 
 namespace samestep::ops {
+
+template <>
+inline constexpr auto kFields<Launch> = std::tuple(&Launch::rank, &Launch::ranks);
+template <>
+inline constexpr auto kFields<Handed> =
+    std::tuple(&Handed::epoch, &Handed::position, &Handed::samples, &Handed::real, &Handed::even);
+
 namespace {
 
 /// fail_together() for a Python exception, whose class is named `kind`.
@@ -22,9 +29,13 @@ void fail_on_all(const Group& group, Text who, Text kind, Text message) {
   });
 }
 
+auto meet_others(Text who, Text gpu, int64_t milliseconds) {
+  return handle<Rendezvous>(meet(who, gpu, std::chrono::milliseconds(milliseconds)));
+}
+
 /// What Python needs to open a store of its own on the same server.
-std::tuple<std::string, int64_t, bool, std::string> store_of(const Rendezvous& place) {
-  return {place.address.host, place.address.port, place.address.serves, place.prefix};
+auto store_of(const Rendezvous& place) {
+  return std::tuple(place.address.host, place.address.port, place.address.serves, place.prefix);
 }
 
 auto timer_for(const std::vector<std::string>& names, bool failed) {
@@ -43,38 +54,33 @@ auto witness_for(Text group, Text token) {
   return handle<Witness>(share(c10d::resolve_process_group(group)->getStore()), token);
 }
 
+bool has_host_backend(Text group) {
+  return backends_named(group).host != nullptr;
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(samestep, lib) {
-  define(lib, "_launch() -> ((int, int)?)", find_launch);
   Class<Rendezvous>("_Rendezvous").method("store", store_of);
-  define(
-      lib, "_meet(str who, str gpu, int milliseconds)",
-      [](Text who, Text gpu, int64_t milliseconds) {
-        return handle<Rendezvous>(meet(who, gpu, std::chrono::milliseconds(milliseconds)));
-      },
-      "_Rendezvous");
-  define(lib, "_gpu_identity(Device device) -> str", gpu_identity);
-  define(lib, "_not_connected(str who, str cause) -> str", not_connected);
-  define(lib, "_bind_device(str who, str group, Device device) -> ()", bind_device);
-  define(lib, "_has_host_backend(str group) -> bool",
-         [](Text name) { return backends_named(name).host != nullptr; });
   Class<std::unique_ptr<ShutdownTimer>>("_ShutdownTimer")
       .method("stop", +[](std::unique_ptr<ShutdownTimer>& timer) { timer.reset(); });
-  define(lib, "_shutdown_timer(str[] groups, bool failed)", timer_for, "_ShutdownTimer");
-  define(lib, "_choose_device(str who, Device? wanted) -> Device", choose_device);
-  define(lib, "_agree(str group, str who, Dict(str, str) fields, str remedy, str own) -> str[]",
-         agree);
-  define(lib, "_fail_together(str group, str who, str kind, str message) -> ()", fail_on_all);
   Class<Witness>("_Witness").method("differs", &Witness::differs, "point", "digest");
-  define(lib, "_witness_is_due(int step, bool ended) -> bool", Witness::is_due);
-  define(lib, "_witness(str group, str token)", witness_for, "_Witness");
 
-  Class<Handed>("_Handed").method("rows_to_keep", rows_to_keep, "group", "rows", "form");
-  define(lib, "_handed(int epoch, int position, int samples, int real, bool even)",
-         handle_of<Handed, int64_t, int64_t, int64_t, int64_t, bool>, "_Handed");
-  define(lib, "_gather_rows(str group, str who, Tensor rows) -> Tensor", gather_rows);
-  define(lib, "_swap_bytes(str group, Tensor[] outgoing) -> Tensor[]", swap_bytes);
+  define(lib, "_launch", find_launch);
+  define(lib, "_meet", meet_others, "who", "gpu", "milliseconds");
+  define(lib, "_gpu_identity", gpu_identity, "device");
+  define(lib, "_not_connected", not_connected, "who", "cause");
+  define(lib, "_bind_device", bind_device, "who", "group", "device");
+  define(lib, "_has_host_backend", has_host_backend, "group");
+  define(lib, "_shutdown_timer", timer_for, "groups", "failed");
+  define(lib, "_choose_device", choose_device, "who", "wanted");
+  define(lib, "_agree", agree, "group", "who", "fields", "remedy", "own");
+  define(lib, "_fail_together", fail_on_all, "group", "who", "kind", "message");
+  define(lib, "_witness", witness_for, "group", "token");
+  define(lib, "_witness_is_due", Witness::is_due, "step", "ended");
+  define(lib, "_rows_to_keep", rows_to_keep, "handed", "group", "rows", "form");
+  define(lib, "_gather_rows", gather_rows, "group", "who", "rows");
+  define(lib, "_swap_bytes", swap_bytes, "group", "outgoing");
 }
 
 }  // namespace samestep::ops

@@ -1,129 +1,89 @@
-// Orders, keys and skipping, for the Python package.
-#include "data/tensor_orders.h"
-#include "ops/binding.h"
-#include "order/identity.h"
-#include "order/live_order.h"
-#include "order/samples.h"
+// Keys, shard arithmetic and skipping, for the Python package. None of these needs a loader.
+#include "ops/loader_fields.h"
+#include "order/skips.h"
 
 namespace samestep::ops {
+
+template <>
+inline constexpr auto kFields<KeyUse> =
+    std::tuple(&KeyUse::name, &KeyUse::purpose, &KeyUse::position, &KeyUse::slot);
+
 namespace {
 
-auto order_info(const LiveOrder& live) {
-  const OrderInfo info = live.order()->info();
-  return std::tuple(info.name, info.size, identity_of(info).digest, info.dataset_size,
-                    info.batched);
-}
-
-/// Reads several batches in one call. Each row of `spans` is a position and a count. Returns all
-/// their indices end to end, and where each row's indices end.
-auto read_spans(LiveOrder& live, uint64_t seed, int64_t epoch, const at::Tensor& spans,
-                bool across) {
-  const auto rows = spans.accessor<int64_t, 2>();
-  Integers indices;
-  Integers ends;
-  for (int64_t i = 0; i < rows.size(0); ++i) {
-    indices = live.read(seed, epoch, rows[i][0], rows[i][1], across, std::move(indices));
-    ends.push_back(std::ssize(indices));
-  }
-  return std::tuple(tensor_of(indices), ends);
-}
-
-/// Another order, since several loaders may share this one.
-auto under_changes(const LiveOrder& live, Text changes) {
-  auto changed = handle<LiveOrder>(live.order());
-  changed->value.follow(History::parse(changes));
-  return changed;
-}
-
-auto sequential(int64_t size) {
-  return handle<LiveOrder>(sequential_order(size));
-}
-
-auto shuffled(int64_t size, bool replacement, std::optional<int64_t> num_samples, Text name) {
-  return handle<LiveOrder>(
-      random_order(size, {.replacement = replacement, .num_samples = num_samples, .order = name}));
-}
-
-auto in_blocks(int64_t size, bool replacement, std::optional<int64_t> num_samples,
-               std::optional<int64_t> block_size, std::optional<int64_t> window_blocks) {
-  RandomOrderOptions options{
-      .replacement = replacement, .num_samples = num_samples, .order = "block"};
-  options.block_size = block_size.value_or(options.block_size);
-  options.window_blocks = window_blocks.value_or(options.window_blocks);
-  return handle<LiveOrder>(random_order(size, options));
-}
-
-auto weighted(const at::Tensor& weights, int64_t num_samples, bool replacement) {
-  return handle<LiveOrder>(weighted_order_of(weights, num_samples, replacement));
-}
-
-auto mixture(const at::Tensor& sizes, const at::Tensor& weights, int64_t num_samples,
-             const std::optional<at::Tensor>& initial_sizes) {
-  return handle<LiveOrder>(mixture_order(span_of<int64_t>(sizes), span_of<double>(weights),
-                                         num_samples,
-                                         span_of<int64_t>(initial_sizes.value_or(sizes))));
-}
-
-auto token_budget(const at::Tensor& lengths, int64_t max_tokens) {
-  return handle<LiveOrder>(token_budget_order(span_of<int64_t>(lengths), max_tokens));
-}
-
 /// The keys of the `count` samples of the batch at `position`, and then the batch's own key.
-Integers batch_keys(uint64_t seed, int64_t epoch, int64_t position, int64_t count, bool batched,
-                    int64_t wrap) {
+auto batch_keys(uint64_t seed, int64_t epoch, int64_t position, int64_t count, bool batched,
+                int64_t wrap) {
   const BatchKeys batch{
       .seed = seed, .epoch = epoch, .position = position, .batched = batched, .wrap = wrap};
-  Integers keys;
+  std::vector<uint64_t> keys(static_cast<size_t>(count) + 1, batch.of_batch());
   for (int64_t i = 0; i < count; ++i) {
-    keys.push_back(to_python(batch.of_sample(i)));
+    keys[static_cast<size_t>(i)] = batch.of_sample(i);
   }
-  keys.push_back(to_python(batch.of_batch()));
   return keys;
 }
 
-Integers sampled(const LiveOrder& order) {
-  return sampled_indices(*order.order());
+uint64_t key_of(Purpose purpose, uint64_t seed, int64_t epoch, int64_t position, int64_t slot) {
+  return make_key(purpose, seed, epoch, position, slot);
+}
+
+/// The number of steps from `start`, the number in which this rank has a part, and Plan::even().
+auto count_steps(const Layout& layout, int64_t size, int64_t start) {
+  const Plan plan(layout, size, start);
+  return std::tuple(plan.steps(), plan.steps_of(layout.rank), plan.even());
+}
+
+/// Plans up to `count` steps from step `first` in one call, since each call from Python is costly.
+/// Returns a table with a row for each step (position, end, number of parts), and one with a row
+/// for each of those parts (slot, position, count, real).
+auto plan_steps(const Layout& layout, int64_t size, int64_t start, int64_t first, int64_t count) {
+  const Plan plan(layout, size, start);
+  Integers steps;
+  Integers parts;
+  for (int64_t step = first; step < std::min(plan.steps(), first + count); ++step) {
+    const std::vector<Part> own = plan.parts(step);
+    steps.insert(steps.end(), {plan.position(step), plan.end(step), std::ssize(own)});
+    for (const Part& part : own) {
+      parts.insert(parts.end(), {part.slot, part.position, part.count, part.real});
+    }
+  }
+  return std::tuple(tensor_of(steps).view({-1, 3}), tensor_of(parts).view({-1, 4}));
+}
+
+/// Each slot that this rank reads for the step at `position`, with the lane that fills it. A lane
+/// stays with one rank, so that is a range of slots even if they are then dealt interleaved.
+auto lanes_at(const Layout& layout, int64_t lanes, bool steps, int64_t position) {
+  const SlotRange own = slots_of(layout.slots, layout.ranks, layout.rank);
+  std::vector<std::tuple<int64_t, int64_t>> out;
+  for (int64_t slot = own.begin; slot < own.end; ++slot) {
+    out.emplace_back(slot, lane_of(layout, lanes, steps, position, slot));
+  }
+  return out;
 }
 
 }  // namespace
 
-void declare_orders() {
-  static const auto declared =
-      Class<LiveOrder>("_Order")
-          .method("info", order_info)
-          .method("read", read_spans, "seed", "epoch", "spans", "across")
-          .method("spares", &LiveOrder::spares, "seed", "epoch", "position")
-          .method("sampled_indices", sampled)
-          .method("under_changes", under_changes, "changes");
-}
-
 TORCH_LIBRARY_FRAGMENT(samestep, lib) {
-  declare_orders();
-  define(lib, "_sequential(int size)", sequential, "_Order");
-  define(lib, "_random(int size, bool replacement, int? num_samples, str order)", shuffled,
-         "_Order");
-  define(
-      lib,
-      "_block(int size, bool replacement, int? num_samples, int? block_size, int? window_blocks)",
-      in_blocks, "_Order");
-  define(lib, "_weighted(Tensor weights, int num_samples, bool replacement)", weighted, "_Order");
-  define(lib, "_mixture(Tensor sizes, Tensor weights, int num_samples, Tensor? initial_sizes=None)",
-         mixture, "_Order");
-  define(lib, "_token_budget(Tensor lengths, int max_tokens)", token_budget, "_Order");
+  define(lib, "_key_uses", [] { return std::vector(kKeyUses.begin(), kKeyUses.end()); });
+  define(lib, "_key", key_of, "purpose", "seed", "epoch", "position", "slot");
+  define(lib, "_batch_keys", batch_keys, "seed", "epoch", "position", "count", "batched", "wrap");
+  define(lib, "_wrapped", wrapped, "epoch", "position", "wrap");
 
-  define(lib, "_key(int purpose, int seed, int epoch, int position, int slot) -> int", make_key);
-  define(
-      lib,
-      "_batch_keys(int seed, int epoch, int position, int count, bool batched, int wrap) -> int[]",
-      batch_keys);
+  define(lib, "_batch_layout", batch_layout, "who", "rules");
+  define(lib, "_loader_layout", loader_layout, "rules");
+  define(lib, "_step_layout", step_layout, "rules", "global_batch_size", "micro_batches");
+  define(lib, "_resized", resized, "layout", "positions");
+  define(lib, "_count_steps", count_steps, "layout", "size", "start");
+  define(lib, "_plan_steps", plan_steps, "layout", "size", "start", "first", "count");
+  define(lib, "_replay_count", replay_count, "layout", "who", "size", "position", "count");
+  define(lib, "_lanes_at", lanes_at, "layout", "lanes", "steps", "position");
+  define(lib, "_across_with_set_epoch", [] { return kAcrossWithSetEpoch; });
 
-  define(lib, "_spare_positions(int seed, int epoch, int first, int size) -> int[]",
-         spare_positions);
-  define(lib, "_retries(int index, int key, int[] spares) -> int[]", retries);
-  define(lib, "_spares_per_stretch() -> int", [] { return kSpares; });
   Class<Skips>("_Skips").method("note", &Skips::note, "epoch", "position", "size", "index", "cause",
                                 "replay");
-  define(lib, "_skips(float most, int ranks)", handle_of<Skips, double, int64_t>, "_Skips");
+  define(lib, "_skips", handle_of<Skips, double, int64_t>, "most", "ranks");
+  define(lib, "_stretches", stretches, "epoch", "position", "count", "wrap");
+  define(lib, "_spare_positions", spare_positions, "seed", "epoch", "first", "size");
+  define(lib, "_retries", retries, "index", "key", "spares");
 }
 
 }  // namespace samestep::ops

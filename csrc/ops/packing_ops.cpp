@@ -1,37 +1,10 @@
 // Token files and packing, for the Python package.
-#include "data/packed_rows.h"
 #include "data/tensor_orders.h"
+#include "data/text/packed_rows.h"
 #include "ops/binding.h"
 
 namespace samestep::ops {
 namespace {
-
-/// The files, or else the errno and the message for an OSError, which an op cannot raise.
-struct OpenedFiles {
-  const TokenFiles& operator*() const {
-    if (!files) {
-      throw FileError(message, static_cast<int>(code));
-    }
-    return *files;
-  }
-
-  std::optional<TokenFiles> files;
-  int64_t code = 0;
-  std::string message;
-};
-
-auto open_files(const std::vector<std::string>& paths, Text dtype,
-                std::optional<int64_t> separator) {
-  auto opened = handle<OpenedFiles>();
-  try {
-    opened->value.files.emplace(std::vector<std::filesystem::path>(paths.begin(), paths.end()),
-                                dtype, separator);
-  } catch (const FileError& error) {
-    opened->value.code = error.code;
-    opened->value.message = error.what();
-  }
-  return opened;
-}
 
 /// A plan, and the token files that it is of, if any.
 struct Packing {
@@ -44,9 +17,22 @@ auto pack_lengths(const at::Tensor& lengths, int64_t length, Text strategy, Text
   return handle<Packing>(PackingPlan(span_of<int64_t>(lengths), length, strategy, too_long));
 }
 
-auto pack_files(const OpenedFiles& opened, int64_t length, Text strategy, Text too_long) {
-  return handle<Packing>(plan_of(*opened, length, strategy, too_long), *opened,
-                         packed_fingerprint(*opened, length, strategy, too_long));
+auto pack_files(const TokenFiles& files, int64_t length, Text strategy, Text too_long) {
+  return handle<Packing>(plan_of(files, length, strategy, too_long), files,
+                         packed_fingerprint(files, length, strategy, too_long));
+}
+
+auto packing_info(const Packing& packing) {
+  return std::tuple(packing.plan.rows(), packing.plan.tokens(), packing.fingerprint);
+}
+
+auto open_files(const std::vector<std::filesystem::path>& paths, Text dtype,
+                std::optional<int64_t> separator) {
+  return handle<TokenFiles>(paths, dtype, separator);
+}
+
+auto files_info(const TokenFiles& files) {
+  return std::tuple(files.size().value_or(0), files.tokens(), files.fingerprint());
 }
 
 /// A table with the document, offset and length of each segment of these rows.
@@ -97,37 +83,17 @@ Tensors fill_rows(const Packing& packing, const Integers& rows, int64_t pad_id,
 
 TORCH_LIBRARY_FRAGMENT(samestep, lib) {
   Class<Packing>("_Packing")
-      .method(
-          "info",
-          +[](const Packing& p) {
-            return std::tuple(p.plan.rows(), p.plan.tokens(), p.fingerprint);
-          })
+      .method("info", packing_info)
       .method("segments", segments_of, "rows")
       .method("fill", fill_rows, "rows", "pad_id", "tokens", "labels", "kept");
-  define(lib, "_packing(Tensor lengths, int length, str strategy, str too_long)", pack_lengths,
-         "_Packing");
-  define(lib, "_check_kept(str name) -> ()", check_kept);
-
-  Class<OpenedFiles>("_TokenFiles")
-      .method(
-          "error", +[](const OpenedFiles& o) { return std::tuple(o.code, o.message); })
-      .method(
-          "info",
-          +[](const OpenedFiles& o) {
-            return std::tuple(static_cast<int64_t>((*o).size().value_or(0)), (*o).tokens(),
-                              (*o).fingerprint());
-          })
-      .method(
-          "read", +[](const OpenedFiles& o, int64_t document) { return (*o).read(document); },
-          "document")
-      .method(
-          "locate",
-          +[](const OpenedFiles& o, int64_t document) {
-            return std::tuple<int64_t, int64_t>((*o).locate(document));
-          },
-          "document")
+  Class<TokenFiles>("_TokenFiles")
+      .method("info", files_info)
+      .method("read", &TokenFiles::read, "document", "offset", "count")
+      .method("locate", &TokenFiles::locate, "document")
       .method("pack", pack_files, "length", "strategy", "too_long");
-  define(lib, "_token_files(str[] paths, str dtype, int? separator)", open_files, "_TokenFiles");
+  define(lib, "_packing", pack_lengths, "lengths", "length", "strategy", "too_long");
+  define(lib, "_check_kept", check_kept, "name");
+  define(lib, "_token_files", open_files, "paths", "dtype", "separator");
 }
 
 }  // namespace samestep::ops

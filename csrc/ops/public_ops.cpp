@@ -5,9 +5,9 @@
 
 #include "base/error.h"
 #include "base/memory.h"
+#include "base/tensor_digest.h"
+#include "base/threads.h"
 #include "ops/binding.h"
-#include "runtime/tensor_digest.h"
-#include "runtime/threads.h"
 
 namespace samestep::ops {
 namespace {
@@ -58,12 +58,12 @@ at::Tensor indices(c10::SymInt size, c10::SymInt seed, c10::SymInt epoch, c10::S
 // NOLINTEND(performance-unnecessary-value-param)
 
 at::Tensor digest_on_cpu(const at::Tensor& tensor) {
-  return at::full({}, to_python(translate([&] { return digest(tensor); })), at::kLong);
+  return at::full({}, for_python([&] { return digest(tensor); }), at::kLong);
 }
 
 /// The kernel of digest for every device but the CPU.
 at::Tensor digest_anywhere(const at::Tensor& tensor) {
-  return translate([&] { return digest_on_device(tensor); });
+  return for_python([&] { return digest_on_device(tensor); });
 }
 
 at::Tensor fake_digest(const at::Tensor& tensor) {
@@ -88,11 +88,10 @@ TORCH_LIBRARY(samestep, library) {
   library.impl("digest", c10::DispatchKey::Meta, fake_digest);
   library.impl("digest", c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
   // This takes the GPU's path on any device, so that tests can compare it with the CPU's.
-  define(library, "_digest_together(Tensor[] tensors) -> int[]", [](const Tensors& tensors) {
-    const std::vector<uint64_t> digests = digest_together(tensors);
-    return Integers(digests.begin(), digests.end());
-  });
-  define(library, "_digest_on_device(Tensor tensor) -> Tensor", digest_on_device);
+  define(
+      library, "_digest_together", [](const Tensors& all) { return digest_together(all); },
+      "tensors");
+  define(library, "_digest_on_device", digest_on_device, "tensor");
 }
 
 }  // namespace samestep::ops

@@ -1,43 +1,45 @@
 // The reducer and clipping, for the Python package.
+#include "base/unobserved.h"
 #include "ops/binding.h"
 #include "order/key.h"
-#include "reduce/clip.h"
-#include "reduce/reduction.h"
-#include "reduce/shard_watch.h"
-#include "runtime/unobserved.h"
+#include "train/reduce/clip.h"
+#include "train/reduce/reduction.h"
+#include "train/sharded/shard_watch.h"
 
 namespace samestep::ops {
+
+template <>
+inline constexpr auto kFields<Model> = std::tuple(&Model::id, &Model::parameters, &Model::buffers,
+                                                  &Model::trained, &Model::names, &Model::rules);
+template <>
+inline constexpr auto kFields<MicroBatch> = std::tuple(&MicroBatch::slot, &MicroBatch::position,
+                                                       &MicroBatch::samples, &MicroBatch::has_gaps);
+template <>
+inline constexpr auto kFields<StepInfo> =
+    std::tuple(&StepInfo::seed, &StepInfo::epoch, &StepInfo::position, &StepInfo::slots,
+               &StepInfo::ranks, &StepInfo::rank, &StepInfo::micro_batches);
+template <>
+inline constexpr auto kFields<ShardedParameter> =
+    std::tuple(&ShardedParameter::own, &ShardedParameter::dim, &ShardedParameter::size,
+               &ShardedParameter::device);
+template <>
+inline constexpr auto kFields<Unit> = std::tuple(&Unit::ways, &Unit::parameters);
+template <>
+inline constexpr auto kFields<StepOptions> =
+    std::tuple(&StepOptions::draw, &StepOptions::joint, &StepOptions::units, &StepOptions::host,
+               &StepOptions::digest);
+template <>
+inline constexpr auto kFields<Bindings> =
+    std::tuple(&Bindings::tensors, &Bindings::notes, &Bindings::rebound);
+template <>
+inline constexpr auto kFields<StepResult> =
+    std::tuple(&StepResult::means, &StepResult::named, &StepResult::bindings, &StepResult::shards,
+               &StepResult::warning, &StepResult::loss, &StepResult::digest);
+template <>
+inline constexpr auto kFields<GradientShards> =
+    std::tuple(&GradientShards::gradients, &GradientShards::groups);
+
 namespace {
-
-/// The fields of a Model.
-using ModelFields = std::tuple<int64_t, Tensors, Tensors, bool, std::vector<std::string>, Integers>;
-/// A micro-batch's slot, position and samples, and whether it has gaps.
-using PartFields = std::tuple<int64_t, int64_t, int64_t, bool>;
-/// A unit's ways, and the fields of each of its ShardedParameters.
-using UnitFields =
-    std::tuple<int64_t, std::vector<std::tuple<at::Tensor, int64_t, int64_t, at::Device>>>;
-
-Model model_of(const ModelFields& fields) {
-  const auto& [id, parameters, buffers, trained, names, rules] = fields;
-  Model model{
-      .id = id, .parameters = parameters, .buffers = buffers, .trained = trained, .names = names};
-  for (const int64_t rule : rules) {
-    model.rules.push_back(static_cast<Combine>(rule));
-  }
-  return model;
-}
-
-Integers rules_for(const Texts& combine, const std::vector<std::string>& names, bool strict) {
-  std::vector<std::pair<std::string, std::string>> patterns;
-  for (const auto& entry : combine) {
-    patterns.emplace_back(entry.key(), entry.value());
-  }
-  Integers rules;
-  for (const Combine rule : combine_rules(patterns, names, strict)) {
-    rules.push_back(to_python(rule));
-  }
-  return rules;
-}
 
 /// Undoes what an evaluation writes to a model, as a step does for its micro-batches.
 struct KeptModel {
@@ -72,75 +74,18 @@ auto keep_model(const Tensors& parameters, const Tensors& buffers) {
                                  .rules = std::vector<Combine>(count)});
 }
 
-/// Reduction::begin(), with the step and the models given as their fields.
-void begin_step(Reduction& reduction, const Group& group, uint64_t seed, int64_t epoch,
-                int64_t position, int64_t slots, int64_t ranks, int64_t rank,
-                const std::vector<PartFields>& parts, const std::vector<ModelFields>& models,
-                int64_t draw, bool joint, const std::vector<UnitFields>& units, const Group& host,
-                bool digest) {
-  StepInfo step{.epoch = epoch,
-                .position = position,
-                .slots = slots,
-                .ranks = ranks,
-                .rank = rank,
-                .seed = seed};
-  for (const auto& [slot, first, samples, has_gaps] : parts) {
-    step.micro_batches.push_back({.slot = slot,
-                                  .position = first,
-                                  .samples = samples,
-                                  .key = make_key(Purpose::Step, seed, epoch, first),
-                                  .has_gaps = has_gaps});
+/// Reduction::begin(). A micro-batch crosses without its key.
+void begin_step(Reduction& reduction, const Group& group, StepInfo step,
+                const std::vector<Model>& models, const StepOptions& options) {
+  for (MicroBatch& part : step.micro_batches) {
+    part.key = make_key(key_use("micro-batch"), step.seed, step.epoch, part.position);
   }
-  std::vector<Model> all(models.size());
-  std::ranges::transform(models, all.begin(), model_of);
-  StepOptions options{.draw = draw, .joint = joint, .host = host, .digest = digest};
-  for (const auto& [ways, parameters] : units) {
-    options.units.push_back({.ways = ways});
-    for (const auto& [own, dim, size, device] : parameters) {
-      options.units.back().parameters.push_back(
-          {.own = own, .dim = dim, .size = size, .device = device});
-    }
-  }
-  reduction.begin(group, std::move(step), all, options);
+  reduction.begin(group, std::move(step), models, options);
 }
 
-bool submit(Reduction& reduction, Score::Form form, const NamedTensors& tensors,
-            const c10::Dict<std::string, double>& numbers) {
-  return reduction.submit(make_score(form, map_of(tensors), map_of(numbers)));
-}
-
-void leave(Reduction& reduction, const NamedTensors& tensors, const Texts& notes,
-           const std::vector<std::tuple<at::Tensor, at::Tensor>>& rebound) {
-  Bindings bindings{.tensors = map_of(tensors), .notes = map_of(notes)};
-  for (const auto& [buffer, value] : rebound) {
-    bindings.rebound.emplace_back(buffer, value);
-  }
-  reduction.leave(bindings);
-}
-
-std::optional<std::string> compare_tensors(const Group& group, const NamedTensors& tensors) {
-  return compare_models(group, map_of(tensors));
-}
-
-auto finish(Reduction& reduction, bool keep_start) {
-  const StepResult result = reduction.finish(keep_start);
-  return std::tuple(dict_of(result.means), result.named, dict_of(result.bindings.tensors),
-                    dict_of(result.bindings.notes), result.shards, result.warning, result.loss,
-                    to_python(result.digest));
-}
-
-/// clip_shards(). Gradient i is divided among the groups that `divisions[which[i]]` names.
-at::Tensor clip(const Tensors& gradients, const Integers& which,
-                const std::vector<std::vector<std::string>>& divisions, double max_norm,
-                double norm_type, bool error_if_nonfinite) {
-  std::vector<GradientShards> all(divisions.size());
-  for (size_t i = 0; i < all.size(); ++i) {
-    std::ranges::transform(divisions[i], std::back_inserter(all[i].groups), group_named);
-  }
-  for (size_t i = 0; i < gradients.size(); ++i) {
-    all.at(static_cast<size_t>(which.at(i))).gradients.push_back(gradients[i]);
-  }
-  return clip_shards(all, max_norm, norm_type, error_if_nonfinite);
+bool submit(Reduction& reduction, Score::Form form, const Metrics& tensors,
+            const std::map<std::string, double>& numbers) {
+  return reduction.submit(make_score(form, tensors, numbers));
 }
 
 }  // namespace
@@ -148,13 +93,12 @@ at::Tensor clip(const Tensors& gradients, const Integers& which,
 TORCH_LIBRARY_FRAGMENT(samestep, lib) {
   Class<Reduction>("_Reduction")
       .method("require_idle", &Reduction::require_idle)
-      .method("begin", begin_step, "group", "seed", "epoch", "position", "slots", "ranks", "rank",
-              "parts", "models", "draw", "joint", "units", "host", "digest")
+      .method("begin", begin_step, "group", "step", "models", "options")
       .method("enter", &Reduction::enter)
       .method("key", &Reduction::key)
       .method("submit", submit, "form", "tensors", "numbers")
       .method("collect", &Reduction::collect)
-      .method("leave", leave, "tensors", "notes", "rebound")
+      .method("leave", &Reduction::leave, "bindings")
       .method("refuse", &Reduction::refuse, "reason")
       .method("changed", &Reduction::changed, "tensors")
       .method("hold", &Reduction::hold, "encoding")
@@ -163,32 +107,28 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
       .method("offer", &Reduction::offer, "unit", "gradients", "last")
       .method("meet", &Reduction::meet, "wanted", "done")
       .method("owes_round", &Reduction::owes_round)
-      .method("finish", finish, "keep_start")
+      .method("finish", &Reduction::finish, "keep_start")
       .method("can_pause", &Reduction::can_pause)
       .method("show_start", &Reduction::show_start, "shown")
       .method("forget_start", &Reduction::forget_start)
       .method("abandon", &Reduction::abandon, "reason")
       .method("trained", &Reduction::trained)
       .method("bytes_sent", &Reduction::bytes_sent);
-  define(lib, "_reduction(bool overlap, bool checks, bool sees_optimizers)",
-         handle_of<Reduction, bool, bool, bool>, "_Reduction");
-  define(lib, "_combine_rules(Dict(str, str) combine, str[] names, bool strict) -> int[]",
-         rules_for);
-  define(lib, "_compare_models(str group, Dict(str, Tensor) tensors) -> str?", compare_tensors);
   Class<KeptModel>("_KeptModel")
       .method("changed", &KeptModel::changed, "tensors")
       .method("restore", &KeptModel::restore);
-  define(lib, "_keep_model(Tensor[] parameters, Tensor[] buffers)", keep_model, "_KeptModel");
-  define(lib, "_adopt_rank_0(str group, Tensor[] parameters, Tensor[] buffers) -> int",
-         adopt_rank_0);
-  define(lib, "_stepped_outsider(Tensor[] tensors) -> str?", stepped_outsider);
-  define(lib,
-         "_clip_grad_norm(Tensor[] gradients, int[] which, str[][] divisions, float max_norm, "
-         "float norm_type, bool error_if_nonfinite) -> Tensor",
-         clip);
-  define(lib, "_watch_update(Tensor[] shards) -> ()", watch_update);
-  define(lib, "_end_shard_watch() -> str?", end_shard_watch);
-  define(lib, "_defer_cpu_weights(bool on) -> ()", defer_cpu_weights);
+
+  define(lib, "_reduction", handle_of<Reduction, bool, bool, bool>, "overlap", "checks",
+         "sees_optimizers");
+  define(lib, "_keep_model", keep_model, "parameters", "buffers");
+  define(lib, "_combine_rules", combine_rules, "combine", "names", "strict");
+  define(lib, "_compare_models", compare_models, "group", "tensors");
+  define(lib, "_adopt_rank_0", adopt_rank_0, "group", "parameters", "buffers");
+  define(lib, "_stepped_outsider", stepped_outsider, "tensors");
+  define(lib, "_clip_grad_norm", clip_shards, "all", "max_norm", "norm_type", "error_if_nonfinite");
+  define(lib, "_watch_update", watch_update, "shards");
+  define(lib, "_end_shard_watch", end_shard_watch);
+  define(lib, "_defer_cpu_weights", defer_cpu_weights, "on");
 }
 
 }  // namespace samestep::ops

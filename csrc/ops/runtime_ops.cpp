@@ -1,18 +1,27 @@
 // Generators, threads, digests and the guard, for the Python package.
 #include <ATen/CPUGeneratorImpl.h>
 
+#include "base/generators.h"
+#include "base/gpus.h"
 #include "base/hash.h"
-#include "guard/alerts.h"
-#include "guard/registry.h"
+#include "base/python_twister.h"
+#include "base/settings.h"
+#include "base/tensor_digest.h"
+#include "base/threads.h"
+#include "determinism/guard/alerts.h"
+#include "determinism/guard/registry.h"
 #include "ops/binding.h"
-#include "order/python_twister.h"
-#include "runtime/generators.h"
-#include "runtime/gpus.h"
-#include "runtime/settings.h"
-#include "runtime/tensor_digest.h"
-#include "runtime/threads.h"
 
 namespace samestep::ops {
+
+template <>
+inline constexpr auto kFields<Finding> =
+    std::tuple(&Finding::op, &Finding::reason, &Finding::count, &Finding::advice);
+template <>
+inline constexpr auto kFields<GuardOptions> =
+    std::tuple(&GuardOptions::mode, &GuardOptions::threads, &GuardOptions::allow,
+               &GuardOptions::audit, &GuardOptions::stand_ins);
+
 namespace {
 
 /// The digest of a nested Python value, given as its tensors and a text for everything else.
@@ -22,15 +31,6 @@ uint64_t digest_all(const Tensors& tensors, Text rest) {
     hash = absorb(hash, one);
   }
   return hash;
-}
-
-auto fields_of(const std::vector<Finding>& findings) {
-  std::vector<std::tuple<std::string, std::string, int64_t, std::string>> out;
-  out.reserve(findings.size());
-  for (const Finding& finding : findings) {
-    out.emplace_back(finding.op, finding.reason, finding.count, finding.advice);
-  }
-  return out;
 }
 
 /// For the tests, each op in the table of alerts: its site, whether torch's kernel is silent,
@@ -55,18 +55,11 @@ struct LiveGuard final : c10::WarningHandler {
   std::vector<std::string> warnings;
 };
 
-auto start_guard(bool warn, std::optional<int64_t> threads, std::vector<std::string> allow,
-                 bool audit, std::optional<int64_t> stand_ins) {
+auto start_guard(const GuardOptions& options) {
   registry().in_python = true;
   auto live = handle<LiveGuard>();
   const c10::WarningUtils::WarningHandlerGuard collect(&live->value);
-  const GuardMode mode = warn ? GuardMode::Warn : GuardMode::Error;
-  live->value.guard.emplace(GuardOptions{
-      .mode = mode,
-      .threads = threads,
-      .allow = std::move(allow),
-      .audit = audit,
-      .stand_ins = stand_ins ? std::optional(static_cast<StandIns>(*stand_ins)) : std::nullopt});
+  live->value.guard.emplace(options);
   return live;
 }
 
@@ -87,7 +80,7 @@ auto guard_report(const LiveGuard& live) {
   if (!live.guard) {
     fail<std::logic_error>("samestep: the guard has stopped.");
   }
-  return std::tuple(fields_of(live.guard->findings()), c10::str(*live.guard));
+  return std::tuple(live.guard->findings(), c10::str(*live.guard));
 }
 
 /// Continues a running digest over rows, and returns its value after each. Row i consists of
@@ -104,39 +97,39 @@ Integers digest_rows(uint64_t running, const std::vector<std::string>& texts,
   return after;
 }
 
+/// The generator is optional only because torch has no schema for one that must be given.
 void key_one(const std::optional<at::Generator>& generator, uint64_t key) {
-  // torch has no schema for a generator that must be given.
-  if (!generator) {
-    return;
-  }
   // A dataset may derive seeds of its own from initial_seed(), so that stays.
-  key_generator(*generator, key, /*keep_seed=*/true);
+  key_generator(generator.value_or(at::Generator()), key, /*keep_seed=*/true);
+}
+
+void key_all(at::Device device, uint64_t key) {
+  key_devices(devices_from(device), key);
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(samestep, lib) {
-  define(lib, "_key_generators(Device device, int key) -> ()",
-         [](at::Device device, uint64_t key) { key_devices(devices_from(device), key); });
-  define(lib, "_set_own_threads(int count) -> int", set_own_threads);
-  define(lib, "_digest_all(Tensor[] tensors, str rest) -> int", digest_all);
-  define(lib, "_digest_rows(int running, str[] texts, int[] counts, Tensor[] tensors) -> int[]",
-         digest_rows);
-  define(lib, "_key_generator(Generator? generator, int key) -> ()", key_one);
-  define(lib, "_name_torch(str version) -> ()", name_torch);
-  define(lib, "_platform() -> str", [] { return platform().json(); });
-  define(lib, "_gpu_libraries() -> str", [] { return gpu_libraries().json(); });
-  define(lib, "_settings() -> str", [] { return settings().json(); });
+  define(lib, "_key_generators", key_all, "device", "key");
+  define(lib, "_key_generator", key_one, "generator", "key");
+  define(lib, "_set_own_threads", set_own_threads, "count");
+  define(lib, "_digest_all", digest_all, "tensors", "rest");
+  define(lib, "_digest_each", [](const Tensors& all) { return digest_each(all); }, "tensors");
+  define(lib, "_digest_rows", digest_rows, "running", "texts", "counts", "tensors");
+  define(lib, "_version", [] { return std::string(SAMESTEP_VERSION); });
+  define(lib, "_name_torch", name_torch, "version");
+  define(lib, "_platform", [] { return platform().json(); });
+  define(lib, "_gpu_libraries", [] { return gpu_libraries().json(); });
+  define(lib, "_settings", [] { return settings().json(); });
 
   Class<LiveGuard>("_Guard")
       .method("report", guard_report)
       .method("stop", stop_guard)
       .method("warnings", +[](LiveGuard& live) { return live.warnings; });
-  define(lib, "_guard(bool warn, int? threads, str[] allow, bool audit, int? stand_ins)",
-         start_guard, "_Guard");
-  define(lib, "_training_guard()", start_training, "_Guard");
-  define(lib, "_alerts() -> ((str, str, bool, bool, bool)[])", alert_rows);
-  define(lib, "_note_nccl_group() -> ()", note_nccl_group);
+  define(lib, "_guard", start_guard, "options");
+  define(lib, "_training_guard", start_training);
+  define(lib, "_alerts", alert_rows);
+  define(lib, "_note_nccl_group", note_nccl_group);
 }
 
 }  // namespace samestep::ops

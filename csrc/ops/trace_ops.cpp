@@ -1,12 +1,18 @@
 // Recording and comparing traces, for the Python package.
-#include <samestep/determinism/trace_diff.h>
+#include <samestep/determinism/trace/trace_diff.h>
 
-#include "ops/binding.h"
-#include "runtime/tensor_digest.h"
-#include "trace/op_observer.h"
-#include "trace/recorder.h"
+#include "determinism/trace/op_observer.h"
+#include "determinism/trace/recorder.h"
+#include "ops/loader_fields.h"
 
 namespace samestep::ops {
+
+template <>
+inline constexpr auto kFields<Verdict> = std::tuple(
+    &Verdict::outcome, &Verdict::summary, &Verdict::cause, &Verdict::step, &Verdict::rank,
+    &Verdict::steps_compared, &Verdict::op, &Verdict::shapes, &Verdict::phase, &Verdict::source,
+    &Verdict::advice, &Verdict::region, &Verdict::processes, &Verdict::tensors);
+
 namespace {
 
 using OpenTrace = std::shared_ptr<TraceFile>;
@@ -26,12 +32,6 @@ auto open_trace(const std::optional<std::string>& folder, bool ops,
   return handle<OpenTrace>(options ? recorder::open(*options, /*detect_steps=*/false) : nullptr);
 }
 
-/// Records a batch. `epoch` is given only for a batch from a prepared loader.
-void trace_batch(uint64_t digest, std::optional<int64_t> epoch, int64_t position) {
-  recorder::batch(
-      digest, epoch ? std::optional(Cursor{.epoch = *epoch, .position = position}) : std::nullopt);
-}
-
 /// recorder::begin_update(), with None for a parameter that has no gradient.
 void begin_update(const Tensors& weights, const c10::List<std::optional<at::Tensor>>& gradients,
                   bool sharded) {
@@ -42,45 +42,23 @@ void begin_update(const Tensors& weights, const c10::List<std::optional<at::Tens
   recorder::begin_update(weights, all, sharded);
 }
 
-void close_trace(OpenTrace& file, bool whole, const Integers& last) {
-  recorder::close(std::exchange(file, nullptr), whole, {last.begin(), last.end()});
-}
-
-Integers digests_of(const Tensors& tensors) {
-  const std::vector<uint64_t> digests = digest_each(tensors);
-  return {digests.begin(), digests.end()};
-}
-
-auto compare(Text a, Text b, bool rerun) {
-  const Verdict v = compare_traces(a, b, rerun);
-  return std::tuple(to_python(v.outcome), v.summary, v.cause, v.step, v.rank, v.steps_compared,
-                    v.op, v.shapes, v.phase, v.source, v.advice, v.region, v.processes, v.tensors);
+void close_trace(OpenTrace& file, bool whole, const std::vector<uint64_t>& last) {
+  recorder::close(std::exchange(file, nullptr), whole, last);
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(samestep, lib) {
   Class<OpenTrace>("_Trace").method("close", close_trace, "whole", "last");
-  define(lib, "_trace(str? folder, bool ops, (int, int)? known)", open_trace, "_Trace");
-  define(lib, "_trace_batch(int digest, int? epoch, int position) -> ()", trace_batch);
-  define(lib, "_digest_each(Tensor[] tensors) -> int[]", digests_of);
-  define(lib, "_enter_region(str name, str source, Tensor[] inputs, int before) -> int",
-         enter_region);
-  define(lib, "_leave_region(Tensor[] outputs) -> ()", leave_region);
-  define(lib, "_trace_value(str name, int digest) -> ()", recorder::value);
-  define(lib, "_trace_generators(Dict(str, str) generators) -> ()", recorder::note_generators);
-  define(lib, "_begin_update(Tensor[] weights, Tensor?[] gradients, bool sharded) -> ()",
-         begin_update);
-  define(
-      lib,
-      "_end_update(Tensor[] weights, Tensor[] buffers, str names, Dict(str, str) generators) -> ()",
-      recorder::end_update);
-  define(lib,
-         "_compare_traces(str a, str b, bool rerun) -> "
-         "(int status, str summary, str cause, int step, int rank, int steps_compared, "
-         "str op, str shapes, str phase, str source, str[] advice, str region, int processes, int "
-         "tensors)",
-         compare);
+  define(lib, "_trace", open_trace, "folder", "ops", "known");
+  define(lib, "_trace_batch", recorder::batch, "digest", "start");
+  define(lib, "_trace_value", recorder::value, "name", "digest");
+  define(lib, "_trace_generators", recorder::note_generators, "generators");
+  define(lib, "_enter_region", enter_region, "name", "source", "inputs", "before");
+  define(lib, "_leave_region", leave_region, "outputs");
+  define(lib, "_begin_update", begin_update, "weights", "gradients", "sharded");
+  define(lib, "_end_update", recorder::end_update, "weights", "buffers", "names", "generators");
+  define(lib, "_compare_traces", compare_traces, "a", "b", "rerun");
 }
 
 }  // namespace samestep::ops

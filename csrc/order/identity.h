@@ -1,8 +1,8 @@
 // What ties a state to one order, and the check that a state belongs to it.
 #pragma once
 
-#include <samestep/data/state.h>
 #include <samestep/order/order.h>
+#include <samestep/order/state.h>
 
 namespace samestep {
 

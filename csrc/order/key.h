@@ -1,6 +1,7 @@
 // Keys: randomness as a pure function of seed, epoch, position and purpose. Not for cryptography.
 #pragma once
 
+#include <algorithm>
 #include <utility>
 
 #include "base/hash.h"
@@ -46,6 +47,52 @@ constexpr uint64_t make_key(Purpose purpose, uint64_t seed, int64_t epoch, int64
   return key;
 }
 
+/// One use of keys. Several uses share a purpose, and differ in what they add to the position and
+/// the slot that their caller gives.
+struct KeyUse {
+  std::string_view name;
+  Purpose purpose;
+  int64_t position = 0;
+  int64_t slot = 0;
+};
+
+/// The uses that share a purpose, and the others that Python needs. docs/formats.md has a row for
+/// each. Add a new one here, so that it cannot take the keys of another by accident.
+inline constexpr auto kKeyUses = std::to_array<KeyUse>({
+    {.name = "sample", .purpose = Purpose::Sample},
+    {.name = "stream read", .purpose = Purpose::Sample, .slot = 1},
+    {.name = "batch", .purpose = Purpose::Batch},
+    {.name = "micro-batch", .purpose = Purpose::Step},
+    {.name = "seeded step", .purpose = Purpose::Step, .slot = 1},
+    {.name = "joint loss", .purpose = Purpose::Step, .slot = 2},
+    {.name = "evaluated batch", .purpose = Purpose::Step, .slot = 3},
+    {.name = "moved batch", .purpose = Purpose::Step, .slot = 4},
+    {.name = "iterated batch", .purpose = Purpose::Step, .slot = 5},
+    {.name = "epoch", .purpose = Purpose::Epoch},
+    {.name = "sampler generator", .purpose = Purpose::Epoch, .position = 1},
+    {.name = "dataset epoch", .purpose = Purpose::Epoch, .position = 2},
+    {.name = "workers", .purpose = Purpose::Epoch, .slot = -1},
+    {.name = "private generator", .purpose = Purpose::Private},
+    {.name = "unseeded generator", .purpose = Purpose::Private, .position = 1},
+    {.name = "initial weights", .purpose = Purpose::Initial},
+});
+
+/// The use of that name. An unknown name does not compile.
+consteval KeyUse key_use(std::string_view name) {
+  return *std::ranges::find(kKeyUses, name, &KeyUse::name);
+}
+
+constexpr uint64_t make_key(const KeyUse& use, uint64_t seed, int64_t epoch, int64_t position) {
+  return make_key(use.purpose, seed, epoch, position + use.position, use.slot);
+}
+
+/// Returns the epoch and the position that a position stands for. In a step that runs across
+/// epochs, `wrap` is the size of one, and positions count on past it. Otherwise `wrap` is 0.
+constexpr std::pair<int64_t, int64_t> wrapped(int64_t epoch, int64_t position, int64_t wrap) {
+  return wrap == 0 ? std::pair(epoch, position)
+                   : std::pair(epoch + (position / wrap), position % wrap);
+}
+
 /// All that the keys of a batch follow from. A sample normally has a position of its own, which
 /// makes its key independent of the batch size.
 struct BatchKeys {
@@ -55,14 +102,12 @@ struct BatchKeys {
   int64_t position = 0;
   /// Whether the batch comes from an order of batches, so that all its samples share one position.
   bool batched = false;
-  /// Across epochs, the size of an epoch; else 0. A sample past the end then has the key of its own
-  /// epoch and position, whichever step it falls into.
+  /// As for wrapped(). A sample thus has one key, whichever step it falls into.
   int64_t wrap = 0;
 
   /// The epoch and the position of sample `i`.
   constexpr std::pair<int64_t, int64_t> place(int64_t i) const {
-    const int64_t own = batched ? position : position + i;
-    return wrap == 0 ? std::pair(epoch, own) : std::pair(epoch + (own / wrap), own % wrap);
+    return wrapped(epoch, batched ? position : position + i, wrap);
   }
   constexpr uint64_t of_sample(int64_t i) const {
     return make_key(Purpose::Sample, seed, place(i).first, place(i).second, batched ? i : 0);

@@ -29,17 +29,17 @@ std::vector<int64_t> LiveOrder::read(uint64_t seed, int64_t epoch, int64_t posit
   require_memory("batch", count, sizeof(int64_t), "Ask for fewer indices at a time.");
   const int64_t size = order_->info().size;
   while (count > 0) {
-    const int64_t taken = std::min(count, size - (position % size));
-    out = read(seed, epoch + (position / size), position % size, taken, false, std::move(out));
+    const auto [own_epoch, first] = wrapped(epoch, position, size);
+    const int64_t taken = std::min(count, size - first);
+    out = read(seed, own_epoch, first, taken, false, std::move(out));
     position += taken;
     count -= taken;
   }
   return out;
 }
 
-std::vector<int64_t> LiveOrder::spares(uint64_t seed, int64_t epoch, int64_t position) {
+std::vector<int64_t> LiveOrder::spares(uint64_t seed, int64_t epoch, int64_t first) {
   const std::scoped_lock lock(mutex_);
-  const int64_t first = position - (position % kSpares);
   std::vector<int64_t> spares = spare_positions(seed, epoch, first, order_->info().size);
   for (int64_t i = 0; int64_t& spare : spares) {
     const auto drawn = draw_from_mixture(*order_, spare_key(seed, epoch, first, i++), epoch, first);

@@ -24,8 +24,8 @@ class LiveOrder {
   std::vector<int64_t> read(uint64_t seed, int64_t epoch, int64_t position, int64_t count,
                             bool across, std::vector<int64_t> out = {});
 
-  /// The spares of the stretch that holds this position; see skips.h.
-  std::vector<int64_t> spares(uint64_t seed, int64_t epoch, int64_t position);
+  /// The spares of the stretch that starts at `first`; see skips.h.
+  std::vector<int64_t> spares(uint64_t seed, int64_t epoch, int64_t first);
 
  private:
   mutable std::recursive_mutex mutex_;

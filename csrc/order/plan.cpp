@@ -164,11 +164,4 @@ int64_t replay_count(const Layout& layout, std::string_view who, int64_t size, i
   return std::min(count, (one_batch ? end : size) - position);
 }
 
-std::string empty_epoch(const Layout& layout, int64_t size) {
-  return text(
-      "samestep: drop_last leaves no batch: an epoch has {} positions, and one step needs {}. Turn "
-      "drop_last off, use smaller batches or fewer ranks, or accept empty epochs with {}.",
-      size, layout.step_size(), kCheckOff);
-}
-
 }  // namespace samestep

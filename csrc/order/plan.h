@@ -62,8 +62,7 @@ Layout step_layout(const ShardRules& rules, std::optional<int64_t> global_batch_
 
 inline constexpr std::string_view kAcrossWithSetEpoch =
     "steps: a step across epochs holds samples of two, and a dataset with set_epoch() can be in "
-    "only "
-    "one. Leave across_epochs off, or let the dataset draw from its keyed generators instead.";
+    "only one. Leave across_epochs off, or let the dataset draw from its keyed generators instead.";
 
 /// The layout of a pass of steps() whose global batch was set to `positions`, if it was.
 Layout resized(Layout layout, std::optional<int64_t> positions);
@@ -147,8 +146,5 @@ class Plan {
 /// epoch and std::invalid_argument for a count below 1.
 int64_t replay_count(const Layout& layout, std::string_view who, int64_t size, int64_t position,
                      int64_t count);
-
-/// The refusal of an epoch of `size` positions, all of which drop_last has dropped.
-std::string empty_epoch(const Layout& layout, int64_t size);
 
 }  // namespace samestep

@@ -36,19 +36,8 @@ struct Leg {
   bool steps = false;
 };
 
-/// The seed and the cursor, which are equal on all ranks. It is thread-safe. A loader makes a
-/// pass like this:
-///
-///     const int64_t pass = progress.open_pass();
-///     for (auto leg = progress.begin_pass(steps); leg; leg = progress.follow(*leg, reached)) {
-///       while (progress.owns(leg->id) && a step of the epoch is left) {
-///         reached = the cursor after that step;
-///         progress.advance(leg->id, reached.position, reached.ended);
-///         hand the step to the caller;
-///       }
-///     }
-///     progress.end_pass(...);
-///     progress.leave_pass(pass, whether the loop came to its end);
+/// The seed and the cursor, which are equal on all ranks. It is thread-safe. Loaders call the
+/// methods from open_pass() to end_pass() only through a Pass; see pass.h.
 class Progress {
  public:
   /// `order` is the order's name. An explicit seed is one that the caller chose: a state with

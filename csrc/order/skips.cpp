@@ -6,6 +6,19 @@
 
 namespace samestep {
 
+std::vector<std::tuple<int64_t, int64_t, int64_t>> stretches(int64_t epoch, int64_t position,
+                                                             int64_t count, int64_t wrap) {
+  std::vector<std::tuple<int64_t, int64_t, int64_t>> found;
+  for (int64_t i = 0; i < count; ++i) {
+    const auto [own_epoch, own] = wrapped(epoch, position + i, wrap);
+    if (i == 0 || own % kSpares == 0) {
+      found.emplace_back(own_epoch, own - (own % kSpares), 0);
+    }
+    ++std::get<2>(found.back());
+  }
+  return found;
+}
+
 std::vector<int64_t> spare_positions(uint64_t seed, int64_t epoch, int64_t first, int64_t size) {
   std::vector<int64_t> positions(kSpares);
   for (int64_t i = 0; int64_t& position : positions) {
@@ -36,14 +49,14 @@ std::optional<std::string> Skips::note(int64_t epoch, int64_t position, int64_t 
                                 epoch, position, printable(cause));
   std::string warning = text(
       "samestep: fetching {}. Another sample takes its place, on any number of ranks alike. A "
-      "rerun "
-      "or a replay has the same samples only while the same ones fail.",
+      "rerun or a replay has the same samples only while the same ones fail.",
       what);
   if (replay) {
     return warning;
   }
   in_epoch_ = std::exchange(epoch_, epoch) == epoch ? in_epoch_ + 1 : 1;
-  // A rank sees only its own samples. Once it has seen enough, the others are taken to fare alike.
+  // Ranks do not exchange their counts. Once a rank has skipped 100 samples, it assumes that each
+  // other rank has too.
   const int64_t in_all = in_epoch_ * (in_epoch_ < 100 ? 1 : ranks_);
   require<std::runtime_error>(
       static_cast<double>(in_all) <= most_ * static_cast<double>(size),

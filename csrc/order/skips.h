@@ -7,6 +7,7 @@
 
 #include <optional>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "order/key.h"
@@ -20,6 +21,11 @@ inline constexpr int64_t kSpares = 64;
 constexpr uint64_t spare_key(uint64_t seed, int64_t epoch, int64_t first, int64_t i) {
   return make_key(Purpose::Spare, seed, epoch, first, i);
 }
+
+/// The stretches that the `count` samples from `position` lie in. Each comes as its epoch, its
+/// first position, and how many of those samples it has. `wrap` is as for wrapped().
+std::vector<std::tuple<int64_t, int64_t, int64_t>> stretches(int64_t epoch, int64_t position,
+                                                             int64_t count, int64_t wrap);
 
 /// The positions whose indices are the spares of that stretch, in an epoch of `size` positions.
 std::vector<int64_t> spare_positions(uint64_t seed, int64_t epoch, int64_t first, int64_t size);

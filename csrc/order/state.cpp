@@ -12,13 +12,18 @@
 namespace samestep {
 namespace {
 
-/// The version of a state with changes, which a release that would ignore them must refuse.
-constexpr int64_t kWithChanges = 3;
-
-/// Whether an epoch of this order may have no known size. Only such orders have states of version
-/// 2, which adds that for samplers, and running digests for streams.
+/// Whether an epoch of this order may have no known size.
 bool may_be_endless(std::string_view order) {
   return order == "stream" || order == "lanes" || order == "sampler" || order == "batch_sampler";
+}
+
+/// The version that a state is written with, in both languages. It is the lowest that has all its
+/// fields, so that a release which would ignore one of them refuses the state. Version 2 has added
+/// the running digests of streams, and samplers without an end. Version 3 has added changes.
+int64_t version_for(std::string_view order, bool endless, bool changed) {
+  const bool stream = order == "stream" || order == "lanes";
+  const int64_t unchanged = stream || (endless && may_be_endless(order)) ? 2 : 1;
+  return changed ? 3 : unchanged;
 }
 
 /// Reads a seed that is written as a string or a number. A negative one stands for the unsigned
@@ -75,27 +80,20 @@ bool State::operator==(const State& other) const {
 
 std::string State::to_json() const {
   Record record;
-  const int64_t unchanged = !place.empty() || (size < 0 && order.ends_with("sampler")) ? 2 : 1;
-  record.add("version", changes.empty() ? unchanged : kWithChanges)
+  record.add("version", version_for(order, size < 0, !changes.empty()))
       .add("epoch", epoch)
       .add("position", position)
       .add("size", size);
   // The seed is a string, since JSON readers that use doubles would round a 64-bit number.
   record.add("seed", std::to_string(seed)).add("order", order);
-  if (!digest.empty()) {
-    record.add("digest", digest);
-  }
-  if (!changes.empty()) {
-    record.add("changes", changes);
-  }
-  if (!data.empty()) {
-    record.add("data", data);
-  }
-  if (!place.empty()) {
-    record.add("place", place);
-  }
-  if (!samples.empty()) {
-    record.add("samples", samples);
+  for (const auto& [name, value] : {std::pair("digest", digest),
+                                    {"changes", changes},
+                                    {"data", data},
+                                    {"place", place},
+                                    {"samples", samples}}) {
+    if (!value.empty()) {
+      record.add(name, value);
+    }
   }
   if (open) {
     record.add("open", 1);
@@ -115,8 +113,7 @@ State State::from_json(std::string_view json) {
     version = record.integer("version");
     // Another version may have other fields. It gets its own error below, and is
     // not called damaged.
-    newest = may_be_endless(record.get("order")) ? 2 : 1;
-    newest = record.has("changes") ? kWithChanges : newest;
+    newest = version_for(record.get("order"), /*endless=*/true, record.has("changes"));
     if (version >= 1 && version <= newest) {
       require(record.has("order"), "it has no field order");
       state = {.epoch = record.integer("epoch"),
@@ -131,7 +128,7 @@ State State::from_json(std::string_view json) {
                .samples = record.get("samples"),
                .open = record.has("open") && record.integer("open") != 0,
                .shuffles = record.has("shuffles") ? record.integer("shuffles") : 0};
-      require(version != kWithChanges || !state.changes.empty(),
+      require(version < 3 || !state.changes.empty(),
               "its version says that the run was changed, and its changes are empty");
     }
   } catch (const std::invalid_argument& reason) {
@@ -172,8 +169,7 @@ void check_state(const State& state, const Identity& own, uint64_t seed) {
                                 "its sources have grown, with initial_sizes. Change them with the "
                                 "loader's set_weights()."
                               : "Use the data and sampler settings that the state was saved with; "
-                                "the sampler's order must "
-                                "depend on seed and epoch alone.");
+                                "the sampler's order must depend on seed and epoch alone.");
 }
 
 std::string changed_setting(std::string_view name, std::string_view saved, std::string_view now) {

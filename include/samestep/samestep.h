@@ -9,18 +9,20 @@
 // examples, a `model`, its `optimizer`, and a loss function `criterion`.
 #pragma once
 
+#include <samestep/base/digest.h>
 #include <samestep/data/batch_sampler_shard.h>
-#include <samestep/data/packed.h>
-#include <samestep/data/prepare.h>
-#include <samestep/data/sample_generator.h>
+#include <samestep/data/loader/prepare.h>
+#include <samestep/data/loader/sample_generator.h>
 #include <samestep/data/samplers.h>
-#include <samestep/data/token_files.h>
-#include <samestep/determinism/digest.h>
-#include <samestep/determinism/guard.h>
-#include <samestep/determinism/trace.h>
-#include <samestep/determinism/trace_diff.h>
+#include <samestep/data/streams/chunk_dataset.h>
+#include <samestep/data/text/packed.h>
+#include <samestep/data/text/token_files.h>
+#include <samestep/determinism/guard/guard.h>
+#include <samestep/determinism/trace/trace.h>
+#include <samestep/determinism/trace/trace_diff.h>
 #include <samestep/distributed/group.h>
-#include <samestep/train/accumulation.h>
-#include <samestep/train/checkpoint.h>
-#include <samestep/train/clip.h>
-#include <samestep/train/gradient_reducer.h>
+#include <samestep/train/checkpoint/checkpoint.h>
+#include <samestep/train/checkpoint/plateau_scheduler.h>
+#include <samestep/train/reduce/accumulation.h>
+#include <samestep/train/reduce/clip.h>
+#include <samestep/train/reduce/gradient_reducer.h>

@@ -21,44 +21,50 @@ The examples are for one process, and assume these imports::
     from torch.utils.data import DataLoader
 """
 
-# Import torch before any module of ours. `samestep check` imports samestep._trace as soon as torch
-# has loaded, which would fail if a module that it needs were still half loaded, waiting for torch.
+from typing import TYPE_CHECKING
+
+# Import torch before any module of ours. `samestep check` imports the trace as soon as torch has
+# loaded, which would fail if a module that it needs were still half loaded, waiting for torch.
 import torch as _torch  # noqa: F401
 
-from samestep._checkpoint.checkpoint import load_checkpoint, save_checkpoint
-from samestep._collator import PackedCollator
-from samestep._front import LightningStrategy, prepare
-from samestep._guard import Finding, deterministic
-from samestep._loader.loader import PreparedLoader
-from samestep._loader.step import Step, Steps
-from samestep._model import unwrap
-from samestep._native import cmake_prefix_path
-from samestep._packing import Packed, Segment
-from samestep._reduce.accumulation import Accumulation
-from samestep._reduce.clip import clip_grad_norm_
-from samestep._reduce.reducer import GradientReducer
-from samestep._rng import sample_seed, set_seed
-from samestep._samplers.samplers import (
+from samestep import _native, _pickles
+from samestep._base.generators import set_seed
+from samestep._base.warning import ReproducibilityWarning
+from samestep._data.batch_sampler_shard import BatchSamplerShard
+from samestep._data.loader.fetch_keys import sample_seed
+from samestep._data.loader.loader import PreparedLoader
+from samestep._data.loader.step import Step, Steps
+from samestep._data.order_samplers import (
     MixtureSampler,
     SeedableRandomSampler,
     TokenBudgetBatchSampler,
     WeightedSampler,
 )
-from samestep._samplers.shard import BatchSamplerShard
-from samestep._sharded.initialize import initialize
-from samestep._sharded.serving import evaluating
-from samestep._token_files import TokenFiles
-from samestep._trace.context import trace
-from samestep._warning import ReproducibilityWarning
+from samestep._data.text.collator import PackedCollator
+from samestep._data.text.packed import Packed, Segment
+from samestep._data.text.token_files import TokenFiles
+from samestep._determinism.guard.guard import Finding, deterministic
+from samestep._determinism.trace.context import trace
+from samestep._front import prepare
+from samestep._native import cmake_prefix_path
+from samestep._train.checkpoint.checkpoint import load_checkpoint, save_checkpoint
+from samestep._train.ddp import unwrap
+from samestep._train.reduce.accumulation import Accumulation
+from samestep._train.reduce.clip import clip_grad_norm_
+from samestep._train.reduce.reducer import GradientReducer
+from samestep._train.sharded.evaluating import evaluating
+from samestep._train.sharded.initialize import initialize
 
-__version__ = "0.1.0"
+if TYPE_CHECKING:
+    from samestep._integrations.lightning.strategy import LightningStrategy as LightningStrategy
+
+__version__ = _native.ops._version()
 
 __all__ = [
     "Accumulation",
     "BatchSamplerShard",
     "Finding",
     "GradientReducer",
-    "LightningStrategy",
     "MixtureSampler",
     "Packed",
     "PackedCollator",
@@ -84,3 +90,17 @@ __all__ = [
     "trace",
     "unwrap",
 ]
+
+_pickles.name_classes_for_pickles({name: globals()[name] for name in __all__})
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> type:
+        # This class derives from one of Lightning's, which most programs must not have to import.
+        # For the same reason it is not in __all__.
+        if name != "LightningStrategy":
+            raise AttributeError(f"module 'samestep' has no attribute {name!r}")
+        from samestep._integrations.lightning.strategy import LightningStrategy
+
+        LightningStrategy.__module__ = __name__
+        return LightningStrategy

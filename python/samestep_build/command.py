@@ -1,4 +1,4 @@
-"""The `samestep` command. It does `samestep build` itself, and hands the rest to the package."""
+"""`samestep build`, which compiles the library into the user's cache."""
 
 import argparse
 import fcntl
@@ -48,19 +48,3 @@ def build(arguments: Sequence[str]) -> int:
         sys.exit(f"samestep build: {error}. Set XDG_CACHE_HOME to a folder that you can write to.")
     print(f"The library for torch {version} is in {prefix}")
     return 0
-
-
-def main() -> int:
-    """Runs the `samestep` command, and returns its exit status."""
-    if sys.argv[1:2] == ["build"]:
-        return build(sys.argv[2:])
-    try:
-        from samestep._cli.main import main as run
-    except ImportError as error:
-        print(error, file=sys.stderr)
-        return 2
-    return run()
-
-
-if __name__ == "__main__":
-    sys.exit(main())

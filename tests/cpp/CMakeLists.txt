@@ -25,15 +25,16 @@ else()
 endif()
 
 # What needs no torch builds quickly, and may test internals.
-file(GLOB sources CONFIGURE_DEPENDS plain/*.cpp)
-add_executable(samestep_plain_tests ${sources})
+file(GLOB_RECURSE plain CONFIGURE_DEPENDS *_plain_test.cpp)
+add_executable(samestep_plain_tests plain_main.cpp ${plain})
 target_include_directories(samestep_plain_tests PRIVATE .)
 target_link_libraries(samestep_plain_tests PRIVATE samestep_plain idx ${gtest} Threads::Threads)
 
 # The rest sees only the public headers. Optimizing it would triple its build time.
-file(GLOB sources CONFIGURE_DEPENDS with_torch/*.cpp)
-add_executable(samestep_tests ${sources})
-set_source_files_properties(with_torch/main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *_test.cpp)
+list(REMOVE_ITEM sources ${plain})
+add_executable(samestep_tests main.cpp ${sources})
+set_source_files_properties(main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 set_target_properties(samestep_tests PROPERTIES UNITY_BUILD ${SAMESTEP_UNITY} UNITY_BUILD_BATCH_SIZE 3
                                                 UNITY_BUILD_RELOCATABLE ON)
 add_executable(soak_trainer soak_trainer.cpp)

@@ -3,7 +3,7 @@
 //     optimizer_peer KIND FROM TO
 //
 // It loads FROM unless that is "-", makes three steps, and saves TO.
-#include <samestep/train/checkpoint.h>
+#include <samestep/train/checkpoint/checkpoint.h>
 #include <torch/nn/module.h>
 #include <torch/optim.h>
 

@@ -1,5 +1,5 @@
 // soak_trainer FOLDER WORKERS EPOCHS: saves after every step, and counts the uses of each sample.
-#include "with_torch/fixtures.h"
+#include "fixtures.h"
 
 int main(int argc, char** argv) try {
   const std::vector<std::string> words(argv, argv + argc);

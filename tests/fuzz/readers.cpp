@@ -1,7 +1,7 @@
 // A libFuzzer target for the readers that this project wrote. SAMESTEP_FUZZ names one. Each may
 // refuse its input with the errors that it documents, and must do nothing else.
-#include <samestep/data/state.h>
-#include <samestep/determinism/trace_diff.h>
+#include <samestep/determinism/trace/trace_diff.h>
+#include <samestep/order/state.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -10,15 +10,15 @@
 #include <fstream>
 #include <sstream>
 
-#include <samestep/order/packing.h>
+#include <samestep/data/text/packing.h>
 #include "base/error.h"
 #include "base/hash.h"
 #include "base/record.h"
-#include "checkpoint/entry_file.h"
+#include "data/text/token_formats.h"
+#include "data/text/token_layout.h"
 #include "idx.h"
 #include "order/live_order.h"
-#include "order/token_formats.h"
-#include "order/token_layout.h"
+#include "train/checkpoint/entry_file.h"
 
 namespace {
 

@@ -11,10 +11,11 @@ from unittest import mock
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
-sys.path.append(str(ROOT / "scripts"))
-os.environ["PYTHONPATH"] = os.pathsep.join(
-    filter(None, [os.environ.get("PYTHONPATH"), str(ROOT / "tests/python"), str(ROOT / "scripts")])
-)
+# Test modules import each other by their bare names, and so do the ranks that they start.
+FOLDERS = [*dict.fromkeys(file.parent for file in sorted(Path(__file__).parent.rglob("test_*.py")))]
+PATHS = [*map(str, FOLDERS), str(ROOT / "scripts")]
+sys.path += PATHS
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *PATHS]))
 os.environ.update(GLOO_SOCKET_IFNAME="lo", HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_OFFLINE="1")
 # Albumentations would ask a remote host for its newest version. A false alarm is a fault, so the
 # programs that tests start make samestep's warnings errors too; all of them begin with its name.

@@ -7,8 +7,8 @@ import sys
 import pytest
 import torch
 
+import public
 import samestep
-import surface
 from support import ROOT, need, run
 
 PAGES = {page.name: page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
@@ -62,7 +62,7 @@ def test_the_site_has_the_whole_api_and_fails_on_broken_links_alone(tmp_path):
         "no-file",
     ], said
     api = (tmp_path / "build/docs/docs/site/api.html").read_text()
-    names = {*samestep.__all__, "PreparedLoader.batch_at", "WeightedSampler.set_epoch"}
+    names = {*public.NAMES, "PreparedLoader.batch_at", "WeightedSampler.set_epoch"}
     assert {name for name in names if f'id="samestep.{name}"' not in api} == set()
 
 
@@ -70,7 +70,7 @@ def test_each_source_of_difference_has_a_test():
     section = PAGES["right-or-loud.md"].read_text().split("## ")[1]
     rows = re.findall(r"^\| (.*?) \| (?:right|warns|refuses) \|", section, re.M)
     assert len(rows) == section.count("\n| ") - 1
-    tests = [*ROOT.glob("tests/python/test_*.py"), *ROOT.glob("tests/cpp/*/*.cpp")]
+    tests = [*ROOT.glob("tests/python/**/test_*.py"), *ROOT.glob("tests/cpp/**/*_test.cpp")]
     marks = r'^(?:@row\("(.*)"\)|// Row: (.*))$'
     marked = {"".join(one) for test in tests for one in re.findall(marks, test.read_text(), re.M)}
     assert set(rows) == marked
@@ -84,16 +84,16 @@ def names_in_code(text):
 
 
 def test_the_reference_names_everything_public():
-    assert set(samestep.__all__) - names_in_code(PAGES["python.md"].read_text()) == set()
+    assert set(public.NAMES) - names_in_code(PAGES["python.md"].read_text()) == set()
 
 
 def test_the_reference_names_each_member_beside_its_class():
     sections = re.split(r"^## ", PAGES["python.md"].read_text(), flags=re.M)
-    instances, missing = surface.instances(), []
+    instances, missing = public.instances(), []
     for name in (name for name in samestep.__all__ if isinstance(getattr(samestep, name), type)):
-        assert name in instances, f"surface.instances() needs a {name}"
+        assert name in instances, f"public.instances() needs a {name}"
         # Names such as `epoch` recur, so only the sections about this class count.
         own = [text for text in sections if name in {text.split()[0], *names_in_code(text)}]
         named = names_in_code("".join(own))
-        missing += [f"{name}.{m}" for m in surface.members(instances[name]) if m not in named]
+        missing += [f"{name}.{m}" for m in public.members(instances[name]) if m not in named]
     assert missing == []

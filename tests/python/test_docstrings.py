@@ -10,14 +10,16 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+import public
 import samestep
-import surface
 from samestep import _native
 
 #: Users only get these from samestep, so their constructors' parameters are private.
 NOT_CONSTRUCTED = {"Accumulation", "PreparedLoader", "ReproducibilityWarning", "Step", "Steps"}
 EXPORTS = {name: getattr(samestep, name) for name in samestep.__all__}
 CALLABLES = {name: item for name, item in EXPORTS.items() if callable(item)}
+# The members of this class are Lightning's hooks, so only its own docstring counts.
+CALLABLES["LightningStrategy"] = samestep.LightningStrategy
 CLASSES = {name: item for name, item in EXPORTS.items() if inspect.isclass(item)}
 
 
@@ -77,7 +79,7 @@ def test_constants_have_a_docstring():
 def test_args_lists_exactly_the_parameters(name):
     parameters = set(inspect.signature(PUBLIC[name]).parameters) - {"self", "cls"}
     # The parameters of a record are its fields, which are described once, as attributes.
-    title = "Attributes" if surface.fields(PUBLIC[name]) else "Args"
+    title = "Attributes" if public.fields(PUBLIC[name]) else "Args"
     assert entries(name, title) == parameters
 
 
@@ -89,7 +91,7 @@ def test_a_result_is_described(name):
 
 @pytest.mark.parametrize("name", CLASSES)
 def test_attributes_are_described(name):
-    members = surface.members(surface.instances()[name])
+    members = public.members(public.instances()[name])
     assert entries(name, "Attributes") == {m for m in members if f"{name}.{m}" not in PUBLIC}
 
 

@@ -1,4 +1,4 @@
-"""Includes and imports run one way: docs/contributing.md lists the layers, the lowest first."""
+"""The trees have the same rooms, and a room uses only those before it in docs/contributing.md."""
 
 import ast
 import graphlib
@@ -8,33 +8,15 @@ import pytest
 
 from support import ROOT
 
-PAGE = (ROOT / "docs/contributing.md").read_text()
-FOLDERS = re.findall(r"^\| `csrc/(\w+)`", PAGE, re.M)
-MODULES = [
-    name
-    for cell in re.findall(r"^\| (`_.*?) \|", PAGE, re.M)
-    for name in re.findall(r"`(\w+)`", cell)
-]
+ROOMS = re.findall(r"^\| `(\w+)/` \|", (ROOT / "docs/contributing.md").read_text(), re.M)
 PACKAGE = ROOT / "python/samestep"
-#: Public headers keep their released paths, so these belong to another folder than their path says.
-HEADERS = {
-    "export.h": "base",
-    "samestep.h": "ops",
-    "data/state.h": "order",
-    "determinism/digest.h": "runtime",
-    "determinism/guard.h": "guard",
-    "determinism/trace.h": "trace",
-    "determinism/trace_diff.h": "trace",
-    "train/gradient_reducer.h": "reduce",
-    "train/accumulation.h": "reduce",
-    "train/clip.h": "reduce",
-    "train/checkpoint.h": "checkpoint",
-}
+TREES = "include/samestep", "csrc", "python/samestep", "tests/cpp", "tests/python"
 
 
-def folder_of(include):
-    path = include.removeprefix("samestep/")
-    return HEADERS.get(path, path.split("/")[0])
+def room_of(name):
+    """For a header's path or a module's name. A file beside the rooms has none."""
+    first = re.split("[/.]", name.removeprefix("samestep/"))[0].removeprefix("_")
+    return first if first in ROOMS else None
 
 
 def includes():
@@ -47,44 +29,52 @@ def includes():
             )
 
 
+def imported_by(file):
+    """The modules that a file imports, even in a function. Any imported name may be one."""
+    found = set()
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{file} has a relative import"
+            found |= {node.module, *(f"{node.module}.{item.name}" for item in node.names)}
+        elif isinstance(node, ast.Import):
+            found |= {item.name for item in node.names}
+    return found
+
+
 def imports():
-    """Each Python module, and the package's modules that it imports, even in a function."""
-    names = {
+    """Each module of the package, and the others that it imports."""
+    files = {
         ".".join(f.relative_to(PACKAGE).with_suffix("").parts): f for f in PACKAGE.rglob("*.py")
     }
-    for name, file in names.items():
-        found = set()
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom):
-                assert node.level == 0, f"{file} has a relative import"
-                found |= {node.module, *(f"{node.module}.{item.name}" for item in node.names)}
-            elif isinstance(node, ast.Import):
-                found |= {item.name for item in node.names}
-        own = {
-            module.removeprefix("samestep.") for module in found if module.startswith("samestep.")
-        }
-        yield name, own & names.keys()
+    for name, file in files.items():
+        yield (
+            name,
+            {module.removeprefix("samestep.") for module in imported_by(file)} & files.keys(),
+        )
 
 
-def test_the_map_lists_every_folder_and_module():
-    assert sorted(FOLDERS) == sorted(folder.name for folder in (ROOT / "csrc").iterdir())
-    assert set(MODULES) == {name.split(".")[0] for name, _ in imports()} - {"__init__", "__main__"}
+@pytest.mark.parametrize("tree", TREES)
+def test_each_folder_is_a_room(tree):
+    sources = [f for f in (ROOT / tree).rglob("*") if f.suffix in (".h", ".cpp", ".py")]
+    if tree.startswith("tests"):
+        sources = [file for file in sources if "test" in file.stem]
+    folders = {parts[0] for f in sources if len(parts := f.relative_to(ROOT / tree).parts) > 1}
+    assert len(folders) >= 5 and [name for name in folders if room_of(name) is None] == []
 
 
-def test_a_folder_includes_only_from_those_above_it():
-    files = dict(includes())
-    for file, included in files.items():
-        allowed = FOLDERS[: FOLDERS.index(folder_of(file)) + 1]
-        assert [n for n in included if n in files and folder_of(n) not in allowed] == [], file
-        if folder_of(file) in ("base", "order"):
-            assert [n for n in included if re.match("(ATen|c10|torch)/", n)] == [], file
+def test_the_package_has_at_most_six_files_beside_the_rooms():
+    assert len([entry for entry in PACKAGE.iterdir() if entry.is_file()]) <= 6
 
 
-def test_a_module_imports_only_from_those_above_it():
-    for module, imported in imports():
-        if (top := module.split(".")[0]) in MODULES:
-            allowed = MODULES[: MODULES.index(top) + 1]
-            assert [name for name in imported if name.split(".")[0] not in allowed] == [], module
+@pytest.mark.parametrize("graph", [includes, imports])
+def test_a_room_uses_only_those_above_it(graph):
+    edges = dict(graph())
+    for file, used in edges.items():
+        if (room := room_of(file)) is not None:
+            # The door to the ops is below all rooms. The other files beside them are above.
+            allowed = ROOMS[: ROOMS.index(room) + 1]
+            own = [name for name in used if name in edges and name != "_native"]
+            assert [name for name in own if room_of(name) not in allowed] == [], file
 
 
 @pytest.mark.parametrize("graph", [includes, imports])
@@ -92,3 +82,16 @@ def test_no_files_need_each_other(graph):
     edges = dict(graph())
     assert len(edges) > 40
     assert set(graphlib.TopologicalSorter(edges).static_order()) >= set(edges)
+
+
+def test_order_needs_no_torch():
+    edges = dict(includes())
+    reached = [file for file in edges if room_of(file) == "order"]
+    for file in reached:
+        assert [name for name in edges[file] if re.match("(ATen|c10|torch)/", name)] == [], file
+        reached += [name for name in edges[file] if name in edges and name not in reached]
+
+
+def test_the_builder_imports_nothing_of_the_package():
+    for file in (ROOT / "python/samestep_build").glob("*.py"):
+        assert "samestep" not in {module.split(".")[0] for module in imported_by(file)}, file

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <samestep/export.h>
+#include <samestep/base/export.h>
 
 #include <chrono>
 #include <concepts>

@@ -3,7 +3,7 @@
 // make orders copy what they need from their arguments.
 #pragma once
 
-#include <samestep/export.h>
+#include <samestep/base/export.h>
 
 #include <cstdint>
 #include <memory>

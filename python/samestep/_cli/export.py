@@ -13,12 +13,11 @@ from typing import Any, BinaryIO
 
 import torch
 
-from samestep._checkpoint.encoding import Stored
-from samestep._checkpoint.saved import Saved
-from samestep._checks import path_of, raise_if
-from samestep._frameworks.lightning_file import SHARDS_KEY, marks_in, shard_file
-from samestep._frameworks.trainer_shards import MODEL_FILE
-from samestep._native import ops
+from samestep._base.checks import path_of
+from samestep._integrations.lightning.file import SHARDS_KEY, marks_in, shard_file
+from samestep._integrations.transformers.shards import MODEL_FILE
+from samestep._train.checkpoint.encoding import Stored
+from samestep._train.checkpoint.saved import Saved
 
 _MOST_HEADER_BYTES = 100_000_000
 #: The names that safetensors has for torch's dtypes.
@@ -133,11 +132,10 @@ def export(path: Path, out: Path, names: Sequence[str]) -> str:
         raise ValueError(
             f"OUT must end in .safetensors; got {out}. Give the checkpoint first, and then OUT."
         )
-    checkpoint, file = ops._checkpoint(), _file_of(path)
+    file = _file_of(path)
     if out.exists() and out.samefile(file):
         raise ValueError(f"{out} is the checkpoint itself. Choose another name for OUT.")
-    raise_if(*checkpoint.read("", path_of("export", file)))
-    weights, left = _weights(Saved(checkpoint), names)
+    weights, left = _weights(Saved(path_of("export", file)), names)
     partial = Path(f"{out.resolve()}.partial")
     try:
         with partial.open("wb") as target:

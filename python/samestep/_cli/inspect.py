@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from samestep._checks import path_of, raise_if
-from samestep._frameworks.lightning_file import JOURNAL_KEY, marks_in
-from samestep._frameworks.trainer_resume import LOADER_FILE
-from samestep._loader.state import parse_state
+from samestep._base.checks import path_of
+from samestep._integrations.lightning.file import JOURNAL_KEY, marks_in
+from samestep._integrations.transformers.resume import LOADER_FILE
 from samestep._native import ops
+from samestep._order.state import parse_state
+from samestep._train.checkpoint.saved import Saved
 
 #: A state is a small file, even with a long history, so a larger one is not read to find out.
 _MOST_STATE_BYTES = 64 << 20
@@ -47,6 +46,7 @@ def _value(node: dict[str, Any]) -> Any:
 
 def _journal(path: Path, mark: int, loader: str) -> list[dict[str, Any]]:
     """Returns the steps that followed the checkpoint. JSON has no NaN, so such a loss is text."""
+    name = path_of("inspect", path), mark, loader
     return [
         {
             "epoch": epoch,
@@ -54,27 +54,22 @@ def _journal(path: Path, mark: int, loader: str) -> list[dict[str, Any]]:
             "loss": loss if math.isfinite(loss) else str(loss),
             "gradients": f"{gradients:016x}" if gradients else None,
         }
-        for epoch, position, loss, gradients in ops._read_journal(
-            path_of("inspect", path), mark, loader
-        )
+        for epoch, position, loss, gradients in ops._read_journal(name)
     ]
 
 
 def _checkpoint(path: Path) -> dict[str, Any]:
-    checkpoint = ops._checkpoint()
-    raise_if(*checkpoint.read("", path_of("inspect", path)))
-    texts, forms = checkpoint.contents()
-    nodes = {name: json.loads(text) for name, text in texts.items()}
+    saved = Saved(path_of("inspect", path))
+    nodes = {name: json.loads(text) for name, text in saved.texts.items()}
     tensors = {}
-    for name, form in forms.items():
+    for name, stored in saved.tensors.items():
         if name.startswith("generators/"):
             continue
         # One at a time, and a sharded one whole, so that its digest is the same from any ranks.
-        tensor = torch.empty_like(form, device="cpu")
-        raise_if(*checkpoint.read_into(name, tensor, [0] * form.dim()))
+        tensor = stored.read()
         tensors[name.removeprefix("objects/")] = {
-            "dtype": str(form.dtype).removeprefix("torch."),
-            "shape": list(form.shape),
+            "dtype": str(tensor.dtype).removeprefix("torch."),
+            "shape": list(tensor.shape),
             "digest": f"{ops._digest_each([tensor])[0] % 2**64:016x}",
         }
     objects = {
@@ -92,11 +87,11 @@ def _checkpoint(path: Path) -> dict[str, Any]:
             if "loader" in node
         },
         "journal": {
-            name: _journal(path, checkpoint.checksum(), name)
+            name: _journal(path, saved.checksum, name)
             for name, node in objects.items()
             if "loader" in node
         },
-        "generators": [name[11:] for name in forms if name.startswith("generators/")],
+        "generators": [name[11:] for name in saved.tensors if name.startswith("generators/")],
         "objects": list(objects),
         "environment": nodes.get("run", {}),
         "tensors": tensors,

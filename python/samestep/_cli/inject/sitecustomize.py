@@ -13,7 +13,7 @@ _HERE = Path(__file__).parent
 
 def _start() -> None:
     try:
-        from samestep._trace.requested import trace_this_process
+        from samestep._determinism.trace.requested import trace_this_process
     except ImportError as error:
         print(f"samestep check: {sys.executable} cannot trace: {error}", file=sys.stderr)
     else:

@@ -1,0 +1,81 @@
+#include "determinism/guard/overrides.h"
+
+#include <ATen/Context.h>
+
+#include "determinism/guard/alerts.h"
+
+namespace samestep {
+namespace {
+
+/// The kernel of one overload for one kind of device. Without a stand-in, it alerts.
+class Override final : public c10::OperatorKernel {
+ public:
+  Override(const Alert& alert, const StandIn* stand_in, c10::SafeKernelFunction native)
+      : alert_(alert), stand_in_(stand_in), native_(std::move(native)) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                  torch::jit::Stack* stack) {
+    const c10::ArrayRef<c10::IValue> all = torch::jit::last(*stack, op.schema().arguments().size());
+    const Arguments arguments(all.data(), all.size());
+    if (alert_.concerns(arguments)) {
+      if (stand_in_ != nullptr && stand_in_->can_compute(arguments)) {
+        stand_in_->call(op, *stack);
+        return;
+      }
+      if (alert_.silent()) {
+        at::Context::alertNotDeterministic(alert_.site);
+      }
+    }
+    native_.callBoxed(op, keys, stack);
+  }
+
+ private:
+  const Alert& alert_;
+  const StandIn* stand_in_;
+  c10::SafeKernelFunction native_;
+};
+
+/// Drops torch's warning that a kernel is overridden, which here is the purpose.
+struct NoWarnings final : c10::WarningHandler {
+  void process(const c10::Warning& /*warning*/) override {}
+};
+
+/// The overloads of the ops in the table of alerts.
+const std::vector<c10::OperatorName>& overloads() {
+  static const auto* const names = [] {
+    auto* all = new auto(c10::Dispatcher::singleton().getAllOpNames());
+    std::erase_if(*all, [](const auto& name) { return find_alert(name.name) == nullptr; });
+    return all;
+  }();
+  return *names;
+}
+
+}  // namespace
+
+Overrides::Overrides(StandIns stand_ins)
+    : stand_ins_(stand_ins),
+      library_(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__) {
+  NoWarnings quiet;
+  const c10::WarningUtils::WarningHandlerGuard handler(&quiet);
+  for (const c10::OperatorName& name : overloads()) {
+    const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.name.c_str(),
+                                                                   name.overload_name.c_str());
+    const Alert& alert = *find_alert(name.name);
+    const StandIn* stand_in = find_stand_in(name.name);
+    for (const c10::DispatchKey key : {c10::DispatchKey::CUDA, c10::DispatchKey::CPU}) {
+      const bool cuda = key == c10::DispatchKey::CUDA;
+      const bool replaced = stand_ins >= (cuda ? StandIns::Cuda : StandIns::All) &&
+                            stand_in != nullptr && stand_in->fits(op.schema());
+      // An overload without a kernel of its own calls one that has.
+      if ((replaced || (cuda && alert.silent())) && op.hasKernelForDispatchKey(key)) {
+        auto kernel = std::make_unique<Override>(alert, replaced ? stand_in : nullptr,
+                                                 op.getComputedKernelForDispatchKey(key));
+        library_.impl(
+            c10::toString(name).c_str(),
+            torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel))));
+      }
+    }
+  }
+}
+
+}  // namespace samestep

@@ -1,0 +1,187 @@
+// Puts Entries into a checkpoint's files and takes them out, and makes the ranks succeed
+// or fail together.
+#include "train/checkpoint/entries.h"
+
+#include "base/unobserved.h"
+#include "distributed/agreement.h"
+#include "order/journal.h"
+#include "train/model_state/model_state.h"
+
+namespace samestep {
+namespace {
+
+/// Rank 0's part of a save. It holds the lock of the main file from the start, so that no other job
+/// writes or removes shards meanwhile.
+class MainFile {
+ public:
+  MainFile(const std::filesystem::path& path, Entries entries, const Pieces& pieces)
+      : path_(path),
+        entries_(std::move(entries)),
+        writer_(
+            path,
+            entries_.texts.size() + entries_.tensors.size() + 1 + ShardFolder::entries_for(pieces),
+            pieces.empty() ? Role::Whole : Role::Main) {
+    writer_.lock_partial();
+    folder_ = std::make_unique<ShardFolder>(path);
+  }
+
+  /// Writes the file, and returns its checksum. `reports` are those of the ranks' shards.
+  uint64_t write(const Pieces& pieces, const std::vector<std::string>& reports) {
+    Record run = entries_.settings;
+    run.add(kLanguage, entries_.language);
+    if (buffers_have_varied()) {
+      run.add(kVaryingBuffers, "yes");
+    }
+    add_text(writer_, "run", run.json());
+    for (const auto& [name, json] : entries_.texts) {
+      add_text(writer_, name, json);
+    }
+    for (const auto& [name, tensor] : entries_.tensors) {
+      require(!entries_.texts.contains(name),
+              "save_checkpoint: a tensor needs a name of its own; {} has none. Rename it.", name);
+      add_tensor(writer_, name, tensor);
+    }
+    if (!pieces.empty()) {
+      folder_->list(writer_, pieces, reports);
+    }
+    const uint64_t checksum = writer_.commit();
+    folder_->commit();
+    remove_journal(path_);
+    return checksum;
+  }
+
+ private:
+  std::filesystem::path path_;
+  Entries entries_;
+  EntryWriter writer_;
+  std::unique_ptr<ShardFolder> folder_;
+};
+
+uint64_t digest_of_pieces(const Pieces& pieces) {
+  uint64_t hash = 0;
+  for (const auto& [name, piece] : pieces) {
+    hash = absorb(hash, hash_bytes(name.data(), name.size()));
+    hash = absorb(hash, hash_bytes(piece.shape.data(), piece.shape.size() * 8));
+  }
+  return hash;
+}
+
+constexpr const char* kNoFile = "none";
+
+/// One rank's attempt to open a checkpoint.
+struct Attempt {
+  Entries entries;
+  std::exception_ptr error;
+  /// The main file's checksum, kNoFile if there is no such file, or empty if it cannot be read.
+  std::string seen;
+
+  Attempt(const Group& group, const std::filesystem::path& path) {
+    try {
+      entries.file = std::make_shared<TensorFile>(path);
+      seen = hex(entries.file->file.checksum());
+      entries.texts = std::move(entries.file->texts);
+      entries.tensors = entries.file->forms;
+      entries.shards = std::make_shared<Shards>(path, *entries.file, entries.tensors);
+      entries.shards->verify(group.rank(), group.size());
+    } catch (const FileError& cause) {
+      seen = seen.empty() && cause.code == ENOENT ? kNoFile : seen;
+      error = std::current_exception();
+    } catch (const std::exception&) {
+      error = std::current_exception();
+    }
+  }
+};
+
+}  // namespace
+
+at::Tensor Entries::read(const std::string& name) const {
+  at::Tensor tensor = room_for(tensors.at(name));
+  read_into(name, tensor);
+  return tensor;
+}
+
+void Entries::read_into(const std::string& name, const at::Tensor& target,
+                        std::vector<int64_t> offsets) const {
+  if (const auto alias = aliases.find(name); alias != aliases.end()) {
+    read_into(alias->second, target, std::move(offsets));
+    return;
+  }
+  const Unobserved unobserved;
+  const bool whole = offsets.empty() || target.sizes() == tensors.at(name).sizes();
+  if (shards->has(name)) {
+    offsets.resize(static_cast<size_t>(target.dim()));
+    shards->read_into(name, target, offsets);
+  } else if (whole) {
+    file->read_into(name, target);
+  } else if (target.numel() > 0) {
+    target.copy_(box_of(file->read(name), offsets, target.sizes()));
+  }
+}
+
+uint64_t write_together(const Group& group, const std::filesystem::path& path,
+                        const std::function<Entries()>& collect, const Pieces& pieces) {
+  constexpr std::string_view kWho = "save_checkpoint";
+  const Unobserved unobserved;
+  // Check that every rank is in this call before touching the file. A call that only rank 0 makes
+  // then fails without having replaced the earlier checkpoint.
+  agree(group, kWho, Record().add("the sharded tensors", hex(digest_of_pieces(pieces))),
+        "Save the same sharded objects on every rank.");
+  std::optional<MainFile> main;
+  std::vector<std::string> reports;
+  together(group, kWho, [&] {
+    if (group.rank() == 0) {
+      main.emplace(path, collect(), pieces);
+    }
+  });
+  if (!pieces.empty()) {
+    std::string report;
+    together(group, kWho, [&] { report = write_shard(path, group.rank(), pieces); });
+    reports = gather_messages(group, report);
+  }
+  uint64_t checksum = 0;
+  together(group, kWho, [&] {
+    if (main) {
+      checksum = main->write(pieces, reports);
+      main.reset();
+    }
+  });
+  return checksum;
+}
+
+Entries read_together(const Group& group, const std::filesystem::path& path) {
+  const Unobserved unobserved;
+  constexpr std::string_view kWho = "load_checkpoint";
+  constexpr int kMostAttempts = 50;
+  // A save may replace the file between two ranks' reads of it, or remove its shards before they
+  // are opened. So the ranks try again, until they succeed or find the same as the time before.
+  std::vector<std::string> before;
+  for (int number = 1;; ++number) {
+    Attempt own(group, path);
+    const std::vector<std::string> all =
+        agree(group, kWho, {}, "", own.seen + (own.error ? " failed" : ""));
+    const bool alike = std::ranges::count(all, all[0]) == std::ssize(all);
+    if (alike && !own.error) {
+      return std::move(own.entries);
+    }
+    if (std::exchange(before, all) != all && number < kMostAttempts) {
+      continue;
+    }
+    together(group, kWho, [&] {
+      if (own.seen == kNoFile && !alike) {
+        throw FileError(text("load_checkpoint: cannot read {}, which other ranks have. Load one "
+                             "file, from a folder that all ranks share.",
+                             printable(path.string())),
+                        EIO);
+      }
+      if (own.error) {
+        std::rethrow_exception(own.error);
+      }
+    });
+    // One path can name different files on different machines, and the ranks would then resume
+    // from different checkpoints.
+    agree(group, kWho, Record().add("the file's checksum", own.seen),
+          "Load one file, from a folder that all ranks share.");
+  }
+}
+
+}  // namespace samestep

@@ -1,0 +1,119 @@
+#include "train/checkpoint/generator_states.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
+#include <ATen/ops/zeros.h>
+
+#include "base/generators.h"
+#include "base/gpus.h"
+#include "base/message.h"
+#include "base/tensor_digest.h"
+#include "base/unobserved.h"
+#include "distributed/agreement.h"
+#include "order/key.h"
+
+namespace samestep {
+namespace {
+
+constexpr std::string_view kTorch = "torch.";
+
+/// torch's default generators, by the names that a checkpoint has for them. With `in_use`, it
+/// leaves out the GPUs that this process has not touched.
+std::map<std::string, at::Generator> torch_generators(at::Device own, bool in_use) {
+  std::map<std::string, at::Generator> all{{"torch.cpu", at::detail::getDefaultCPUGenerator()}};
+  // A loader may leave its batches on the CPU while the model is on a GPU.
+  own = own.is_cpu() ? started_gpu().value_or(own) : own;
+  for (int64_t distance = 0; const at::Device device : devices_from(own)) {
+    if (!in_use || distance == 0 || is_started(device)) {
+      all.emplace(text("{}{}.{}", kTorch, c10::DeviceTypeName(device.type(), true), distance),
+                  at::globalContext().defaultGenerator(device));
+    }
+    ++distance;
+  }
+  return all;
+}
+
+std::string_view bytes_in(const at::Tensor& row) {
+  return {static_cast<const char*>(row.const_data_ptr()), row.nbytes()};
+}
+
+at::Tensor matrix_of(std::vector<std::string> rows) {
+  if (std::ranges::count(rows, rows[0]) == std::ssize(rows)) {
+    rows.resize(1);
+  }
+  const size_t width = std::ranges::max(rows, {}, &std::string::size).size();
+  at::Tensor matrix = at::zeros({std::ssize(rows), static_cast<int64_t>(width)}, at::kByte);
+  for (size_t i = 0; i < rows.size(); ++i) {
+    rows[i].copy(static_cast<char*>(matrix.data_ptr()) + (i * width), width);
+  }
+  return matrix;
+}
+
+/// Sets a generator's state, and returns whether it could. Another build may have another form.
+bool set_state(at::Generator generator, const at::Tensor& state) try {
+  const std::scoped_lock lock(generator.mutex());
+  generator.set_state(state.clone());
+  return true;
+} catch (const c10::Error&) {
+  return false;
+}
+
+}  // namespace
+
+GeneratorStates gather_generators(const Group& group, at::Device device,
+                                  const OtherGenerators& others) {
+  const Unobserved unobserved;
+  Message own;
+  for (auto& [name, generator] : torch_generators(device, /*in_use=*/true)) {
+    const std::scoped_lock lock(generator.mutex());
+    own.put(name).put(bytes_in(generator.get_state()));
+  }
+  for (const auto& [name, state] : others) {
+    own.put(name).put(state);
+  }
+  std::vector<std::string> messages = agree(group, "save_checkpoint", {}, "", own.bytes);
+  std::map<std::string, std::vector<std::string>> rows;
+  for (size_t rank = 0; rank < messages.size(); ++rank) {
+    for (Message message{.bytes = std::move(messages[rank])};
+         message.taken < message.bytes.size();) {
+      std::vector<std::string>& of_one = rows[message.take()];
+      of_one.resize(messages.size());
+      of_one[rank] = message.take();
+    }
+  }
+  GeneratorStates states;
+  for (auto& [name, of_one] : rows) {
+    states[name] = matrix_of(std::move(of_one));
+  }
+  return states;
+}
+
+OthersToRestore restore_generators(const Group& group, at::Device device,
+                                   const GeneratorStates& saved) {
+  const Unobserved unobserved;
+  const std::map<std::string, at::Generator> own = torch_generators(device, /*in_use=*/false);
+  OthersToRestore others;
+  for (const auto& [name, states] : saved) {
+    const at::Tensor matrix = states.contiguous();
+    const bool fits = matrix.size(0) == 1 || matrix.size(0) == group.size();
+    const at::Tensor row = matrix[matrix.size(0) == group.size() ? group.rank() : 0];
+    const uint64_t key = make_key(Purpose::Resize, digest(matrix), 0, 0, group.rank());
+    if (const auto generator = own.find(name); generator != own.end()) {
+      // A rank that had not touched a GPU has no state for it. A generator that is keyed first gets
+      // rank 0's state, because loaders that are prepared later take their seed from it.
+      const bool untouched =
+          fits && bytes_in(row).find_first_not_of('\0') == std::string_view::npos;
+      if (!untouched && (!set_state(generator->second, row) || !fits)) {
+        key_generator(generator->second, key, /*keep_seed=*/true);
+      }
+    } else if (!name.starts_with(kTorch) && fits) {
+      const std::string_view bytes = bytes_in(row);
+      others.states[name] = bytes.substr(0, bytes.find('\0'));
+    } else if (!name.starts_with(kTorch)) {
+      others.key = key;
+    }
+  }
+  return others;
+}
+
+}  // namespace samestep

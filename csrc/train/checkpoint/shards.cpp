@@ -1,0 +1,294 @@
+#include "train/checkpoint/shards.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <unistd.h>
+
+#include <regex>
+
+#include "base/links.h"
+#include "base/message.h"
+
+namespace samestep {
+namespace {
+
+// The entries of the main file; see docs/formats.md.
+constexpr const char* kShardList = "shards";
+constexpr std::string_view kTables = "pieces/";
+constexpr std::string_view kForms = "forms/";
+
+/// A process may have as few as 1,024 descriptors.
+constexpr size_t kMostOpen = 256;
+
+std::filesystem::path folder_of(const std::filesystem::path& path) {
+  return final_target(path) += ".shards";
+}
+
+std::filesystem::path shard_of(const std::filesystem::path& folder, int64_t rank,
+                               int64_t checksum) {
+  return folder / text("{}-{}", rank, hex(static_cast<uint64_t>(checksum)));
+}
+
+/// This is no FileError, since a program may take "no such file" to mean that it starts afresh.
+[[noreturn]] void fail_for_missing(const std::filesystem::path& shard,
+                                   const std::filesystem::path& path) {
+  fail(
+      "load_checkpoint: the shard {} is missing. Keep that folder beside {}, where every rank can "
+      "read it, and copy or rename the two together.",
+      printable(shard.string()), printable(path.string()));
+}
+
+/// A save puts the shards beside the file that `path` leads to. But a store of files, such as the
+/// Hugging Face cache, keeps them beside the link.
+std::filesystem::path find_shard(const std::filesystem::path& path, int64_t rank,
+                                 int64_t checksum) {
+  std::filesystem::path file;
+  for (std::filesystem::path beside : links_from(path)) {
+    file = shard_of(beside += ".shards", rank, checksum);
+    if (std::error_code ignored; std::filesystem::is_regular_file(file, ignored)) {
+      return file;
+    }
+  }
+  fail_for_missing(file, path);
+}
+
+/// The shards in a folder, whole or partial. Nothing else there is ever removed.
+std::set<std::filesystem::path> shards_in(const std::filesystem::path& folder) {
+  static const std::regex name("[0-9]+(-[0-9a-f]{16}|\\.partial)");
+  std::set<std::filesystem::path> found;
+  std::error_code no_folder;
+  for (const auto& entry : std::filesystem::directory_iterator(folder, no_folder)) {
+    if (std::regex_match(entry.path().filename().string(), name)) {
+      found.insert(entry.path());
+    }
+  }
+  return found;
+}
+
+bool is_written(const Piece& piece) {
+  return piece.written && piece.contents.numel() > 0;
+}
+
+at::Tensor table_of(std::vector<int64_t>& numbers, int64_t columns) {
+  return at::from_blob(numbers.data(), {std::ssize(numbers) / columns, columns}, at::kLong);
+}
+
+/// A row of a tensor's table.
+struct Box {
+  Box(const at::Tensor& table, int64_t index) {
+    const at::IntArrayRef row(table[index].const_data_ptr<int64_t>(),
+                              static_cast<size_t>(table.size(1)));
+    rank = row[0];
+    offsets = row.slice(1, row.size() / 2);
+    sizes = row.slice(1 + (row.size() / 2));
+  }
+
+  int64_t rank;
+  at::IntArrayRef offsets;
+  at::IntArrayRef sizes;
+};
+
+/// Whether the boxes of a table lie within `shape`, and together have as many elements.
+bool covers(const at::Tensor& table, at::IntArrayRef shape) {
+  if (table.scalar_type() != at::kLong || table.dim() != 2 ||
+      table.size(1) != 1 + (2 * std::ssize(shape))) {
+    return false;
+  }
+  int64_t left = c10::multiply_integers(shape);
+  for (int64_t i = 0; i < table.size(0) && left >= 0; ++i) {
+    const Box box(table, i);
+    for (size_t d = 0; d < shape.size(); ++d) {
+      if (box.offsets[d] < 0 || box.sizes[d] < 1 || box.sizes[d] > shape[d] - box.offsets[d]) {
+        return false;
+      }
+    }
+    left -= c10::multiply_integers(box.sizes);
+  }
+  return left == 0;
+}
+
+}  // namespace
+
+at::Tensor box_of(at::Tensor whole, at::IntArrayRef offsets, at::IntArrayRef sizes) {
+  for (size_t d = 0; d < offsets.size(); ++d) {
+    whole = whole.narrow(static_cast<int64_t>(d), offsets[d], sizes.at(d));
+  }
+  return whole;
+}
+
+std::string write_shard(const std::filesystem::path& path, int64_t rank, const Pieces& pieces) {
+  const auto count = std::ranges::count_if(pieces, is_written, &Pieces::value_type::second);
+  if (count == 0) {
+    return "";
+  }
+  EntryWriter writer(folder_of(path) / std::to_string(rank), static_cast<uint64_t>(count),
+                     Role::Shard, path);
+  Message boxes;
+  for (const auto& [name, piece] : pieces) {
+    std::vector<int64_t> row;
+    if (is_written(piece)) {
+      add_tensor(writer, name, piece.contents);
+      row = {rank};
+      row.insert(row.end(), piece.offsets.begin(), piece.offsets.end());
+      row.insert(row.end(), piece.contents.sizes().begin(), piece.contents.sizes().end());
+    }
+    boxes.put(row);
+  }
+  return Message().put(std::vector{writer.commit()}).bytes + boxes.bytes;
+}
+
+ShardFolder::ShardFolder(const std::filesystem::path& path)
+    : folder_(folder_of(path)), old_(shards_in(folder_)) {}
+
+ShardFolder::~ShardFolder() try {
+  // After the commit another job may be saving already, so only files that were seen before go.
+  std::error_code ignored;
+  for (const std::filesystem::path& file : committed_ ? old_ : shards_in(folder_)) {
+    if (!(committed_ ? listed_ : old_).contains(file)) {
+      std::filesystem::remove(file, ignored);
+    }
+  }
+  // This fails, as it should, unless the folder is empty.
+  rmdir(folder_.c_str());
+} catch (const std::exception&) {
+  // A shard that stays behind only takes space, until the next save.
+  return;
+}
+
+void ShardFolder::list(EntryWriter& writer, const Pieces& pieces,
+                       const std::vector<std::string>& reports) {
+  std::vector<Message> messages;
+  std::vector<int64_t> files;
+  for (int64_t rank = 0; rank < std::ssize(reports); ++rank) {
+    messages.push_back({.bytes = reports[static_cast<size_t>(rank)]});
+    for (const int64_t checksum : messages.back().take<std::vector<int64_t>>()) {
+      files.insert(files.end(), {rank, checksum});
+      const std::filesystem::path file = shard_of(folder_, rank, checksum);
+      require(std::filesystem::exists(file),
+              "save_checkpoint: rank {} has written {}, and rank 0 does not see it. Save to a "
+              "folder that all ranks share.",
+              rank, printable(file.string()));
+      listed_.insert(file);
+    }
+  }
+  add_tensor(writer, kShardList, table_of(files, 2));
+  for (const auto& [name, piece] : pieces) {
+    std::vector<int64_t> rows;
+    for (Message& message : messages) {
+      std::ranges::copy(message.take<std::vector<int64_t>>(), std::back_inserter(rows));
+    }
+    const at::Tensor table = table_of(rows, 1 + (2 * std::ssize(piece.shape)));
+    require(covers(table, piece.shape),
+            "save_checkpoint: the ranks' shards of {} do not add up to its shape {}. Shard it in "
+            "the same way on every rank.",
+            name, c10::str(at::IntArrayRef(piece.shape)));
+    add_tensor(writer, std::string(kTables) + name, table);
+    std::vector<int64_t> form = piece.shape;
+    form.insert(form.begin(), 0);
+    add_tensor(writer, std::string(kForms) + name,
+               at::empty(form, piece.contents.options().device(at::kCPU)));
+  }
+}
+
+Shards::Shards(const std::filesystem::path& path, TensorFile& main,
+               std::map<std::string, at::Tensor>& forms)
+    : path_(path) {
+  const auto check = [&](bool right) {
+    require(right,
+            "load_checkpoint: {} is damaged: its list of shards is wrong. Load another copy, or an "
+            "earlier checkpoint.",
+            printable(path.string()));
+  };
+  if (forms.erase(kShardList) == 0) {
+    return;
+  }
+  const at::Tensor files = main.read(kShardList);
+  check(files.scalar_type() == at::kLong && files.dim() == 2 && files.size(1) == 2);
+  for (int64_t i = 0; i < files.size(0); ++i) {
+    const auto row = files.accessor<int64_t, 2>()[i];
+    const std::filesystem::path file = find_shard(path, row[0], row[1]);
+    // A save removes the shards of the checkpoint that it replaces, but open ones stay readable.
+    if (waiting_.size() < kMostOpen) {
+      waiting_[row[0]].open(file, std::ios::binary);
+    }
+    files_[row[0]] = {file, static_cast<uint64_t>(row[1])};
+  }
+  for (const auto& [entry, form] : main.forms) {
+    if (entry.starts_with(kForms)) {
+      const std::string name = entry.substr(kForms.size());
+      check(form.dim() > 0 && forms.erase(std::string(kTables) + name) == 1);
+      const at::Tensor table = tables_[name] = main.read(std::string(kTables) + name);
+      check(covers(table, form.sizes().slice(1)));
+      for (int64_t i = 0; i < table.size(0); ++i) {
+        check(files_.contains(Box(table, i).rank));
+      }
+      forms.erase(entry);
+      forms[name] = at::empty(form.sizes().slice(1), form.options());
+    }
+  }
+}
+
+TensorFile& Shards::opened(int64_t rank) {
+  const auto& [file, checksum] = files_.at(rank);
+  auto early = waiting_.extract(rank);
+  try {
+    opened_.try_emplace(rank, file, early ? std::move(early.mapped()) : std::ifstream());
+  } catch (const FileError& error) {
+    if (error.code == ENOENT) {
+      fail_for_missing(file, path_);
+    }
+    throw;
+  }
+  TensorFile& shard = opened_.at(rank);
+  require(shard.file.checksum() == checksum,
+          "load_checkpoint: the shard {} is not the one that {} was saved with. Load another copy, "
+          "or an earlier checkpoint.",
+          printable(file.string()), printable(path_.string()));
+  if (opened_.size() + waiting_.size() > kMostOpen) {
+    shard.file.close();
+  }
+  return shard;
+}
+
+void Shards::verify(int64_t rank, int64_t ranks) {
+  // Runs of shards go to the rank that is likeliest to need them.
+  int64_t index = 0;
+  for (const auto& [writer, file] : files_) {
+    if (index++ * ranks / std::ssize(files_) == rank) {
+      opened(writer);
+    }
+  }
+}
+
+void Shards::read_into(const std::string& name, const at::Tensor& target, at::IntArrayRef offsets) {
+  const at::Tensor& table = tables_.at(name);
+  for (int64_t i = 0; i < table.size(0); ++i) {
+    const Box box(table, i);
+    std::vector<int64_t> in_piece;
+    std::vector<int64_t> in_target;
+    std::vector<int64_t> sizes;
+    for (size_t d = 0; d < box.sizes.size(); ++d) {
+      const int64_t first = std::max(box.offsets[d], offsets.at(d));
+      const int64_t end =
+          std::min(box.offsets[d] + box.sizes[d], offsets[d] + target.sizes().at(d));
+      in_piece.push_back(first - box.offsets[d]);
+      in_target.push_back(first - offsets[d]);
+      sizes.push_back(std::max<int64_t>(end - first, 0));
+    }
+    if (c10::multiply_integers(sizes) == 0) {
+      continue;
+    }
+    TensorFile& shard = opened(box.rank);
+    require(shard.forms.contains(name) && shard.forms[name].sizes() == box.sizes,
+            "load_checkpoint: the shard {} lacks its piece of {}. Load another copy, or an earlier "
+            "checkpoint.",
+            files_.at(box.rank).first.string(), printable(name));
+    if (const at::Tensor place = box_of(target, in_target, sizes); box.sizes == sizes) {
+      shard.read_into(name, place);
+    } else {
+      place.copy_(box_of(shard.read(name), in_piece, sizes));
+    }
+  }
+}
+
+}  // namespace samestep

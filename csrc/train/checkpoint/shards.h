@@ -1,0 +1,89 @@
+// The tensors of a checkpoint that no rank holds whole. Each rank writes its pieces of them to a
+// shard, which is a file in the folder PATH.shards. The main file PATH says where each piece is.
+//
+// A shard is named by its checksum, so a save never changes those of the checkpoint before it. The
+// new one takes over, all at once, as its main file replaces the old.
+#pragma once
+
+#include <set>
+
+#include "train/checkpoint/tensor_file.h"
+
+namespace samestep {
+
+/// This rank's piece of a tensor: a box of its elements.
+struct Piece {
+  at::Tensor contents;
+  /// The shape of the whole tensor, and the index in it of the piece's first element.
+  std::vector<int64_t> shape;
+  std::vector<int64_t> offsets;
+  /// Of the ranks that have the same piece, only one writes it.
+  bool written = false;
+};
+
+using Pieces = std::map<std::string, Piece>;
+
+/// The part of `whole` that starts at `offsets` and has `sizes`.
+at::Tensor box_of(at::Tensor whole, at::IntArrayRef offsets, at::IntArrayRef sizes);
+
+/// Writes this rank's shard for the checkpoint `path`, unless it would be empty. Returns what
+/// ShardFolder::list() must know of it, as bytes.
+std::string write_shard(const std::filesystem::path& path, int64_t rank, const Pieces& pieces);
+
+/// The folder of a checkpoint's shards during a save. Make it while the main file is locked, and
+/// before any rank writes.
+class ShardFolder : NotCopyable {
+ public:
+  explicit ShardFolder(const std::filesystem::path& path);
+  /// Removes the shards that the checkpoint does not use: the old ones after commit(), and else the
+  /// new ones.
+  ~ShardFolder();
+
+  /// The number of entries that list() appends.
+  static size_t entries_for(const Pieces& pieces) {
+    return pieces.empty() ? 0 : 1 + (2 * pieces.size());
+  }
+  /// Appends to the main file where the pieces are. `reports` are all ranks' from write_shard().
+  /// Throws std::invalid_argument if a tensor is not covered, or a shard cannot be seen from here.
+  void list(EntryWriter& writer, const Pieces& pieces, const std::vector<std::string>& reports);
+  /// Tells that the new main file is in place.
+  void commit() { committed_ = true; }
+
+ private:
+  std::filesystem::path folder_;
+  std::set<std::filesystem::path> old_;
+  std::set<std::filesystem::path> listed_;
+  bool committed_ = false;
+};
+
+/// The shards of a checkpoint that is being loaded.
+class Shards {
+ public:
+  /// Reads the list in the main file. In `forms`, it replaces the list's entries by a meta tensor
+  /// for each sharded one. Throws std::invalid_argument if the list is wrong, or a shard is
+  /// missing.
+  Shards(const std::filesystem::path& path, TensorFile& main,
+         std::map<std::string, at::Tensor>& forms);
+
+  /// Verifies this rank's share of the shards, so that all ranks together verify each once. Throws
+  /// std::invalid_argument if one is damaged or belongs to another checkpoint.
+  void verify(int64_t rank, int64_t ranks);
+  bool has(const std::string& name) const { return tables_.contains(name); }
+  /// Fills `target` with the elements of a tensor from `offsets` on. It opens only the shards that
+  /// hold some of them.
+  void read_into(const std::string& name, const at::Tensor& target, at::IntArrayRef offsets);
+
+ private:
+  TensorFile& opened(int64_t rank);
+
+  std::filesystem::path path_;
+  /// The name and the checksum of the shard of each rank that has written one.
+  std::map<int64_t, std::pair<std::filesystem::path, uint64_t>> files_;
+  /// For each tensor, a row for each piece: its rank, its offsets and its sizes.
+  std::map<std::string, at::Tensor> tables_;
+  /// The shards that are open and not yet verified, and those that are verified.
+  std::map<int64_t, std::ifstream> waiting_;
+  std::map<int64_t, TensorFile> opened_;
+};
+
+}  // namespace samestep

@@ -1,0 +1,269 @@
+#include "train/model_state/buffer_writes.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/stack.h>
+#include <fnmatch.h>
+
+#include "base/message.h"
+#include "base/tensor_digest.h"
+#include "distributed/agreement.h"
+
+namespace samestep {
+namespace {
+
+bool adds_up(Combine rule) {
+  return rule == Combine::Sum || rule == Combine::Mean;
+}
+
+/// Changes are added in float64, or exactly.
+at::Tensor widened(const at::Tensor& tensor) {
+  if (tensor.is_complex()) {
+    return tensor.to(at::kComplexDouble);
+  }
+  return tensor.to(tensor.is_floating_point() ? at::kDouble : at::kLong);
+}
+
+/// An undefined tensor stands for a slot without a micro-batch.
+at::Tensor plus_changes(const at::Tensor& left, const at::Tensor& right) {
+  if (!left.defined() || !right.defined()) {
+    return left.defined() ? left : right;
+  }
+  return left + right;
+}
+
+/// Collective. The sum of all ranks' nodes along the tree. `like` has a change's form.
+at::Tensor total_change(const Group& group, Tree<at::Tensor>& own, const at::Tensor& like,
+                        const std::vector<std::vector<int64_t>>& slots, int64_t count) {
+  std::vector<at::Tensor> values;
+  for (const auto& node : own.nodes()) {
+    values.push_back(node.value.reshape(-1));
+  }
+  const at::Tensor rows = gather_rows(
+      group, "backward", values.empty() ? like.new_empty({0, like.numel()}) : at::stack(values));
+  std::map<int64_t, std::pair<SlotRange, at::Tensor>> nodes;
+  for (const std::vector<int64_t>& of_one : slots) {
+    Tree<bool> shape(count);
+    for (const int64_t slot : of_one) {
+      shape.add({.begin = slot, .end = slot + 1}, true, std::logical_or<>());
+    }
+    for (const auto& node : shape.nodes()) {
+      const at::Tensor row = rows[std::ssize(nodes)];
+      nodes[node.range.begin] = {node.range, row};
+    }
+  }
+  Tree<at::Tensor> all(count);
+  for (int64_t slot = 0; slot < count;) {
+    const auto found =
+        nodes.try_emplace(slot, SlotRange{.begin = slot, .end = slot + 1}, at::Tensor()).first;
+    all.add(found->second.first, found->second.second, plus_changes);
+    slot = found->second.first.end;
+  }
+  const at::Tensor total = all.nodes().at(0).value;
+  return total.defined() ? total.view(like.sizes()) : like.new_zeros(like.sizes());
+}
+
+}  // namespace
+
+std::vector<Combine> combine_rules(const std::vector<std::pair<std::string, std::string>>& patterns,
+                                   const std::vector<std::string>& names, bool strict) {
+  const std::map<std::string, Combine> known{
+      {"first", Combine::First}, {"sum", Combine::Sum}, {"mean", Combine::Mean}};
+  std::vector<Combine> rules(names.size(), Combine::Unnamed);
+  for (const auto& [pattern, rule] : patterns) {
+    require(known.contains(rule),
+            R"(GradientReducer: combine has no rule "{}". Use "sum", "mean" or "first".)",
+            printable(rule));
+    bool used = false;
+    for (size_t i = 0; i < names.size(); ++i) {
+      // With the dot, "*.load" also fits a buffer of the outermost module.
+      if (fnmatch(pattern.c_str(), names[i].c_str(), 0) == 0 ||
+          fnmatch(pattern.c_str(), ("." + names[i]).c_str(), 0) == 0) {
+        used = true;
+        rules[i] = rules[i] == Combine::Unnamed ? known.at(rule) : rules[i];
+      }
+    }
+    require(used || !strict,
+            R"(GradientReducer: combine names "{}", and the model has no such buffer or )"
+            R"(parameter. Use a name from named_buffers(), in which * stands for any text.)",
+            printable(pattern));
+  }
+  return rules;
+}
+
+void BufferWrites::Note::add(const Note& other) {
+  varied = varied || other.varied || digest != other.digest;
+  fate.builds_on_itself = fate.builds_on_itself || other.fate.builds_on_itself;
+  fate.statistics = fate.statistics || other.fate.statistics;
+  fate.decays = fate.decays || other.fate.decays;
+  fate.reaches_loss = fate.reaches_loss || other.fate.reaches_loss;
+  fate.part = std::max(fate.part, other.fate.part);
+}
+
+void BufferWrites::begin(StepState& state, std::optional<int64_t> own, int64_t slots) {
+  state_ = &state;
+  own_ = own;
+  slots_ = slots;
+  for (const auto& [address, cell] : state.cells()) {
+    // A pattern such as "*" also fits flags, which keep the first write.
+    if (adds_up(cell.rule) && cell.tensor.scalar_type() != at::kBool) {
+      changes_.emplace(address, Tree<at::Tensor>(slots));
+    }
+    const auto past = address.first == own ? pasts_.find(address.second) : pasts_.end();
+    if (past != pasts_.end() && past->second.steps > 0 && !past->second.harmless) {
+      followed_.push_back(address.second);
+    }
+  }
+}
+
+void BufferWrites::enter() {
+  if (own_ && !followed_.empty()) {
+    std::vector<at::Tensor> buffers;
+    buffers.reserve(followed_.size());
+    for (const int64_t number : followed_) {
+      buffers.push_back(state_->cells().at({*own_, number}).tensor);
+    }
+    flow_.emplace(buffers);
+  }
+}
+
+void BufferWrites::rebound(const at::Tensor& buffer, const at::Tensor& value) {
+  rebound_[buffer.unsafeGetTensorImpl()] = value;
+}
+
+void BufferWrites::note_loss(const at::Tensor& loss) {
+  if (flow_) {
+    flow_->note_loss(loss);
+  }
+}
+
+void BufferWrites::leave(std::optional<int64_t> slot) {
+  for (auto& [address, tree] : changes_) {
+    const StepState::Cell& cell = state_->cells().at(address);
+    // The new value of a TorchScript module's buffer has been moved into the old tensor.
+    const bool holds_it = cell.moved() || !rebound_.contains(cell.tensor.unsafeGetTensorImpl());
+    require(holds_it && cell.tensor.sizes() == cell.initial.sizes(),
+            R"(backward: combine adds up the changes of {}, so it must keep its )"
+            R"(shape. Give it "first", or update it between steps.)",
+            printable(cell.name));
+    at::Tensor change = widened(cell.tensor) - widened(cell.initial);
+    if (slot) {
+      tree.add({.begin = *slot, .end = *slot + 1}, std::move(change), plus_changes);
+    } else {
+      joint_changes_[address] = change;
+    }
+  }
+  if (slot) {
+    note_writes();
+  }
+  discard();
+}
+
+void BufferWrites::discard() {
+  flow_.reset();
+  rebound_.clear();
+}
+
+void BufferWrites::note_writes() {
+  std::vector<int64_t> numbers;
+  // Each buffer's initial value, and then its present one.
+  std::vector<at::Tensor> values;
+  for (const auto& [address, cell] : state_->cells()) {
+    if (address.first != own_ || cell.parameter || cell.rule != Combine::Unnamed) {
+      continue;
+    }
+    const auto other = rebound_.find(cell.tensor.unsafeGetTensorImpl());
+    const bool sign = cell.shows_a_write() || other != rebound_.end();
+    if ((sign || pasts_.contains(address.second)) && !pasts_[address.second].harmless) {
+      numbers.push_back(address.second);
+      values.insert(values.end(),
+                    {cell.initial, other == rebound_.end() ? cell.tensor : other->second});
+    }
+  }
+  const std::vector<uint64_t> digests = digest_each(values);
+  for (size_t i = 0; i < numbers.size(); ++i) {
+    Note note{.number = numbers[i], .digest = digests[(2 * i) + 1]};
+    if (note.digest == digests[2 * i]) {
+      continue;
+    }
+    const auto followed = std::ranges::find(followed_, note.number);
+    if (flow_ && followed != followed_.end()) {
+      note.fate =
+          flow_->fate(static_cast<size_t>(followed - followed_.begin()), values[(2 * i) + 1]);
+    }
+    notes_.try_emplace(note.number, note).first->second.add(note);
+  }
+}
+
+std::string BufferWrites::report() const {
+  std::vector<Note> notes;
+  notes.reserve(notes_.size());
+  for (const auto& [number, note] : notes_) {
+    notes.push_back(note);
+  }
+  return Message().put(notes).bytes;
+}
+
+std::optional<std::string> BufferWrites::judge(const std::vector<std::string>& reports) {
+  std::map<int64_t, Note> all;
+  for (const std::string& report : reports) {
+    for (const Note& note : Message{.bytes = report}.take<std::vector<Note>>()) {
+      all.try_emplace(note.number, note).first->second.add(note);
+    }
+  }
+  std::vector<std::string> lossy;
+  for (const auto& [number, note] : all) {
+    Past& past = pasts_[number];
+    if (!note.varied || !own_) {
+      continue;
+    }
+    // A queue is overwritten too, but in another part each time.
+    const int64_t part = std::exchange(past.part, note.fate.part);
+    const bool moves_on = part >= 0 && note.fate.part >= 0 && part != note.fate.part;
+    const bool statistic = note.fate.statistics || (note.fate.decays && !note.fate.reaches_loss);
+    const bool loses = (note.fate.builds_on_itself || moves_on) && !statistic;
+    if (++past.steps >= 3 && loses) {
+      lossy.push_back(printable(state_->cells().at({*own_, number}).name));
+    }
+    past.harmless = past.steps >= 3 && !loses;
+  }
+  if (lossy.empty()) {
+    return std::nullopt;
+  }
+  return text(
+      R"(backward: each micro-batch adds something else to the buffer {0}{1}, and a step keeps )"
+      R"(only what its first has written, so the rest is lost. Give the reducer )"
+      R"(combine={{"{0}": RULE}}, with "sum" for a count, "mean" for a moving average, or "first" )"
+      R"(to accept the loss. No rule fits a queue or a maximum: update those between steps.)",
+      lossy[0],
+      lossy.size() > 1 ? text(" (and {} more, up to {})", lossy.size() - 1, lossy.back()) : "");
+}
+
+void BufferWrites::combine(const Group& group, const std::vector<std::vector<int64_t>>& slots) {
+  int64_t count = 0;
+  for (const std::vector<int64_t>& of_one : slots) {
+    count += std::ssize(of_one);
+  }
+  for (auto& [address, tree] : changes_) {
+    if (!state_->is_on_all_ranks(address.first)) {
+      continue;
+    }
+    const StepState::Cell& cell = state_->cells().at(address);
+    const at::Tensor initial = widened(cell.initial);
+    at::Tensor change = total_change(group, tree, initial, slots, slots_);
+    if (cell.rule == Combine::Mean && count > 0) {
+      change = initial.scalar_type() == at::kLong ? change.div(count, "trunc") : change / count;
+    }
+    cell.home.copy_(initial + plus_changes(joint_changes_[address], change));
+  }
+}
+
+void BufferWrites::release() {
+  discard();
+  notes_.clear();
+  followed_.clear();
+  changes_.clear();
+  joint_changes_.clear();
+}
+
+}  // namespace samestep

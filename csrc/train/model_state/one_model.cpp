@@ -1,0 +1,116 @@
+#include "train/model_state/one_model.h"
+
+#include <ATen/ops/cat.h>
+
+#include "base/hash.h"
+#include "base/message.h"
+#include "base/tensor_digest.h"
+#include "base/unobserved.h"
+#include "distributed/agreement.h"
+
+namespace samestep {
+namespace {
+
+constexpr std::string_view kSameUpdate =
+    "Make every update the same on all ranks: use one learning rate, follow only metrics that all "
+    "ranks share, and draw from generators that were seeded alike";
+
+}  // namespace
+
+WeightSample::WeightSample(const Model& model) {
+  constexpr int64_t kElements = 16;
+  std::map<std::pair<c10::DeviceIndex, at::ScalarType>, size_t> kinds;
+  std::vector<std::vector<at::Tensor>> views;
+  for (size_t i = 0; i < model.parameters.size(); ++i) {
+    const at::Tensor& own = model.parameters[i];
+    if (!is_dense(own) || !own.is_floating_point() || !own.is_non_overlapping_and_dense() ||
+        own.key_set().has(c10::DispatchKey::Python) || own.numel() == 0) {
+      continue;
+    }
+    const size_t kind =
+        kinds.try_emplace({own.device().index(), own.scalar_type()}, kinds.size()).first->second;
+    views.resize(kinds.size());
+    parts_.resize(kinds.size());
+    const int64_t count = std::min(kElements, own.numel());
+    const int64_t stride = std::max<int64_t>(own.numel() - 1, 1) / std::max<int64_t>(count - 1, 1);
+    views[kind].push_back(own.as_strided({count}, {stride}));
+    parts_[kind].emplace_back(model.names.at(i), count);
+  }
+  for (const std::vector<at::Tensor>& of_one : views) {
+    values_.push_back(at::cat(of_one).to(at::kDouble));
+  }
+}
+
+std::vector<uint32_t> WeightSample::digests() const {
+  std::vector<uint32_t> all;
+  for (size_t kind = 0; kind < parts_.size(); ++kind) {
+    const auto* next = values_[kind].const_data_ptr<double>();
+    for (const auto& [name, count] : parts_[kind]) {
+      all.push_back(static_cast<uint32_t>(hash_bytes(next, static_cast<size_t>(count) * 8)));
+      next += count;
+    }
+  }
+  return all;
+}
+
+std::optional<std::string> WeightSample::compare(
+    const std::vector<std::vector<uint32_t>>& ranks) const {
+  for (size_t rank = 1; rank < ranks.size(); ++rank) {
+    // A rank whose reducer checks nothing has sent none.
+    if (ranks[rank] == ranks[0] || ranks[rank].size() != ranks[0].size()) {
+      continue;
+    }
+    size_t number = 0;
+    for (const auto& of_one : parts_) {
+      for (const auto& [name, count] : of_one) {
+        if (ranks[rank].at(number) != ranks[0].at(number)) {
+          return text(
+              "backward: ranks 0 and {} have different values in {}, so they no longer train one "
+              "model. {}. Or accept this with the reducer's {}.",
+              rank, printable(name), kSameUpdate, kCheckOff);
+        }
+        ++number;
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<std::string> compare_models(const Group& group,
+                                          const std::map<std::string, at::Tensor>& tensors) {
+  if (group.size() == 1) {
+    return std::nullopt;
+  }
+  const Unobserved unobserved;
+  std::vector<uint64_t> names;
+  std::vector<at::Tensor> values;
+  for (const auto& [name, tensor] : tensors) {
+    names.push_back(hash_text(name));
+    values.push_back(tensor);
+  }
+  std::map<uint64_t, uint64_t> first;
+  std::map<uint64_t, size_t> differing;
+  std::vector<std::string> all =
+      agree(group, "save_checkpoint", {}, "", Message().put(names).put(digest_each(values)).bytes);
+  for (size_t rank = 0; rank < all.size(); ++rank) {
+    Message message{.bytes = std::move(all[rank])};
+    const auto theirs = message.take<std::vector<uint64_t>>();
+    const auto digests = message.take<std::vector<uint64_t>>();
+    for (size_t i = 0; i < theirs.size(); ++i) {
+      if (first.try_emplace(theirs[i], digests[i]).first->second != digests[i]) {
+        differing.try_emplace(theirs[i], rank);
+      }
+    }
+  }
+  for (const auto& [name, tensor] : tensors) {
+    if (const auto found = differing.find(hash_text(name)); found != differing.end()) {
+      return text(
+          "samestep: ranks 0 and {} have different values in {}, so they do not hold one model, "
+          "and the checkpoint has rank 0's. {}.",
+          found->second, printable(name), kSameUpdate);
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace samestep

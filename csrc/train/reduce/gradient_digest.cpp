@@ -1,0 +1,71 @@
+#include "train/reduce/gradient_digest.h"
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/view_as_real.h>
+
+#include <map>
+
+#include "base/hash.h"
+
+namespace samestep {
+namespace {
+
+/// Adds up gradients of one device and dtype. They are joined into chunks, so that the number of
+/// kernels follows their size and not their number, and the temporary tensors stay small.
+class TermSum {
+ public:
+  void add(const at::Tensor& flat) {
+    const int64_t chunk = flat.is_cpu() ? int64_t{1} << 16 : int64_t{1} << 23;
+    for (int64_t start = 0; start < flat.numel();) {
+      pieces_.push_back(flat.slice(0, start, start + chunk - held_));
+      start += pieces_.back().numel();
+      held_ += pieces_.back().numel();
+      if (held_ == chunk) {
+        end_chunk();
+      }
+    }
+  }
+
+  at::Tensor total() {
+    end_chunk();
+    return total_;
+  }
+
+ private:
+  void end_chunk() {
+    if (std::exchange(held_, 0) == 0) {
+      return;
+    }
+    at::Tensor values = at::cat(std::exchange(pieces_, {}));
+    values = values.scalar_type() == at::kDouble ? values : values.to(at::kFloat);
+    // Adding 0 turns -0 into 0. The term of 32 bits w is then w * (w + gamma), modulo 2^64.
+    const at::Tensor words = values.add_(0).view(at::kInt).to(at::kLong);
+    const at::Tensor sum = words.add(static_cast<int64_t>(kGolden)).mul_(words).sum();
+    total_ = total_.defined() ? total_.add_(sum) : sum;
+  }
+
+  std::vector<at::Tensor> pieces_;
+  int64_t held_ = 0;
+  at::Tensor total_;
+};
+
+}  // namespace
+
+std::vector<at::Tensor> digest_gradients(const std::vector<at::Tensor>& gradients) {
+  std::map<std::string, TermSum> sums;
+  for (const at::Tensor& gradient : gradients) {
+    if (gradient.defined() && gradient.numel() > 0) {
+      const at::Tensor real = gradient.is_complex() ? at::view_as_real(gradient) : gradient;
+      sums[c10::str(real.device(), real.scalar_type())].add(real.reshape(-1));
+    }
+  }
+  std::vector<at::Tensor> digests;
+  digests.reserve(sums.size());
+  for (auto& [kind, sum] : sums) {
+    digests.push_back(
+        sum.total().bitwise_and_((int64_t{1} << kGradientDigestBits) - 1).to(at::kDouble));
+  }
+  return digests;
+}
+
+}  // namespace samestep

@@ -1,0 +1,306 @@
+// The C++ GradientReducer: its models, and the loops over a step's micro-batches. Reduction does
+// the rest, for the Python reducer too.
+#include <samestep/train/reduce/gradient_reducer.h>
+
+#include <c10/util/ScopeExit.h>
+
+#include <iostream>
+
+#include "base/error.h"
+#include "base/error_text.h"
+#include "base/tensor_digest.h"
+#include "data/loader/loader_core.h"
+#include "train/model_state/scripted.h"
+#include "train/reduce/open_step.h"
+
+namespace samestep {
+namespace detail {
+
+struct ReducerCore {
+  ReducerCore(std::vector<Trainable> all, Group ranks, const ReducerOptions& given)
+      : parts(std::move(all)),
+        group(std::move(ranks)),
+        options(given),
+        reduction(given.overlap, given.check, /*sees_optimizers=*/false) {}
+
+  /// The parts' tensors as they are now. With `strict`, it checks the option `combine`.
+  Model model(bool strict = false) const {
+    std::vector<std::pair<std::string, at::Tensor>> parameters;
+    std::vector<std::pair<std::string, at::Tensor>> buffers;
+    for (const Trainable& part : parts) {
+      if (part.scripted) {
+        add_scripted(*part.scripted, parameters, buffers);
+      } else if (part.module == nullptr) {
+        parameters.emplace_back(text("item {}", &part - parts.data()), part.parameter);
+      } else {
+        std::ranges::move(part.module->named_parameters().pairs(), std::back_inserter(parameters));
+        std::ranges::move(part.module->named_buffers().pairs(), std::back_inserter(buffers));
+      }
+    }
+    Model now{.id = id, .parameters = {}, .buffers = {}, .trained = reduction.trained()};
+    for (auto* named : {&parameters, &buffers}) {
+      for (auto& [name, tensor] : *named) {
+        (named == &buffers ? now.buffers : now.parameters).push_back(std::move(tensor));
+        now.names.push_back(std::move(name));
+      }
+    }
+    // Batch norm's count is the same in every micro-batch, and looking at it would wait for a GPU.
+    now.rules = combine_rules(options.combine, now.names, strict);
+    for (size_t i = 0; i < now.names.size(); ++i) {
+      const bool count = now.names[i].ends_with("num_batches_tracked");
+      now.rules[i] = count && now.rules[i] == Combine::Unnamed ? Combine::First : now.rules[i];
+    }
+    return now;
+  }
+
+  std::vector<Trainable> parts;
+  Group group;
+  ReducerOptions options;
+  int64_t id = 0;
+  Reduction reduction;
+  /// The thread that used it last. Another thread's reducer may be at work, so it is left alone.
+  std::atomic<std::thread::id> thread = std::this_thread::get_id();
+  /// During a step, those of all scripted modules that the step covers.
+  ScriptedAttributes attributes;
+  std::unique_ptr<OpenStep> open_step;
+};
+
+}  // namespace detail
+
+namespace {
+
+struct LiveReducers {
+  std::mutex mutex;
+  std::vector<std::weak_ptr<detail::ReducerCore>> all;
+};
+
+/// The model of `own`, and then those of this thread's other reducers. It also has `own` remember
+/// their scripted attributes.
+std::vector<Model> live_models(detail::ReducerCore& own) {
+  own.thread = std::this_thread::get_id();
+  own.attributes.forget();
+  std::vector<Model> models;
+  const auto add = [&](const detail::ReducerCore& core) {
+    models.push_back(core.model());
+    for (const Trainable& part : core.parts) {
+      if (part.scripted) {
+        own.attributes.remember(*part.scripted, text("{}/{}/", core.id, &part - core.parts.data()));
+      }
+    }
+  };
+  add(own);
+  auto& live = immortal<LiveReducers>();
+  const std::scoped_lock lock(live.mutex);
+  for (const auto& weak : live.all) {
+    if (const auto core = weak.lock();
+        core && core.get() != &own && core->thread == std::this_thread::get_id()) {
+      add(*core);
+    }
+  }
+  return models;
+}
+
+size_t count_buffers(const Model& model) {
+  return static_cast<size_t>(std::ranges::count_if(model.buffers, &at::Tensor::defined));
+}
+
+Score score_of(const detail::Returned& returned) {
+  return make_score(returned.form, returned.tensors, returned.numbers);
+}
+
+}  // namespace
+
+GradientReducer::GradientReducer(torch::nn::Module& model, const Group& group)
+    : GradientReducer(std::vector<Trainable>{model}, group) {}
+
+GradientReducer::GradientReducer(const torch::jit::Module& model, const Group& group)
+    : GradientReducer(std::vector<Trainable>{model}, group) {}
+
+GradientReducer::GradientReducer(std::vector<Trainable> parts, const Group& group,
+                                 const ReducerOptions& options)
+    : core_(std::make_shared<detail::ReducerCore>(std::move(parts), group, options)) {
+  for (const Trainable& part : core_->parts) {
+    require(
+        part.module != nullptr || part.scripted ||
+            (part.parameter.defined() && part.parameter.is_leaf()),
+        "GradientReducer: a part must be a module or a parameter; got a null pointer, or a tensor "
+        "that is undefined or computed from others. Pass the tensor that the optimizer has.");
+  }
+  const Model model = core_->model(/*strict=*/true);
+  core_->id = adopt_rank_0(group, model.parameters, model.buffers);
+  auto& live = immortal<LiveReducers>();
+  const std::scoped_lock lock(live.mutex);
+  std::erase_if(live.all, [](const auto& weak) { return weak.expired(); });
+  live.all.push_back(core_);
+}
+
+std::set<const c10::TensorImpl*> reduced_tensors(const Group& group) {
+  std::set<const c10::TensorImpl*> all;
+  auto& live = immortal<LiveReducers>();
+  const std::scoped_lock lock(live.mutex);
+  for (const auto& weak : live.all) {
+    if (const auto core = weak.lock();
+        core && core->options.check && core->group.size() == group.size()) {
+      const Model model = core->model();
+      for (const auto* tensors : {&model.parameters, &model.buffers}) {
+        std::ranges::transform(*tensors, std::inserter(all, all.end()),
+                               &at::Tensor::unsafeGetTensorImpl);
+      }
+    }
+  }
+  return all;
+}
+
+int64_t GradientReducer::bytes_sent() const {
+  return core_->reduction.bytes_sent();
+}
+
+namespace detail {
+
+StepRun::StepRun(std::shared_ptr<ReducerCore> core, const StepInfo& step, int64_t draw, bool joint)
+    : core_(std::move(core)), step_(step) {
+  core_->reduction.require_idle();
+  const auto loader = step.loader.lock();
+  const bool digest =
+      loader && loader->progress->begin_step({.epoch = step.epoch, .position = step.position});
+  if (loader && loader->open_passes > 0 && !loader->during_passes) {
+    loader->during_passes = std::make_shared<TrainingGuard>();
+  }
+  core_->open_step =
+      std::make_unique<OpenStep>(core_->reduction, loader ? loader->progress.get() : nullptr);
+  guarded([&] {
+    const std::vector<Model> models = live_models(*core_);
+    buffers_ = count_buffers(models[0]);
+    core_->reduction.begin(core_->group, step, models,
+                           {.draw = draw, .joint = joint, .digest = digest});
+  });
+}
+
+StepRun::~StepRun() {
+  give_up("the loop over the micro-batches was left, by an exception or without finish()");
+}
+
+void StepRun::guarded(const std::function<void()>& work) {
+  require<std::logic_error>(!ended_, "backward: the step has ended. Call accumulate() again.");
+  try {
+    work();
+  } catch (const std::exception& error) {
+    give_up(error_text(error));
+    throw;
+  } catch (...) {
+    give_up("an exception of unknown type");
+    throw;
+  }
+}
+
+void StepRun::give_up(const std::string& reason) noexcept try {
+  if (!std::exchange(ended_, true)) {
+    const auto closed = c10::make_scope_exit([&] { core_->open_step.reset(); });
+    Bindings unused;
+    core_->attributes.rebind(unused);
+    core_->reduction.abandon(reason);
+    core_->open_step->end();
+  }
+} catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+  // The error that has ended the step is on its way, and says more than this one.
+}
+
+void StepRun::leave() {
+  if (std::exchange(inside_, false)) {
+    Bindings bindings;
+    if (const auto changed = core_->attributes.rebind(bindings)) {
+      core_->reduction.refuse(
+          text("backward: a forward pass has changed the scripted module's attribute {}. Each rank "
+               "would "
+               "keep its own, and no checkpoint holds it. Keep it in a buffer.",
+               printable(*changed)));
+    }
+    core_->reduction.leave(bindings);
+  }
+}
+
+bool StepRun::next() {
+  guarded([&] {
+    leave();
+    if (entered_ < step_.micro_batches.size()) {
+      core_->reduction.enter();
+      inside_ = true;
+      ++entered_;
+    }
+  });
+  return inside_;
+}
+
+void StepRun::backward(const Returned& returned) {
+  guarded([&] {
+    if (core_->reduction.submit(score_of(returned))) {
+      returned.tensors.at("loss").backward();
+    }
+    core_->reduction.collect();
+  });
+}
+
+Metrics StepRun::finish() {
+  StepResult result;
+  guarded([&] {
+    leave();
+    // A module reaches its buffers through members of its own, which nothing here can bind anew.
+    if (count_buffers(core_->model()) != buffers_) {
+      core_->reduction.refuse(
+          "backward: a forward pass has added a buffer, and each rank would keep its own. Register "
+          "an empty tensor in the constructor, and fill it with resize_() and copy_().");
+    }
+    result = core_->reduction.finish(/*keep_start=*/core_->open_step->has_saves());
+  });
+  ended_ = true;
+  {
+    const auto closed = c10::make_scope_exit([&] { core_->open_step.reset(); });
+    core_->open_step->end();
+  }
+  core_->attributes.redo(result.bindings);
+  if (const auto loader = step_.loader.lock()) {
+    loader->progress->end_step({.epoch = step_.epoch, .position = step_.position});
+    const JournalVerdict verdict = loader->progress->note_step({.epoch = step_.epoch,
+                                                                .position = step_.position,
+                                                                .loss = result.loss,
+                                                                .gradients = result.digest},
+                                                               step_.slots);
+    if (verdict.verified && step_.rank == 0) {
+      std::clog << *verdict.verified << '\n';
+    }
+    warn_of(verdict.departed);
+  }
+  warn_of(result.warning);
+  return std::move(result.means);
+}
+
+Metrics StepRun::run(const std::function<Returned(size_t)>& function) {
+  while (next()) {
+    guarded([&] { backward(function(index())); });
+  }
+  return finish();
+}
+
+Metrics StepRun::run_joint(const std::function<Encoding(size_t)>& encode,
+                           const std::function<Returned(const Encoding&)>& loss) {
+  Reduction& reduction = core_->reduction;
+  guarded([&] {
+    while (next()) {
+      reduction.hold(encode(index()));
+    }
+    const Encoding joined = reduction.join();
+    inside_ = true;
+    backward(loss(joined));
+    entered_ = 0;
+    while (next()) {
+      if (const auto second = reduction.resubmit(encode(index()))) {
+        second->backward();
+      }
+      reduction.collect();
+    }
+  });
+  return finish();
+}
+
+}  // namespace detail
+}  // namespace samestep

@@ -1,0 +1,150 @@
+#include "train/reduce/joint.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/real.h>
+#include <ATen/ops/zeros.h>
+
+#include "base/message.h"
+#include "base/tensor_digest.h"
+
+namespace samestep {
+namespace {
+
+/// Describes an encoding apart from its numbers of rows, such as "float32[0,8] int64[0]".
+std::string form_without_rows(const std::vector<at::Tensor>& encoding) {
+  std::string form;
+  for (const at::Tensor& tensor : encoding) {
+    form += (form.empty() ? "" : " ") + describe(tensor.narrow(0, 0, 0));
+  }
+  return form;
+}
+
+void require_same_form(const std::string& first, const std::string& other) {
+  require(
+      first == other,
+      "backward_joint: micro-batches' encodings may differ only in their first size; got {} and "
+      "{}. Pool or pad them to one shape.",
+      first, other);
+}
+
+}  // namespace
+
+void Joint::hold(int64_t slot, const std::vector<at::Tensor>& encoding) {
+  require(!encoding.empty(), "backward_joint: encode returned no tensor. Return the embeddings.");
+  for (const at::Tensor& tensor : encoding) {
+    if (!is_dense(tensor) || tensor.dim() == 0) {
+      fail(
+          "backward_joint: encode must return dense tensors with a row for each sample; got {}. "
+          "Use a parameter such as a temperature in the loss, which may do so directly.",
+          tensor.defined() ? describe(tensor) : "an undefined tensor");
+    }
+  }
+  if (!held_.empty()) {
+    require_same_form(form_without_rows(held_[0]), form_without_rows(encoding));
+  }
+  trainable_.resize(encoding.size());
+  slots_.push_back(slot);
+  std::vector<at::Tensor>& copies = held_.emplace_back();
+  for (size_t i = 0; i < encoding.size(); ++i) {
+    trainable_[i] |= encoding[i].requires_grad() ? 1 : 0;
+    copies.push_back(encoding[i].detach().clone());
+  }
+}
+
+std::vector<at::Tensor> Joint::join(const Group& group, const Record& fields,
+                                    std::string_view remedy, at::Device device) {
+  // A rank without a micro-batch learns from the others what an encoding looks like.
+  std::vector<at::Tensor> own;
+  Message message;
+  try {
+    for (size_t i = 0; i < trainable_.size(); ++i) {
+      std::vector<at::Tensor> pieces(held_.size());
+      std::ranges::transform(held_, pieces.begin(), [&](const auto& one) { return one[i]; });
+      own.push_back(at::cat(pieces));
+    }
+  } catch (const std::exception& error) {
+    if (group.size() > 1) {
+      fail_together(group, "backward", error);
+    }
+    throw;
+  }
+  message.put(form_without_rows(own)).put(trainable_);
+  for (size_t i = 0; i < own.size(); ++i) {
+    std::vector<Rows> rows(held_.size());
+    for (size_t j = 0; j < held_.size(); ++j) {
+      rows[j] = {.slot = slots_[j], .count = held_[j][i].size(0)};
+    }
+    message.put(form_of(own[i])).put(rows);
+  }
+  const auto reports = agree(group, "backward", fields, remedy, message.bytes);
+  std::string first;
+  std::vector<std::vector<Rows>> listed;
+  for (const std::string& report : reports) {
+    Message other{.bytes = report};
+    const std::string form = other.take();
+    if (form.empty()) {
+      continue;
+    }
+    first = first.empty() ? form : first;
+    require_same_form(first, form);
+    const auto trainable = other.take<std::vector<int64_t>>();
+    trainable_.resize(trainable.size());
+    listed.resize(trainable.size());
+    for (size_t i = 0; i < trainable.size(); ++i) {
+      auto sizes = other.take<TensorForm>();
+      trainable_[i] |= trainable[i];
+      std::ranges::copy(other.take<std::vector<Rows>>(), std::back_inserter(listed[i]));
+      if (own.size() == i) {
+        sizes[0] = 0;
+        own.push_back(empty_of_form(sizes, device));
+      }
+    }
+  }
+  for (size_t i = 0; i < own.size(); ++i) {
+    add_joined(gather_rows(group, "backward", own[i]), listed[i]);
+    joined_[i].requires_grad_(trainable_[i] != 0);
+  }
+  leads_ = !slots_.empty() && slots_[0] == starts_.at(0).begin()->first;
+  return joined_;
+}
+
+void Joint::add_joined(const at::Tensor& rows, const std::vector<Rows>& listed) {
+  std::map<int64_t, at::Tensor> by_slot;
+  int64_t row = 0;
+  for (const auto& [slot, count] : listed) {
+    by_slot[slot] = rows.narrow(0, std::exchange(row, row + count), count);
+  }
+  std::vector<at::Tensor> pieces;
+  std::map<int64_t, int64_t>& starts = starts_.emplace_back();
+  row = 0;
+  for (const auto& [slot, piece] : by_slot) {
+    starts[slot] = std::exchange(row, row + piece.size(0));
+    pieces.push_back(piece);
+  }
+  // Strides choose kernels, so the rows must lie alike however many ranks they came from.
+  const bool in_sequence = std::ranges::is_sorted(listed, {}, &Rows::slot);
+  joined_.push_back((in_sequence ? rows : at::cat(pieces)).contiguous());
+}
+
+at::Tensor Joint::second_loss(size_t index, const std::vector<at::Tensor>& encoding) {
+  const std::vector<at::Tensor> first = std::move(held_.at(index));
+  require(std::ranges::equal(first, encoding, {}, describe, describe),
+          "backward_joint: encode gave other shapes when it was called again for the same "
+          "micro-batch. Make it depend on the batch, the model and the global generators alone.");
+  at::Tensor loss = at::zeros({}, at::dtype(at::kFloat).device(first[0].device()));
+  differed_ = at::zeros({}, loss.options().dtype(at::kBool));
+  for (size_t i = 0; i < first.size(); ++i) {
+    const int64_t row = starts_[i].at(slots_[index]);
+    differed_ =
+        differed_ | (bytes_of(first[i]) != bytes_of(encoding[i].detach())).any().to(loss.device());
+    if (encoding[i].requires_grad() && joined_[i].grad().defined()) {
+      // The gradient of this product is exactly its second factor, whatever the sum rounds to.
+      const at::Tensor gradient = joined_[i].grad().to_dense().narrow(0, row, first[i].size(0));
+      loss = loss + at::real((encoding[i] * gradient.conj()).sum()).to(loss.device());
+    }
+  }
+  return loss;
+}
+
+}  // namespace samestep

@@ -1,0 +1,131 @@
+#include "train/reduce/outsiders.h"
+
+#include <ATen/ops/linalg_vector_norm.h>
+
+#include "base/error.h"
+#include "base/tensor_digest.h"
+#include "base/unobserved.h"
+
+namespace samestep {
+namespace {
+
+using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+
+/// A tensor that has been an outsider, or that an optimizer holds. The weak pointers let tensors be
+/// freed, yet keep their addresses from being used for others.
+struct Suspect {
+  WeakTensor tensor;
+  /// The gradient that it got as an outsider, if it has been one.
+  std::optional<WeakTensor> gradient = std::nullopt;
+  /// Its norm at that time, and the steps that have begun since.
+  at::Tensor fingerprint = {};
+  uint64_t steps = 0;
+};
+
+struct Suspects {
+  std::mutex mutex;
+  std::unordered_map<const c10::TensorImpl*, Suspect> all;
+
+  Suspect& of(const at::Tensor& tensor) {
+    return all
+        .try_emplace(tensor.unsafeGetTensorImpl(),
+                     Suspect{.tensor = WeakTensor(tensor.getIntrusivePtr())})
+        .first->second;
+  }
+
+  /// Returns the suspects that still exist and are not covered, and forgets the others.
+  std::vector<at::Tensor> uncovered(const std::function<bool(const at::Tensor&)>& covered) {
+    std::vector<at::Tensor> tensors;
+    std::erase_if(all, [&](const auto& entry) {
+      const at::Tensor tensor(entry.second.tensor.lock());
+      if (!tensor.defined() || covered(tensor)) {
+        return true;
+      }
+      tensors.push_back(tensor);
+      return false;
+    });
+    return tensors;
+  }
+};
+
+constexpr auto& suspects = immortal<Suspects>;
+
+std::string outsider_refusal(const at::Tensor& tensor) {
+  return text(
+      "samestep: a tensor ({}) is being trained with the gradient that it got in a reducer's "
+      "backward, but it belongs to no reducer. It has only this rank's part of the gradient, so "
+      "the ranks drift apart. Give it to the GradientReducer, in one list with the model, or "
+      "accept "
+      "this with the reducer's {}.",
+      describe(tensor), kCheckOff);
+}
+
+at::Tensor fingerprint_of(const at::Tensor& tensor) {
+  const Unobserved unobserved;
+  return at::linalg_vector_norm(tensor, 1, std::nullopt, false,
+                                tensor.is_complex() ? at::kComplexDouble : at::kDouble);
+}
+
+}  // namespace
+
+void OutsiderWatch::begin(std::vector<at::Tensor> in_graph,
+                          const std::function<bool(const at::Tensor&)>& covered) {
+  std::erase_if(in_graph, covered);
+  // The graph does not show what a reentrant checkpoint uses, so optimizers' tensors are added.
+  const std::scoped_lock lock(suspects().mutex);
+  std::ranges::copy(suspects().uncovered(covered), std::back_inserter(in_graph));
+  marks_.clear();
+  for (const at::Tensor& tensor : in_graph) {
+    marks_.emplace_back(tensor, mark_of(tensor));
+  }
+}
+
+void OutsiderWatch::end(bool fingerprints) {
+  // The tensors are let go of after the lock, since that may have to wait for Python.
+  const auto marks = std::exchange(marks_, {});
+  const std::scoped_lock lock(suspects().mutex);
+  for (const auto& [tensor, mark] : marks) {
+    if (mark_of(tensor) != mark && tensor.grad().defined()) {
+      Suspect& suspect = suspects().of(tensor);
+      suspect.gradient.emplace(tensor.grad().getIntrusivePtr());
+      if (fingerprints && !suspect.fingerprint.defined() && is_dense(tensor)) {
+        suspect.fingerprint = fingerprint_of(tensor);
+      }
+    }
+  }
+}
+
+std::optional<std::string> stepped_outsider(const std::vector<at::Tensor>& tensors) {
+  const std::scoped_lock lock(suspects().mutex);
+  for (const at::Tensor& tensor : tensors) {
+    if (!tensor.is_leaf() || !tensor.grad().defined()) {
+      continue;
+    }
+    // Module.to() swaps a sharded parameter for a new one, which a weak pointer would prevent.
+    if (tensor.key_set().has(c10::DispatchKey::Python) &&
+        !suspects().all.contains(tensor.unsafeGetTensorImpl())) {
+      continue;
+    }
+    const Suspect& suspect = suspects().of(tensor);
+    if (suspect.gradient &&
+        suspect.gradient->_unsafe_get_target() == tensor.grad().unsafeGetTensorImpl()) {
+      return outsider_refusal(tensor);
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<std::string> changed_outsider(const std::function<bool(const at::Tensor&)>& covered) {
+  const std::scoped_lock lock(suspects().mutex);
+  for (const at::Tensor& tensor : suspects().uncovered(covered)) {
+    Suspect& suspect = suspects().of(tensor);
+    // The tensor is read ever more rarely, so that a large one that never changes costs little.
+    if (suspect.fingerprint.defined() && std::has_single_bit(++suspect.steps) &&
+        digest(fingerprint_of(tensor)) != digest(suspect.fingerprint)) {
+      return outsider_refusal(tensor);
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace samestep

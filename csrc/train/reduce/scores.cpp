@@ -1,0 +1,226 @@
+#include "train/reduce/scores.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/zeros.h>
+
+#include <cmath>
+
+#include "base/message.h"
+#include "base/tensor_digest.h"
+#include "base/unobserved.h"
+
+namespace samestep {
+namespace {
+
+constexpr std::string_view kWeight = "weight";
+
+std::atomic<bool> cpu_weights_wait = false;
+
+at::Tensor scalar_copy(const at::Tensor& value) {
+  return value.detach().reshape({}).to(at::kDouble, false, /*copy=*/true);
+}
+
+void check_weight(double weight) {
+  require(weight >= 0 && weight <= 0x1p64,
+          "backward: a weight must be from 0 to 2^64; got {}. Return a count of samples or tokens.",
+          weight);
+}
+
+/// Adds one value for each slot along the same tree as the gradients, as docs/formats.md requires.
+double tree_sum(const std::vector<double>& values) {
+  Tree<double> tree(std::ssize(values));
+  for (int64_t slot = 0; slot < std::ssize(values); ++slot) {
+    tree.add({.begin = slot, .end = slot + 1}, values[static_cast<size_t>(slot)], std::plus<>());
+  }
+  return tree.nodes().at(0).value;
+}
+
+/// Returns a refusal if the second values of a step's pairs look like accuracies.
+std::optional<std::string> judge_pairs(const std::vector<double>& seconds) {
+  const auto fraction = std::ranges::find_if(seconds, [](double w) { return w != std::floor(w); });
+  if (fraction == seconds.end() || std::ranges::max(seconds) > 1 ||
+      std::ranges::min(seconds) == std::ranges::max(seconds)) {
+    return std::nullopt;
+  }
+  return text(
+      "backward: the loss function returns pairs whose second values are fractions such as {:.3g}, "
+      "as accuracies are. They would be taken for the micro-batches' weights, and change the "
+      R"(gradient. Return values by name: "loss", "accuracy" and, if a weight is meant, "weight".)",
+      *fraction);
+}
+
+}  // namespace
+
+void defer_cpu_weights(bool on) {
+  cpu_weights_wait = on;
+}
+
+Score make_score(Score::Form form, Metrics tensors, const std::map<std::string, double>& numbers) {
+  require(tensors.contains("loss"),
+          R"(backward: values by name must include the tensor "loss". Add the mean loss.)");
+  const Unobserved unobserved;
+  for (const auto& [name, number] : numbers) {
+    tensors[name] = at::full({}, number, at::dtype(at::kDouble).device(at::kCPU));
+  }
+  for (const auto& [name, value] : tensors) {
+    if (value.defined() && value.numel() == 1 &&
+        (name == "loss" ? value.is_floating_point() : !value.is_complex())) {
+      continue;
+    }
+    const std::string found = value.defined() ? describe(value) : "an undefined tensor";
+    require(name != "loss",
+            "backward: the function must return its mean loss as one number; got {}. "
+            "Return loss.mean().",
+            found);
+    fail(R"(backward: "{}" must be one real number; got {}. Return its mean, or leave it out.)",
+         printable(name), found);
+  }
+  Score score{.form = form, .values = std::move(tensors)};
+  if (const auto given = score.values.extract(std::string(kWeight))) {
+    const at::Tensor& weight = given.mapped();
+    if (weight.is_cpu() && (!cpu_weights_wait || numbers.contains(given.key()))) {
+      const auto value = weight.item<double>();
+      check_weight(value);
+      score.weight = {.value = value};
+    } else {
+      score.weight = {.on_device = scalar_copy(weight)};
+    }
+  }
+  return score;
+}
+
+at::Tensor tree_total(at::Tensor values) {
+  // Adding neighbours level by level follows the tree, since the zeros of the padding change no
+  // bit.
+  const auto padded = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(values.numel())));
+  values = at::constant_pad_nd(values, {0, padded - values.numel()});
+  while (values.numel() > 1) {
+    values = values.slice(0, 0, std::nullopt, 2) + values.slice(0, 1, std::nullopt, 2);
+  }
+  return values.reshape({});
+}
+
+void Scores::put(int64_t slot, const std::string& name, int32_t form, double value,
+                 at::Tensor tensor) {
+  auto known = std::ranges::find(names_, name);
+  if (known == names_.end()) {
+    known = names_.insert(known, name);
+  }
+  entries_.push_back({.slot = slot,
+                      .name = static_cast<int32_t>(known - names_.begin()),
+                      .form = form,
+                      .value = value});
+  waiting_.push_back(std::move(tensor));
+}
+
+void Scores::add(int64_t slot, const Score& score, const Weight& weight) {
+  const auto form = static_cast<int32_t>(score.form);
+  put(slot, std::string(kWeight), score.weight ? form : -1, weight.value, weight.on_device);
+  for (const auto& [name, value] : score.values) {
+    put(slot, name, form, 0, scalar_copy(value));
+  }
+}
+
+at::Tensor Scores::weights(Share share, at::Device device) const {
+  at::Tensor all = at::zeros({share.count}, at::dtype(at::kDouble).device(device));
+  for (size_t i = 0; i < entries_.size(); ++i) {
+    if (names_[static_cast<size_t>(entries_[i].name)] == kWeight) {
+      const at::Tensor own = all[(entries_[i].slot - share.first) / share.stride];
+      waiting_[i].defined() ? own.copy_(waiting_[i]) : own.fill_(entries_[i].value);
+    }
+  }
+  return all;
+}
+
+std::vector<int64_t> Scores::fetch(std::vector<at::Tensor>& riders) {
+  std::vector<at::Tensor> all = waiting_;
+  all.insert(all.end(), riders.begin(), riders.end());
+  std::map<std::string, std::vector<size_t>> by_device;
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (all[i].defined()) {
+      by_device[all[i].device().str()].push_back(i);
+    }
+  }
+  for (const auto& [device, indices] : by_device) {
+    std::vector<at::Tensor> tensors(indices.size());
+    std::ranges::transform(indices, tensors.begin(), [&](size_t i) { return all[i].view(-1); });
+    const at::Tensor values = at::cat(tensors).cpu();
+    for (int64_t next = 0; const size_t i : indices) {
+      if (i < entries_.size()) {
+        entries_[i].value = values.const_data_ptr<double>()[next];
+      } else {
+        riders[i - entries_.size()] = values.narrow(0, next, all[i].numel());
+      }
+      next += all[i].numel();
+    }
+  }
+  std::vector<int64_t> slots;
+  for (const Entry& entry : entries_) {
+    if (names_[static_cast<size_t>(entry.name)] == kWeight) {
+      check_weight(entry.value);
+      if (entry.value > 0) {
+        slots.push_back(entry.slot);
+      }
+    }
+  }
+  return slots;
+}
+
+std::string Scores::report() const {
+  Message message;
+  message.put(entries_);
+  for (const std::string& name : names_) {
+    message.put(name);
+  }
+  return message.bytes;
+}
+
+Scores::Means Scores::combine(const std::vector<std::string>& reports, int64_t slots) {
+  std::map<std::string, std::vector<Entry>, std::less<>> by_name{{"loss", {}}};
+  Means means;
+  for (const std::string& report : reports) {
+    Message message{.bytes = report};
+    const auto entries = message.take<std::vector<Entry>>();
+    std::vector<std::string> names;
+    while (message.taken < message.bytes.size()) {
+      names.push_back(message.take());
+    }
+    for (const Entry& entry : entries) {
+      by_name[names.at(static_cast<size_t>(entry.name))].push_back(entry);
+      means.named = means.named || entry.form == static_cast<int32_t>(Score::Form::Named);
+    }
+  }
+  std::vector<double> weights(static_cast<size_t>(slots));
+  std::vector<double> seconds;
+  bool weight_named = false;
+  for (const Entry& entry : by_name[std::string(kWeight)]) {
+    weights.at(static_cast<size_t>(entry.slot)) = entry.value;
+    weight_named = weight_named || entry.form == static_cast<int32_t>(Score::Form::Named);
+    if (entry.form == static_cast<int32_t>(Score::Form::Pair)) {
+      seconds.push_back(entry.value);
+    }
+  }
+  by_name.erase(std::string(kWeight));
+  if (weight_named) {
+    means.values.emplace(kWeight, tree_sum(weights));
+  }
+  for (const auto& [name, entries] : by_name) {
+    std::vector<double> own_weights(weights.size());
+    std::vector<double> products(weights.size());
+    for (const Entry& entry : entries) {
+      if (const auto slot = static_cast<size_t>(entry.slot); weights.at(slot) > 0) {
+        own_weights[slot] = weights[slot];
+        products[slot] = weights[slot] * entry.value;
+      }
+    }
+    const double total = tree_sum(own_weights);
+    means.values[name] = total > 0 ? tree_sum(products) / total : 0.0;
+  }
+  means.refusal = judge_pairs(seconds);
+  return means;
+}
+
+}  // namespace samestep

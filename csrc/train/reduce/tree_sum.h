@@ -1,0 +1,85 @@
+// Sums weighted tensors over this rank's slots, in the sequence that tree.h fixes.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "train/reduce/tree.h"
+
+namespace samestep {
+
+/// A micro-batch's weight. One that was computed on a GPU stays there until the step ends, because
+/// reading it would make the host wait for the device.
+struct Weight {
+  double value = 1;
+  /// If it is defined, this float64 scalar stands in for `value`.
+  at::Tensor on_device = {};
+
+  /// Whether the micro-batch adds to the sums, or may turn out to.
+  bool counts() const { return on_device.defined() || value > 0; }
+};
+
+/// One rank's share of the sum of a few parameters' gradients. A leaf is one micro-batch's, and has
+/// a piece for each parameter: a tensor without gaps, which is read as it lies in memory. A node
+/// keeps its pieces end to end in one buffer.
+///
+/// A leaf never exists as a whole: each piece is added into the node that will hold it. So after n
+/// slots that start at a multiple of a power of two, there is one buffer for each set bit of n.
+class TreeSum {
+ public:
+  /// `lengths` are those of a leaf's pieces. `options` give the device and the dtype of the sum,
+  /// which is float32 or float64.
+  TreeSum(const std::vector<int64_t>& lengths, at::TensorOptions options);
+
+  /// Starts the sum of the range `own` of a tree over `slots` slots. Memory from the last sum is
+  /// used again unless someone still holds its result.
+  void begin(int64_t slots, SlotRange own);
+
+  /// Starts the leaf `slot`. Slots must rise, and one that is left out adds nothing.
+  void open(int64_t slot, Weight weight);
+  /// Adds the leaf's piece number `index`. An undefined piece adds nothing. If nobody else has the
+  /// piece's memory, it may be overwritten. Returns true once the leaf has all its pieces, and is
+  /// thereby closed.
+  bool add(size_t index, const at::Tensor& piece);
+
+  /// Ends the sum, and returns this rank's nodes from left to right.
+  std::vector<at::Tensor> take_nodes();
+  /// An uninitialized buffer of a node's size.
+  at::Tensor take_buffer();
+  /// The part of a node that holds the piece `index`.
+  at::Tensor piece_of(const at::Tensor& node, size_t index) const {
+    return node.slice(0, offsets_[index], offsets_[index + 1]);
+  }
+
+  int64_t length_of(size_t index) const { return offsets_[index + 1] - offsets_[index]; }
+  int64_t length() const { return offsets_.back(); }
+  const at::TensorOptions& options() const { return options_; }
+
+ private:
+  /// Whether a leaf is a single piece that is large enough to serve as a node's buffer.
+  bool may_adopt() const;
+  /// Takes the nodes that the next leaf is joined with out of the tree.
+  void take_siblings();
+  /// Adds an empty leaf for each slot before `slot`, since the tree needs every slot.
+  void skip_to(int64_t slot);
+
+  /// Where each piece starts in a buffer, and then where the last one ends.
+  std::vector<int64_t> offsets_{0};
+  at::TensorOptions options_;
+  /// This rank's nodes. One whose slots are all empty holds an undefined tensor.
+  Tree<at::Tensor> tree_{1};
+  /// This rank's slots that have not been opened yet.
+  SlotRange left_;
+  /// The open leaf: its weight, the pieces that it still lacks, the nodes that it is joined with
+  /// from right to left, and the range and the buffer of their sum.
+  Weight weight_;
+  size_t missing_ = 0;
+  std::vector<at::Tensor> siblings_;
+  SlotRange range_;
+  at::Tensor sum_;
+  /// Empty, with room for the result of take_nodes().
+  std::vector<at::Tensor> nodes_;
+  /// The buffers that can be used again. One is free when no other tensor shares its storage.
+  std::vector<at::Tensor> pool_;
+};
+
+}  // namespace samestep

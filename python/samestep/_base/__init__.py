@@ -1,0 +1,1 @@
+"""What all other folders need: argument checks, warnings, nested values and generators."""

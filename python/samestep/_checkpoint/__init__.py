@@ -1,1 +1,0 @@
-"""Checkpoints of Python objects."""

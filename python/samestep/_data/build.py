@@ -1,0 +1,214 @@
+"""Reads a DataLoader's settings, and builds the prepared loader that they call for."""
+
+import uuid
+from typing import Any
+
+import torch
+from torch.utils import data
+from torch.utils.data import DataLoader, IterableDataset
+
+from samestep._base.checks import signed, size_of
+from samestep._data.batch_sampler_shard import is_plain
+from samestep._data.indexed.feed import IndexedFeed
+from samestep._data.indexed.orders import ComputedOrder, Order
+from samestep._data.indexed.sampler_epoch import layers_of
+from samestep._data.indexed.user_order import UserOrder
+from samestep._data.loader.feed import Feed
+from samestep._data.loader.loader import PreparedLoader
+from samestep._data.loader.options import Options
+from samestep._data.order_samplers import (
+    NativeOrder,
+    OrderSampler,
+    SeedableRandomSampler,
+    WeightedSampler,
+    is_native,
+)
+from samestep._data.refusals import check_loader
+from samestep._data.sampler_proxies import steer
+from samestep._data.streams.lanes import LaneFeed
+from samestep._data.streams.stream import StreamFeed
+from samestep._distributed.group import Group
+from samestep._distributed.signals import Gate
+from samestep._native import ops
+from samestep._order.layout import Rules
+from samestep._order.progress import Progress
+
+#: The options that ranks must share besides the rules for sharding.
+_AGREED = ("dispatch_batches", "rng", "seed_steps", "check", "on_error")
+#: The generators that have given a loader its seed. They are kept so that no other takes their id.
+_seeders: dict[int, torch.Generator] = {}
+
+
+def _own_seed(sampler: Any, loader: DataLoader[Any]) -> tuple[int | None, bool]:
+    """Returns the seed that the loader brings, if any, and whether it was given as `data_seed`."""
+    layers = list(layers_of(sampler))
+    for layer in layers:
+        if isinstance(layer, OrderSampler) and layer._explicit_seed:
+            return layer.initial_seed, True
+    for owner in (*layers, loader):
+        if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
+            return generator.initial_seed(), False
+    return None, False
+
+
+def _order_of(sampler: Any, loader: DataLoader[Any], options: Options, rules: Rules) -> Order:
+    """Returns the order of a map-style loader: one in C++ if possible, else the sampler's own."""
+    if type(sampler) is data.SequentialSampler and not rules.batched:
+        return ComputedOrder(NativeOrder("_sequential", size_of("prepare", sampler)))
+    if not is_native(sampler):
+        taken_apart = sampler is loader.batch_sampler and not rules.batched
+        split_size = rules.batch_size if taken_apart else None
+        return UserOrder(sampler, rules.batched, split_size, rules.batch_size * rules.ranks)
+    order: NativeOrder = sampler._current_order()
+    if isinstance(sampler, SeedableRandomSampler) and options["order"] not in (
+        "torch",
+        sampler.order,
+    ):
+        order = sampler._make_order(options["order"])
+    if order.batched != rules.batched:
+        keyword = "batch_sampler" if order.batched else "sampler"
+        raise ValueError(f"prepare: a {type(sampler).__name__} must be passed as {keyword}=.")
+    dataset: Any = loader.dataset
+    if hasattr(dataset, "__len__") and order.dataset_size > len(dataset):
+        raise ValueError(
+            f"prepare: the sampler's indices must lie in the dataset; it draws from "
+            f"{order.dataset_size} samples, and the dataset has {len(dataset)}. Make them match."
+        )
+    return ComputedOrder(
+        order, sampler._current_order if isinstance(sampler, WeightedSampler) else None
+    )
+
+
+def _rules_of(loader: DataLoader[Any], options: Options, group: Group) -> tuple[Any, Rules]:
+    """Returns the sampler that yields one item for each position, and the rules for sharding.
+
+    A plain BatchSampler is replaced by the sampler inside it, so that positions count samples. The
+    batches of any other batch sampler stay whole, unless `split_batches` divides them.
+    """
+    batches: Any = loader.batch_sampler
+    size: Any = 1 if batches is None else getattr(batches, "batch_size", None)
+    if batches is None:
+        sampler: Any = loader.sampler
+        batched = is_native(sampler) and sampler._order.batched
+    elif is_plain(batches):
+        sampler, batched = batches.sampler, False
+    else:
+        sampler, batched = batches, not (options["split_batches"] and size is not None)
+    if batched and options["slice_fn_for_dispatch"] is not None:
+        raise ValueError(
+            "prepare: slice_fn_for_dispatch cannot cut a batch sampler's batches. Leave it out."
+        )
+    if options["on_error"] == "skip" and (batched or isinstance(loader.dataset, IterableDataset)):
+        raise ValueError(
+            "prepare: on_error='skip' needs a map-style dataset and batches of one size. A stream "
+            "that has raised cannot go on, and another sample could break a batch sampler's "
+            "budget. Catch the error in the dataset."
+        )
+    flags = (
+        bool(getattr(batches, "drop_last", False)),
+        options["even_batches"],
+        options["split_batches"],
+    )
+    size = 1 if batched else size
+    return sampler, Rules(size, group.size, group.rank, *flags, batched, options["lanes"] or 0)
+
+
+def _agreed_seed(
+    group: Group, options: Options, rules: Rules, sampler: Any, loader: DataLoader[Any]
+) -> tuple[int, bool]:
+    """Returns the seed that all ranks use, and whether the caller chose it. Collective."""
+    seed, explicit = (
+        _own_seed(sampler, loader) if options["seed"] is None else (options["seed"], True)
+    )
+    if seed is None and group.simulated:
+        raise ValueError(
+            f"prepare: with num_processes={group.size} ranks cannot ask each other for a seed. "
+            "Pass seed=, the same on all."
+        )
+    if seed is None:
+        seed = sampler.initial_seed if isinstance(sampler, OrderSampler) else torch.initial_seed()
+    others = {key: str(options.get(key)) for key in _AGREED}
+    return ops._agree_on_options(rules, group.name, signed(seed), explicit, others), explicit
+
+
+def _shuffler(sampler: Any, loader: DataLoader[Any], group: Group) -> str:
+    """Says whose seed a loader without one of its own uses; see csrc/order/implicit_seed.h.
+
+    Two stock loaders that share a generator shuffle differently, and so must prepared ones. With a
+    generator each, equal seeds are the caller's own doing.
+    """
+    for owner in (*layers_of(sampler), loader):
+        if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
+            _seeders[id(generator)] = generator
+            return f"{group.rank}/{group.size} {id(generator)}"
+    return f"{group.rank}/{group.size}"
+
+
+def assemble(
+    loader: DataLoader[Any],
+    options: Options,
+    ranks: tuple[int, int, str],
+    seed: int,
+    explicit_seed: bool,
+    token: str,
+) -> PreparedLoader:
+    """Returns the prepared loader, once the ranks have agreed. It does not communicate.
+
+    A pickled loader holds these arguments, so they must stay as they are. `ranks` is a group's
+    plain form.
+    """
+    group = Group.from_plain(*ranks)
+    sampler, rules = _rules_of(loader, options, group)
+    if type(sampler) is data.RandomSampler and options["use_seedable_sampler"]:
+        arguments = sampler.data_source, sampler.replacement, sampler._num_samples
+        sampler = SeedableRandomSampler(*arguments, data_seed=seed, order=options["order"])
+    # Where only rank 0 reads, the ranks have nothing to compare.
+    compares = group.name and token and options["check"] and not options["dispatch_batches"]
+    witness = ops._witness(group.name, token) if compares else None
+    feed: Feed
+    if options["lanes"] is not None:
+        feed = LaneFeed(loader, options, options["lanes"], group)
+    elif isinstance(loader.dataset, IterableDataset):
+        feed = StreamFeed(loader, options, witness)
+    else:
+        order = _order_of(sampler, loader, options, rules)
+        readers = 1 if options["dispatch_batches"] else group.size
+        feed = IndexedFeed(loader, order, options, witness, readers)
+    progress = Progress(feed.order, seed, explicit_seed)
+    remake = assemble, (loader, options, ranks, seed, explicit_seed, f"{token}'")
+    gate = Gate(group.process_group, token)
+    prepared = PreparedLoader(loader, feed, rules, options, group, progress, gate, remake)
+    if epoch := sampler.epoch if is_native(sampler) else 0:
+        prepared.set_epoch(epoch)
+    steer(prepared, loader, sampler)
+    return prepared
+
+
+def build_loader(loader: DataLoader[Any], options: Options, group: Group) -> PreparedLoader:
+    """Returns the prepared form of `loader`, which is itself left as it was. Collective."""
+    check_loader(loader, options)
+    sampler, rules = _rules_of(loader, options, group)
+    seed, explicit_seed = _agreed_seed(group, options, rules, sampler, loader)
+    # The token names this loader in the group's store, which may outlive a restart of the job.
+    token = group.agree("prepare", {}, "", uuid.uuid4().hex)[0]
+    prepared = assemble(loader, options, group.plain(), seed, explicit_seed, token)
+    progress, feed, epoch = prepared._progress, prepared._feed, prepared.epoch
+    # That reads an epoch from a sampler of the caller's own, so its faults are raised by prepare()
+    # and not in the training loop.
+    if not explicit_seed and any(group.gather(feed.shuffles(seed, epoch))):
+        size = feed.identity(seed, epoch)[0]
+        progress.handle.settle_seed(group.name, _shuffler(sampler, loader, group), size)
+    seed, state = progress.handle.seed(), prepared._state_json()
+    if group.process_group is not None:
+        # Do not compare the first rows of a dispatched stream: only rank 0 may be able to read it.
+        unread = options["dispatch_batches"] and isinstance(feed, StreamFeed)
+        with group.failing_together("prepare"):
+            first = "" if unread else feed.sample(seed, epoch)
+        ops._agree_on_order(group.name, state, first)
+    if options["check"]:
+        samples = ops._agree_on_samples(
+            group.name, *feed.probe(group, seed, epoch, options["dispatch_batches"])
+        )
+        # All ranks use rank 0's digests, so that they have one state and accept the same ones.
+        progress.handle.know_samples("" if feed.data else samples)
+    return prepared

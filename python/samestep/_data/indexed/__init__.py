@@ -1,0 +1,1 @@
+"""The feed of a map-style dataset, which is read by index."""

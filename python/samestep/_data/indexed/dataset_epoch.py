@@ -1,0 +1,133 @@
+"""Passes a loader's epoch on to a map-style dataset that has set_epoch()."""
+
+import itertools
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.utils.data import ConcatDataset, Subset
+
+from samestep._data.loader.fetch_keys import as_in_a_worker, key_fetch
+from samestep._order.keys import make_key
+
+#: For each dataset that has set_epoch(): the seed and epoch that it was told last, if any.
+GivenEpochs = tuple[tuple[int, int] | None, ...]
+_clock = itertools.count()
+
+
+def _listeners(dataset: Any) -> Iterator[Any]:
+    """Yields the dataset if it has set_epoch(), and else those inside torch's own wrappers."""
+    if callable(getattr(dataset, "set_epoch", None)):
+        yield dataset
+    elif isinstance(dataset, Subset):
+        yield from _listeners(dataset.dataset)
+    elif isinstance(dataset, ConcatDataset):
+        for part in dataset.datasets:
+            yield from _listeners(part)
+
+
+def _shown(dataset: Any) -> int | None:
+    """Returns the dataset's `epoch` attribute, which may also be a tensor or a shared value."""
+    epoch: Any = getattr(dataset, "epoch", None)
+    with suppress(TypeError, ValueError, RuntimeError):
+        return int(getattr(epoch, "value", epoch))
+    return None
+
+
+def _tell(dataset: Any, seed: int, epoch: int) -> None:
+    """Calls set_epoch() under a key, so that what it draws is the same in every process."""
+    with as_in_a_worker():
+        key_fetch(make_key("dataset epoch", seed, epoch))
+        dataset.set_epoch(epoch)
+
+
+@dataclass
+class _Record:
+    """What all loaders know of one dataset, which a training and an evaluation loader may share."""
+
+    #: What the dataset showed when samestep left it. Anything else means that the caller steers it.
+    left_at: int | None
+    #: What it was told last, and when.
+    told: tuple[int, int] | None = None
+    time: int = -1
+    #: The shuffled loaders over it. While there is one, an unshuffled loader does not steer it.
+    trainers: "weakref.WeakSet[DatasetEpoch]" = field(default_factory=weakref.WeakSet)
+
+
+_records: dict[int, _Record] = {}
+
+
+def _record_of(dataset: Any) -> _Record:
+    if (record := _records.get(id(dataset))) is None:
+        # A dataset that arrives in a later epoch than 0 has been moved there by the caller.
+        shown = _shown(dataset)
+        record = _Record(shown and min(shown, 0))
+        with suppress(TypeError):
+            weakref.finalize(dataset, _records.pop, id(dataset), None)
+            _records[id(dataset)] = record
+    return record
+
+
+class WorkerEpoch:
+    """Travels with a worker's copy of the dataset, and keeps it in the original's epoch."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.datasets = list({id(one): one for one in _listeners(dataset)}.values())
+        self.told: GivenEpochs = (None,) * len(self.datasets)
+
+    def catch_up(self, told: GivenEpochs) -> None:
+        for dataset, old, new in zip(self.datasets, self.told, told, strict=True):
+            if new is not None and new != old:
+                _tell(dataset, *new)
+        self.told = told
+
+
+class DatasetEpoch:
+    """Steers the dataset in the caller's process.
+
+    It calls set_epoch() when the loader's epoch changes, and not when a pass starts. So a caller
+    who sets the dataset's epoch before each pass has the last word.
+    """
+
+    def __init__(self, copies: WorkerEpoch, evaluates: bool) -> None:
+        self._copies, self._evaluates = copies, evaluates
+        self._records = [_record_of(dataset) for dataset in copies.datasets]
+        self._epoch, self._time = 0, next(_clock)
+        for record in () if evaluates else self._records:
+            record.trainers.add(self)
+
+    def _steered(self) -> Iterator[tuple[Any, _Record]]:
+        for dataset, record in zip(self._copies.datasets, self._records, strict=True):
+            if _shown(dataset) == record.left_at and not (self._evaluates and record.trainers):
+                yield dataset, record
+
+    def follow(self, seed: int, epoch: int) -> None:
+        """Hears of the loader's epoch. It also takes the dataset back from another loader."""
+        changed, self._epoch = epoch != self._epoch, epoch
+        for dataset, record in self._steered():
+            if changed or (record.time > self._time and record.told != (seed, epoch)):
+                _tell(dataset, seed, epoch)
+                record.left_at, record.told, record.time = (
+                    _shown(dataset),
+                    (seed, epoch),
+                    next(_clock),
+                )
+        self._time = next(_clock)
+
+    def for_workers(self) -> tuple[GivenEpochs, list[int | None]]:
+        """Returns what workers must tell their copies, and the epochs that the caller has set."""
+        pairs = list(zip(map(_shown, self._copies.datasets), self._records, strict=True))
+        self._copies.told = tuple(r.told if shown == r.left_at else None for shown, r in pairs)
+        return self._copies.told, [shown for shown, record in pairs if shown != record.left_at]
+
+    @contextmanager
+    def replaying(self, seed: int, epoch: int) -> Iterator[None]:
+        """Puts the dataset into a replayed epoch for the block."""
+        own = self._epoch
+        self.follow(seed, epoch)
+        try:
+            yield
+        finally:
+            self.follow(seed, own)

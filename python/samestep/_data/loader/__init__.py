@@ -1,0 +1,1 @@
+"""The prepared loader, and what it needs for any kind of dataset."""

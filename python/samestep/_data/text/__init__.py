@@ -1,0 +1,1 @@
+"""Token files, packing and collating, for language models."""

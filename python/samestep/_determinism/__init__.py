@@ -1,0 +1,1 @@
+"""The guard against nondeterministic kernels, and traces that compare two runs."""

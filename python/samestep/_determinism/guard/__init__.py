@@ -1,0 +1,1 @@
+"""Turns on torch's deterministic settings, and lists the ops that defeat them."""

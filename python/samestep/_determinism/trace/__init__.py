@@ -1,0 +1,1 @@
+"""Traces of Python programs. C++ writes and compares them."""

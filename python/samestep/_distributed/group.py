@@ -1,0 +1,196 @@
+"""The ranks that work together, and the device of this one."""
+
+import atexit
+import pickle
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from samestep._native import ops
+
+
+@dataclass(frozen=True)
+class Group:
+    """The ranks that work together. One process is a group of one."""
+
+    rank: int = 0
+    size: int = 1
+    #: None if there is no communication: in a group of one, and in a group that prepare() simulates
+    #: from num_processes and process_index.
+    process_group: dist.ProcessGroup | None = None
+
+    @property
+    def name(self) -> str:
+        """The name by which the ops find the process group; empty if there is none."""
+        return "" if self.process_group is None else self.process_group.group_name
+
+    @property
+    def simulated(self) -> bool:
+        """Whether there are other ranks, but no way to talk to them."""
+        return self.size > 1 and self.process_group is None
+
+    def plain(self) -> tuple[int, int, str]:
+        """Returns what a pickle can hold of this group, since a process group cannot be copied."""
+        return self.rank, self.size, self.name
+
+    @staticmethod
+    def from_plain(rank: int, size: int, name: str) -> "Group":
+        """Returns the group of that name or, if this process is not that rank, a simulated one."""
+        with suppress(RuntimeError):
+            found = dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+            if (found.rank(), found.size()) == (rank, size):
+                return Group(rank, size, found)
+        return Group(rank, size)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Group.from_plain, self.plain()
+
+    def agree(self, who: str, fields: Mapping[str, Any], remedy: str, own: str = "") -> list[str]:
+        """Raises ValueError on all ranks unless their `fields` are equal. Collective.
+
+        `remedy` ends the error message. `own` is a text that may differ between ranks, and the
+        result holds that of every rank.
+        """
+        texts = {name: str(value) for name, value in fields.items()}
+        return ops._agree(self.name, who, texts, remedy, own)
+
+    @contextmanager
+    def failing_together(self, who: str, same_type: bool = True) -> Iterator[None]:
+        """Makes a failure of the block on this rank raise on the others too.
+
+        They raise in their next `agree(who, ...)`, or in an op that makes that call, which must
+        therefore follow the block. Without this they would wait for a rank that has left.
+
+        This rank keeps its own exception. The others get its text, as a TypeError or ValueError if
+        it was one and `same_type` is on, and else as a RuntimeError.
+        """
+        try:
+            yield
+        except Exception as error:
+            kind, text = (type(error).__name__, str(error)) if same_type else ("", "")
+            # A failure to reach the other ranks must not hide the error that is being reported.
+            with suppress(Exception):
+                message = (text or repr(error)).encode(errors="backslashreplace")
+                ops._fail_together(self.name, who, kind, message)
+            raise
+
+    def gather(self, value: Any) -> list[Any]:
+        """Returns every rank's value, by rank. Collective."""
+        if self.process_group is None:
+            return [value] * self.size
+        # torch's own object collectives would use the current GPU, whichever the group is bound to.
+        return [pickle.loads(data) for data in self.swap([pickle.dumps(value)] * self.size)]
+
+    def swap(self, outgoing: list[bytes]) -> list[bytes]:
+        """Sends rank r `outgoing[r]`, and returns what each rank has sent. Collective."""
+        # Bytes that go to several ranks are copied only once.
+        distinct = {id(data): data for data in outgoing}
+        copies = {key: np.frombuffer(bytearray(data), np.uint8) for key, data in distinct.items()}
+        tensors = [torch.from_numpy(copies[id(data)]) for data in outgoing]
+        return [tensor.numpy().tobytes() for tensor in ops._swap_bytes(self.name, tensors)]
+
+    def scatter(self, values: list[Any] | None) -> Any:
+        """Gives rank r rank 0's `values[r]`; the other ranks pass None. Collective."""
+        if self.process_group is None:
+            return values[0] if values else None
+        outgoing = [pickle.dumps(value) for value in values] if values else [b""] * self.size
+        return pickle.loads(self.swap(outgoing)[0])
+
+
+def choose_device(wanted: Any) -> torch.device:
+    """Returns this rank's device, by the rule in csrc/distributed/device.h."""
+    try:
+        device = None if wanted is None else torch.device(wanted)
+    except (RuntimeError, TypeError):
+        raise ValueError(
+            f"prepare: there is no device {wanted!r}. Use 'cpu', 'cuda' or 'cuda:0'."
+        ) from None
+    return ops._choose_device("prepare", device)
+
+
+def timeout_of(timeout: Any) -> timedelta | None:
+    if timeout is None:
+        return None
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if not isinstance(seconds, Real) or not 0.001 <= float(seconds) <= 1e9:
+        raise ValueError(
+            f"prepare: timeout must be from 0.001 to 1e9 seconds; got {timeout!r}. Pass a number "
+            "or a timedelta in that range."
+        )
+    return timedelta(seconds=float(seconds))
+
+
+def _stop() -> None:
+    """Ends all process groups, in order if it can. See csrc/distributed/shutdown.h."""
+    if not dist.is_initialized():
+        return
+    names = [str(name) for name in dist.distributed_c10d._world.pg_names.values()]
+    # The interpreter sets last_value when an exception ends the program.
+    timer = ops._shutdown_timer(names, hasattr(sys, "last_value"))
+    dist.destroy_process_group()
+    timer.stop()
+
+
+def _start(who: str, rank: int, size: int, device: torch.device, timeout: timedelta) -> None:
+    """Starts torch's default process group, and has it destroyed when the process exits.
+
+    It always has Gloo for CPU tensors, and on a GPU also NCCL.
+    """
+    store: dist.Store = dist.HashStore()
+    if size > 1:
+        place = ops._meet(who, ops._gpu_identity(device), timeout // timedelta(milliseconds=1))
+        host, port, serves, prefix = place.store()
+        store = dist.TCPStore(
+            host, port, None, serves, timeout, wait_for_workers=False, multi_tenant=True
+        )
+        store = dist.PrefixStore(prefix, store)
+    backend, gpu = "gloo", None
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        ops._note_nccl_group()
+        backend, gpu = "cpu:gloo,cuda:nccl", device
+    try:
+        dist.init_process_group(backend, None, timeout, size, rank, store, device_id=gpu)
+    except RuntimeError as error:
+        raise RuntimeError(ops._not_connected(who, str(error))) from error
+    atexit.register(_stop)
+
+
+def join(
+    who: str,
+    group: Any = None,
+    device: torch.device | None = None,
+    timeout: timedelta | None = None,
+) -> Group:
+    """Returns the Group of a process group or a device mesh, or by default that of all ranks.
+
+    If a launcher started this process and torch has no process group, it starts one, which is
+    collective; `timeout` matters only then. NCCL is bound to `device` unless it is bound already.
+    """
+    if group is None:
+        if not dist.is_initialized() and (launch := ops._launch()):
+            _start(who, *launch, device or choose_device(None), timeout or timedelta(minutes=10))
+        if not dist.is_initialized():
+            return Group()
+        group = dist.group.WORLD
+    if isinstance(group, DeviceMesh) and group.get_coordinate() is not None:
+        whole = group.mesh.flatten().tolist() == list(range(dist.get_world_size()))
+        group = dist.group.WORLD if whole else group._flatten().get_group()
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(
+            f"{who}: group must be a process group or a mesh that holds this rank; got {group!r}. "
+            "Pass this rank's own."
+        )
+    joined = Group(group.rank(), group.size(), group if group.size() > 1 else None)
+    if device is not None:
+        ops._bind_device(who, joined.name, device)
+    return joined

@@ -1,0 +1,1 @@
+"""Thin wrappers round the private names of other libraries, with one file for each."""

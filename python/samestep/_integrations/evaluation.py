@@ -1,0 +1,93 @@
+"""Evaluation in which each sample counts once, in the same batches on any number of ranks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+
+from samestep._base.generators import callers_generators_kept, key_caller
+from samestep._data.loader.loader import PreparedLoader
+from samestep._data.loader.metrics import gather_for_metrics
+from samestep._order.keys import make_key
+
+
+class Dealt(NamedTuple):
+    """A batch of an evaluation. A filler has no samples."""
+
+    batch: Any
+    samples: int
+    #: Its number among the batches of all ranks.
+    number: int
+    seed: int
+    position: int
+
+    @contextmanager
+    def keyed(self, device: torch.device, use: str = "evaluated batch") -> Iterator[None]:
+        """Gives the block draws that depend on the batch alone, as a sampled generation needs."""
+        with callers_generators_kept(device):
+            key_caller(device, make_key(use, self.seed, 0, self.position))
+            yield
+
+
+class Rounds:
+    """Deals whole batches, one to each rank in each round. No batch is ever partly padding.
+
+    Frameworks need every rank in every round. So in a short last round, a rank without a batch gets
+    the first one again, which must then be left out of all results.
+
+    Attributes:
+        last: What iteration has handed out last.
+        total: The samples that this rank has had in this pass.
+    """
+
+    def __init__(self, loader: PreparedLoader, limit: float | None = None) -> None:
+        """`limit` is a number of batches over all ranks if it is an int, and else a share."""
+        self.loader, self.dataset, self.batch_size = loader, loader.dataset, loader.batch_size
+        self._ranks, self._limit = loader._group.size, limit
+        if isinstance(limit, float):
+            self._limit = (
+                None
+                if limit == 1
+                else max(1, int(limit * len(loader.steps(None, micro_batches=1))))
+            )
+        self._steps = loader.steps(micro_batches=self._ranks)
+        self.last, self.total = Dealt(None, 0, 0, 0, 0), 0
+
+    def _most_rounds(self) -> int | None:
+        return None if self._limit is None else -(-int(self._limit) // self._ranks)
+
+    def __len__(self) -> int:
+        return min(len(self._steps), self._most_rounds() or len(self._steps))
+
+    def rounds(self) -> Iterator[Dealt]:
+        """Yields this rank's batch of each round, for a caller who takes batches ahead."""
+        self.loader.set_epoch(0)
+        for count, step in enumerate(islice(self._steps, self._most_rounds())):
+            number = count * self._ranks + self.loader._group.rank
+            if step.batches and (self._limit is None or number < self._limit):
+                (part,) = step._parts
+                yield Dealt(step.batches[0], part.samples, number, step._seed, part.position)
+            else:
+                # It is fetched anew, because a framework may have changed the batch that it had.
+                yield Dealt(self.loader.batch_at(0, 0), 0, number, step._seed, 0)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.total = 0
+        for self.last in self.rounds():  # noqa: B020
+            self.total += self.last.samples
+            yield self.last.batch
+
+    def rows_to_keep(self, rows: list[int], form: str) -> list[int]:
+        """Tells gather_for_metrics() how many rows of each of its values count. A scalar has -1."""
+        # A framework repeats a batch's loss `batch_size` times, even for a short batch.
+        samples = self.last.samples
+        return [
+            samples if samples == 0 or count == self.batch_size else abs(count) for count in rows
+        ]
+
+    def gather(self, value: Any, use_gather_object: bool = False) -> Any:
+        """Joins all ranks' results for this round, without those of fillers. Collective."""
+        as_objects = use_gather_object and isinstance(value, list)
+        return gather_for_metrics(self.loader._group, self.rows_to_keep, value, as_objects)

@@ -1,0 +1,1 @@
+"""The adapter for the Trainer of transformers and its subclasses. Start at trainer.py."""

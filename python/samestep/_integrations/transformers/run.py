@@ -1,0 +1,324 @@
+"""Follows one call of a Trainer's train(), so that a save at any moment resumes exactly.
+
+The Trainer's loop tells where it is only through the events that it sends to its callbacks. So all
+those events pass through here. A checkpoint then records what the loop still had to do, and a
+resumed run does that first.
+"""
+
+import copy
+import logging
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from enum import Enum, auto
+from functools import partial
+from typing import Any
+
+from samestep._base.generators import global_states, set_global_states
+from samestep._base.patch import replaced
+from samestep._data.loader.loader import PreparedLoader
+from samestep._distributed import signals as _signals
+from samestep._distributed.signals import Block, Gate
+from samestep._integrations.trained import Freezes
+from samestep._integrations.transformers import callbacks, trl_metrics
+from samestep._train.ddp import bare_model
+from samestep._train.model_state.numbers import numbers_of, set_numbers
+from samestep._train.reduce.open_step import Run, open_run
+
+log = logging.getLogger("samestep")
+#: The flags of a TrainerControl that ask for work after a step or an epoch.
+_DUE = "should_log", "should_evaluate", "should_save"
+
+
+class _Phase(Enum):
+    #: The weights and the Trainer's count of steps agree.
+    SETTLED = auto()
+    #: From the start of the backward pass until the optimizer begins.
+    GRADIENTS = auto()
+    #: From then until all callbacks have heard of the step's end.
+    UPDATE = auto()
+
+
+class TrainerRun:
+    """`evaluation` has the arguments of train() that an evaluation needs."""
+
+    def __init__(self, trainer: Any, evaluation: dict[str, Any]) -> None:
+        self._trainer, self._evaluation = trainer, evaluation
+        #: What state() gave in the run that this one resumes.
+        self.saved: dict[str, Any] = {}
+        self.resumed = False
+        #: Whether the saved run had left its loop, so that no epoch is left.
+        self.over = self._may_stop = False
+        self._phase, self._epoch_ended = _Phase.SETTLED, False
+        #: The reducer's last step, and the Trainer's running sums as they were before it.
+        self._step: Run | None = None
+        self._sums: dict[str, Any] = {}
+        self._noted: dict[str, Any] = {}
+        #: A save that has been put off until the step has ended.
+        self._put_off: Callable[[], None] | None = None
+        #: The class of the callback that has stopped training because of an evaluation.
+        self._stopper = ""
+        #: The callback behind `enable_jit_checkpoint`, whether it has saved, and what was due then.
+        self._jit: Any = None
+        self._preempted = False
+        self._due_before_jit: list[str] = []
+        self._first_states = callbacks.states_of(trainer)
+        self._freezes: Freezes | None = None
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        handler = self._trainer.callback_handler
+        with ExitStack() as self._cleanup:
+            self._cleanup.enter_context(
+                replaced(handler, call_event=partial(self._event, handler.call_event))
+            )
+            # Each rank hears of SIGTERM at another moment, so that callback is called from here.
+            for index, callback in enumerate(handler.callbacks):
+                if getattr(callback, "jit_manager", None) is not None:
+                    self._jit = handler.callbacks.pop(index)
+                    self._cleanup.callback(handler.callbacks.insert, index, callback)
+                    _signals.exempt.append(own := callback.jit_manager._sigterm_handler)
+                    self._cleanup.callback(_signals.exempt.remove, own)
+                    break
+            yield
+
+    def use(self, loader: PreparedLoader, end_pass: Callable[[], None]) -> None:
+        """Takes the training loader, and a function that ends its present pass."""
+        self.loader, self._end_pass = loader, end_pass
+        group = loader._group
+        self._gate = Gate(group.process_group, group.gather(secrets.token_hex(8))[0], needed=True)
+        self._cleanup.enter_context(replaced(loader, _gate=None))
+        self._cleanup.callback(self._gate.open)
+
+    def may_step(self) -> bool:
+        """Call it before a step. It is false, once, if the saved run left its epoch here."""
+        control, asked, self._may_stop = self._trainer.control, self._may_stop, False
+        if asked and (control.should_training_stop or control.should_epoch_stop):
+            return False
+        self._gate.heed()
+        return True
+
+    def begin_backward(self, step: Run) -> None:
+        trainer, step.keeps_start = self._trainer, True
+        self._phase, self._step = _Phase.GRADIENTS, step
+        self._noted = trl_metrics.noted_so_far(trainer)
+        self._sums = {
+            "_tr_loss": trainer._tr_loss.clone(),
+            "current_flos": trainer.current_flos,
+            "tokens": trainer.state.num_input_tokens_seen,
+        }
+
+    def save(self, save: Callable[[], None]) -> None:
+        """Calls `save` so that it records a whole number of steps: at once, if that is possible."""
+        trainer = self._trainer
+        with Block():
+            if (inside := open_run([self.loader._progress])) is not None:
+                inside.save("", save)
+            elif self._phase is _Phase.UPDATE:
+                self._put_off = save
+            elif self._phase is _Phase.GRADIENTS and self._step is not None:
+                sums = dict(self._sums)
+                with (
+                    self._step.at_start(),
+                    replaced(trainer.state, num_input_tokens_seen=sums.pop("tokens")),
+                ):
+                    # The save adds the operations so far to its total, and this step's come later.
+                    later = trainer.current_flos - sums["current_flos"]
+                    with replaced(trainer, **sums):
+                        save()
+                    trainer.current_flos = later
+            else:
+                save()
+
+    def state(self) -> dict[str, Any]:
+        """Returns what a checkpoint must hold besides the Trainer's own files."""
+        trainer, control = self._trainer, self._trainer.control
+        # The flag for a save is still set during the one that it has asked for.
+        due = {flag for flag in _DUE[:2] if getattr(control, flag)}.union(self._due_before_jit)
+        undone = self._phase is _Phase.GRADIENTS
+        return {
+            "due": sorted(due),
+            "epoch_ended": self._epoch_ended,
+            "epoch_stopped": control.should_epoch_stop and not self._epoch_ended,
+            "stopper": self._stopper,
+            "callbacks": self._first_states,
+            "freezes": self._freezes.state_dict() if self._freezes else {},
+            "numbers": numbers_of(bare_model(trainer.model)),
+            "loss": (trainer._tr_loss.item(), trainer._globalstep_last_logged),
+            "noted": self._noted if undone else trl_metrics.noted_so_far(trainer),
+        }
+
+    def _event(
+        self, stock: Any, name: str, args: Any, state: Any, control: Any, **more: Any
+    ) -> Any:
+        """Stands in for the callback handler's call_event()."""
+
+        def send() -> None:
+            self._trainer.control = stock(name, args, state, control, **more)
+
+        own = getattr(self, f"_{name}", None)
+        if own is None:
+            return stock(name, args, state, control, **more)
+        own(send)
+        return self._trainer.control
+
+    def _on_train_begin(self, send: Callable[[], None]) -> None:
+        trainer, saved = self._trainer, self.saved
+        # From here on, signal handlers run only before a step and at its end.
+        self._gate.close()
+        if not self.resumed:
+            send()
+            self._freezes = Freezes(bare_model(trainer.model))
+            return
+        # A callback may read its state in this event, and may also reset it.
+        states = copy.deepcopy(trainer.state.stateful_callbacks)
+        callbacks.restore(trainer, states, saved.get("callbacks", {}))
+        with self._generators_kept():
+            send()
+        callbacks.restore(trainer, states, saved.get("callbacks", {}))
+        self._first_states = {**self._first_states, **saved.get("callbacks", {})}
+        # The Trainer's save fails for a callback that the saved run did not have.
+        for name, own in self._first_states.items():
+            trainer.state.stateful_callbacks.setdefault(name, own[0] if len(own) == 1 else [])
+        self._freezes = Freezes(bare_model(trainer.model))
+        self._freezes.load_state_dict(saved.get("freezes", {}))
+        set_numbers(bare_model(trainer.model), saved.get("numbers", {}))
+        self._finish_saved_step()
+
+    def _finish_saved_step(self) -> None:
+        """Does what the saved run did right after its save, up to its next step."""
+        trainer, saved = self._trainer, self.saved
+        loss, trainer._globalstep_last_logged = saved.get("loss", (0.0, trainer.state.global_step))
+        # The next log covers the steps since the last one, and the final mean only this run's.
+        trainer._tr_loss += loss
+        trainer._total_loss_scalar -= loss
+        trl_metrics.take_noted(trainer, saved.get("noted", {}))
+        self._epoch_ended = saved.get("epoch_ended", self.loader.position == 0)
+        if callbacks.still_stops(trainer, stopper := saved.get("stopper", "")):
+            log.warning("samestep: %s had stopped the saved run, so no step is left.", stopper)
+            self._stopper = stopper
+        control = trainer.control
+        control.should_epoch_stop = saved.get("epoch_stopped", False)
+        control.should_training_stop |= bool(self._stopper)
+        control.should_training_stop |= trainer.state.global_step >= trainer.state.max_steps
+        for flag in _DUE:
+            setattr(control, flag, flag in saved.get("due", ()))
+        trainer._maybe_log_save_evaluate(
+            tr_loss=trainer._tr_loss,
+            grad_norm=None,
+            model=trainer.model_wrapped,
+            epoch=self.loader.epoch,
+            start_time=time.time(),
+            **self._evaluation,
+        )
+        # The Trainer clears this flag when it begins the epoch again.
+        self._epoch_stopped = trainer.control.should_epoch_stop
+        self.over = self._epoch_ended and trainer.control.should_training_stop
+
+    @contextmanager
+    def _generators_kept(self) -> Iterator[None]:
+        """The unbroken run did not get this event here, so what it draws must not count."""
+        states = global_states()
+        yield
+        set_global_states(states)
+
+    def _on_epoch_begin(self, send: Callable[[], None]) -> None:
+        trainer = self._trainer
+        if self.over:
+            return
+        if self.resumed and not self._epoch_ended:
+            # The saved run has had this event. Callbacks get it again, since they may set things up
+            # that no checkpoint holds. But whatever a checkpoint does hold must stay as it is.
+            states = callbacks.states_of(trainer)
+            groups = [dict(group) for group in trainer.optimizer.param_groups]
+            schedule = copy.deepcopy(trainer.lr_scheduler.state_dict())
+            with self._generators_kept():
+                send()
+            callbacks.restore(trainer, states, callbacks.states_of(trainer))
+            for group, before in zip(trainer.optimizer.param_groups, groups, strict=False):
+                group.update(before)
+            trainer.lr_scheduler.load_state_dict(schedule)
+            trainer.control.should_epoch_stop, self._may_stop = self._epoch_stopped, True
+        else:
+            send()
+        self.resumed = self._epoch_ended = False
+
+    def _on_step_begin(self, send: Callable[[], None]) -> None:
+        send()
+        self._heed_sigterm("on_step_begin")
+
+    def _on_pre_optimizer_step(self, send: Callable[[], None]) -> None:
+        send()
+        # Several ranks would need one more exchange here, and the step is all but done.
+        if self.loader._group.size == 1:
+            self._heed_sigterm("on_pre_optimizer_step")
+        self._phase = _Phase.UPDATE
+
+    def _on_step_end(self, send: Callable[[], None]) -> None:
+        # Handlers come first, so that callbacks see the flags that they set. If one of them saves
+        # and exits, the callbacks and the save must still follow.
+        try:
+            self._gate.heed()
+        finally:
+            with Block():
+                self._phase, self._step = _Phase.SETTLED, None
+                send()
+                if (save := self._put_off) is not None:
+                    self._put_off = None
+                    save()
+        self._heed_sigterm("on_step_end")
+
+    def _on_evaluate(self, send: Callable[[], None]) -> None:
+        """Finds out which callback, if any, ends the run because of the evaluation."""
+        trainer = self._trainer
+
+        def watched(
+            callback: Any, hook: Any, args: Any, state: Any, control: Any, **more: Any
+        ) -> Any:
+            before = control.should_training_stop
+            control.should_training_stop = False
+            control = hook(args, state, control, **more) or control
+            if control.should_training_stop:
+                self._stopper = type(callback).__name__
+            control.should_training_stop |= before
+            return control
+
+        with ExitStack() as stack:
+            for callback in trainer.callback_handler.callbacks:
+                hook = partial(watched, callback, callback.on_evaluate)
+                with suppress(TypeError):
+                    stack.enter_context(replaced(callback, on_evaluate=hook))
+            send()
+
+    def _on_epoch_end(self, send: Callable[[], None]) -> None:
+        control, loader, self._may_stop = self._trainer.control, self.loader, False
+        whole = loader.end_of_dataloader or loader.position == 0
+        with Block():
+            self._end_pass()
+            if control.should_epoch_stop and loader.position > 0:
+                loader.set_epoch(loader.epoch + 1)
+            self._epoch_ended = True
+            send()
+        if self._preempted and not (whole or control.should_epoch_stop):
+            # The unbroken run would not evaluate here, and no checkpoint may hold the result.
+            for flag in _DUE:
+                setattr(self._trainer.control, flag, False)
+        self._heed_sigterm("on_epoch_end")
+
+    def _on_train_end(self, send: Callable[[], None]) -> None:
+        self._gate.open()
+        send()
+        if self._jit is not None:
+            self._jit.on_train_end(self._trainer.args, self._trainer.state, self._trainer.control)
+
+    def _heed_sigterm(self, event: str) -> None:
+        """Has all ranks make the checkpoint that SIGTERM has asked any of them for. Collective."""
+        if self._jit is None or self._preempted:
+            return
+        trainer, manager = self._trainer, self._jit.jit_manager
+        if any(self.loader._group.gather(manager.is_checkpoint_requested)):
+            manager.is_checkpoint_requested = self._preempted = True
+            self._due_before_jit = [flag for flag in _DUE if getattr(trainer.control, flag)]
+            getattr(self._jit, event)(trainer.args, trainer.state, trainer.control)
+            self._due_before_jit = []

@@ -1,1 +1,0 @@
-"""The prepared loader, and how it fetches from a map-style dataset."""

@@ -1,0 +1,1 @@
+"""Keys, shard arithmetic, the cursor and its state. The rules are in csrc/order."""

@@ -1,1 +1,0 @@
-"""prepare(), which builds the loader that a DataLoader's settings call for."""

@@ -1,0 +1,1 @@
+"""Gradients that do not depend on the number of ranks, and checkpoints."""

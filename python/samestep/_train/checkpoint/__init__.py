@@ -1,0 +1,1 @@
+"""Checkpoints of Python objects. C++ writes and reads the files."""

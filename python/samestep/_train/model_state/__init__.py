@@ -1,0 +1,1 @@
+"""Keeps models equal on all ranks, whatever their forward pass writes to them."""

@@ -1,0 +1,236 @@
+"""Undoes and shares what a forward pass binds to a module's names.
+
+C++ looks after the values of the tensors that a model has when a step begins, by the rule in
+csrc/train/model_state/model_state.h. It would miss an assignment such as
+`self.count = self.count + 1`, or a buffer that starts as None, since those bind a name to a new
+tensor.
+"""
+
+import json
+import operator
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from samestep._base.dtensors import is_distributed
+from samestep._base.objects.generators import KINDS, is_private
+from samestep._train.model_state.numbers import is_number, note_changed
+
+#: Stands for a name that a table does not have.
+_ABSENT: Any = object()
+_SCALARS = (bool, int, float, str, type(None))
+#: A name's kind, the name, and what a micro-batch had bound to it.
+_Undone = tuple[str, str, Any]
+#: Tells whether any of some tensors has other values than when the step began.
+_Changed = Callable[[list[torch.Tensor]], bool]
+
+
+def _same(now: Iterable[Any], before: Collection[Any]) -> bool:
+    """Whether both hold the very same objects. `==` would compare tensors by their elements."""
+    found = list(now)
+    return len(found) == len(before) and all(map(operator.is_, found, before))
+
+
+def _changes(before: dict[str, Any], table: Any) -> dict[str, Any]:
+    """Returns what each name is now bound to, where that is another object than before."""
+    now = dict(table.items())
+    both = ((name, now.get(name, _ABSENT)) for name in {**before, **now})
+    return {name: value for name, value in both if value is not before.get(name, _ABSENT)}
+
+
+def _bind(table: Any, name: str, value: Any) -> None:
+    if value is _ABSENT:
+        table.pop(name, None)
+    else:
+        table[name] = value
+
+
+def _is_state(name: str, value: Any) -> bool:
+    """Whether an attribute's new value may be part of what a module computes with."""
+    plain = value is _ABSENT or type(value) in _SCALARS or isinstance(value, torch.Tensor)
+    return plain and name != "training"
+
+
+def _is_new_number(value: Any, before: Any) -> bool:
+    return is_number(value) and not (is_number(before) and value == before)
+
+
+def _is_metric(module: nn.Module) -> bool:
+    """A metric of torchmetrics adds up all micro-batches, and brings the ranks together itself."""
+    return isinstance(module, getattr(sys.modules.get("torchmetrics"), "Metric", ()))
+
+
+def _fits(value: Any, original: Any) -> bool:
+    """Whether a buffer's new tensor can be copied into the one that it had."""
+    return (
+        isinstance(value, torch.Tensor)
+        and isinstance(original, torch.Tensor)
+        and value.shape == original.shape
+        and original.layout == torch.strided
+        and not original.is_inference()
+        and 0 not in original.stride()
+    )
+
+
+class _Names:
+    """One module's buffers, parameters and attributes, as they were when the step began."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.buffers = dict(module._buffers.items())
+        self.parameters = dict(module._parameters.items())
+        self.attributes = dict(vars(module))
+
+    def undo_buffers(self, reshaped: list[tuple[torch.Tensor, torch.Tensor]]) -> list[_Undone]:
+        """Binds the buffers' names as they were, and returns those that got another form.
+
+        It adds the old and the new tensor of those to `reshaped`.
+        """
+        undone, copies = [], []
+        for name, value in _changes(self.buffers, self.module._buffers).items():
+            original: Any = self.buffers.get(name, _ABSENT)
+            if _fits(value, original):
+                # The new tensor may be another buffer, which is about to be overwritten too.
+                copies.append((original, value.detach().clone()))
+            else:
+                kind = "cache" if name in self.module._non_persistent_buffers_set else "buffer"
+                undone.append((kind, name, value))
+                if torch.is_tensor(original) and torch.is_tensor(value):
+                    reshaped.append((original, value))
+            _bind(self.module._buffers, name, original)
+        with torch.no_grad():
+            for original, value in copies:
+                original.copy_(value)
+        return undone
+
+    def undo_attributes(self, changed: _Changed, rebound: set[int]) -> list[_Undone]:
+        """Does the same for plain attributes. `rebound` has the ids of modules with such buffers.
+
+        A number goes back, such as a count of calls. An attribute may also describe tensors, as
+        the length of a cache does, or a flag that says "initialized". It must then go back with
+        them. But one is left alone if it may describe something that does not go back. Which it is
+        can only be told by what else has changed.
+        """
+        module, every = self.module, _changes(self.attributes, vars(self.module))
+        attributes = {name: value for name, value in every.items() if _is_state(name, value)}
+        if not attributes:
+            return []
+        # A tensor with a graph, such as weight norm's, is made anew by each forward pass.
+        lasting = [v for v in attributes.values() if getattr(v, "grad_fn", None) is None]
+        numbers = {k for k, v in attributes.items() if _is_new_number(v, self.attributes.get(k))}
+        counts = numbers and every.keys() <= {*attributes, "training"} and not _is_metric(module)
+        # Batch norm changes in every pass, so a buffer further down counts only beside a flag.
+        flag = any(type(value) is bool for value in lasting)
+        reshaped = bool(rebound) and any(id(inner) in rebound for inner in module.modules())
+        own = [*module.parameters(), *module.buffers(recurse=flag)]
+        if not (counts or reshaped or (lasting and changed(own))):
+            return []
+        for name in attributes:
+            _bind(vars(module), name, self.attributes.get(name, _ABSENT))
+        # A checkpoint has no cache, and so must not have the number that tells its length.
+        names = module._non_persistent_buffers_set
+        caches = [cache for name in names if (cache := self.buffers.get(name)) is not None]
+        if any(map(torch.is_tensor, lasting)) or (names and reshaped) or changed(caches):
+            numbers = set()
+        return [("number" if k in numbers else "attribute", k, v) for k, v in attributes.items()]
+
+    def replaced_parameter(self) -> str | None:
+        if _same(self.module._parameters.values(), self.parameters.values()):
+            return None
+        # FSDP swaps its own parameters, for gathered ones and back.
+        changes = _changes(self.parameters, self.module._parameters)
+        return next(
+            (name for name in changes if not is_distributed(self.parameters.get(name))), None
+        )
+
+
+class Undone(NamedTuple):
+    """What a micro-batch had bound: for redo(), and each buffer with its tensor of another form."""
+
+    tensors: dict[str, torch.Tensor]
+    notes: dict[str, str]
+    reshaped: list[tuple[torch.Tensor, torch.Tensor]]
+
+
+class Bindings:
+    """The names of some modules during one step. `modules` has keys that are equal on all ranks."""
+
+    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
+        self._names = {key: _Names(module) for key, module in modules.items()}
+        self._tables = [t for m in modules.values() for t in (m._buffers, m._parameters, vars(m))]
+        self._objects = list(self._bound())
+
+    def _bound(self) -> Iterable[Any]:
+        """All that the names are bound to. One look at it rules out a change in the usual case."""
+        return chain.from_iterable([table.values() for table in self._tables])
+
+    def generators(self) -> dict[str, Any]:
+        """Returns the modules' private generators, under names that are equal on all ranks."""
+        if not any(issubclass(kind, KINDS) for kind in set(map(type, self._objects))):
+            return {}
+        return {
+            f"{key.partition('/')[2]}.{name}": value
+            for key, names in self._names.items()
+            for name, value in names.attributes.items()
+            if is_private(value)
+        }
+
+    def undo(self, changed: _Changed) -> Undone:
+        """Ends a micro-batch."""
+        tensors, notes, reshaped = undone = Undone({}, {}, [])
+        if _same(self._bound(), self._objects):
+            return undone
+        buffers = {key: names.undo_buffers(reshaped) for key, names in self._names.items()}
+        rebound = {id(self._names[key].module) for key, own in buffers.items() if own}
+        for key, names in self._names.items():
+            for kind, name, value in buffers[key] + names.undo_attributes(changed, rebound):
+                where = json.dumps([key, kind, name])
+                notes[where] = json.dumps([value] if type(value) in _SCALARS else [])
+                if isinstance(value, torch.Tensor):
+                    tensors[where] = value
+        return undone
+
+    def redo(self, tensors: Mapping[str, torch.Tensor], notes: Mapping[str, str]) -> None:
+        """Makes the bindings that undo() has returned, on this rank or another."""
+        for where, note in notes.items():
+            key, kind, name = json.loads(where)
+            if key in self._names:
+                module = self._names[key].module
+                value = tensors[where] if where in tensors else [*json.loads(note), _ABSENT][0]
+                _bind(module._buffers if kind in ("buffer", "cache") else vars(module), name, value)
+                if kind == "number":
+                    note_changed(module, name)
+                elif kind == "cache":
+                    module._non_persistent_buffers_set.add(name)
+
+    @contextmanager
+    def at_start(self) -> Iterator[None]:
+        """Binds the names, for the block, to what they had when the step began."""
+        with ExitStack() as back:
+            for names in self._names.values():
+                module = names.module
+                for table, before in (
+                    (module._buffers, names.buffers),
+                    (vars(module), names.attributes),
+                ):
+                    for name, value in _changes(before, table).items():
+                        if _is_state(name, value):
+                            back.callback(_bind, table, name, value)
+                            _bind(table, name, before.get(name, _ABSENT))
+            yield
+
+    def refusal(self) -> str | None:
+        """Tells of a parameter that the step has made, if any."""
+        for names in () if _same(self._bound(), self._objects) else self._names.values():
+            if name := names.replaced_parameter():
+                return (
+                    f"backward: a forward pass has made {type(names.module).__name__}.{name} a new "
+                    "parameter. Each rank keeps the one that it made itself, so the result would "
+                    "depend on their number. Make it before the first step, and fill it in place."
+                )
+        return None

@@ -1,0 +1,343 @@
+"""Takes one step through the calls that csrc/train/reduce/reduction.h describes."""
+
+import threading
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from samestep._base.checks import integer
+from samestep._base.generators import (
+    key_numpy_and_random,
+    numpy_and_random_kept,
+    numpy_and_random_restorer,
+)
+from samestep._base.nested import digest_text, map_tensors
+from samestep._base.objects.generators import SavedStates
+from samestep._base.warning import warn
+from samestep._data.loader.step import Batch, Step
+from samestep._determinism.guard.guard import training_guard
+from samestep._distributed.collective_detector import CollectiveDetector
+from samestep._distributed.signals import Block, note_backward
+from samestep._native import StepResult
+from samestep._order.keys import key_private
+from samestep._order.progress import Progress
+from samestep._train.model_state.bindings import Bindings
+from samestep._train.reduce.model import Model
+from samestep._train.reduce.results import encoding_of, score_of
+from samestep._train.reduce.scaler import note_idle_step
+from samestep._train.sharded.rounds import Rounds
+
+#: The steps that are under way in this process.
+_open_runs: list["Run"] = []
+
+
+def open_run(loaders: Collection[Progress] = ()) -> "Run | None":
+    """Returns the step of one of these loaders, or else the one that this thread is in, if any.
+
+    On a GPU, a hook of the backward pass runs on another thread, and only the loader gives it away.
+    """
+    own = (r for r in _open_runs if r.thread == threading.get_ident() or r.progress in loaders)
+    return next(own, None)
+
+
+def _backward_from(loss: torch.Tensor) -> None:
+    # The caller's autocast is meant for the forward computation only.
+    with torch.autocast(loss.device.type, enabled=False):
+        loss.backward()
+
+
+def _forget_optimized_graph(module: nn.Module) -> None:
+    """TorchScript goes on using a graph that it optimized earlier, even with its optimizer off."""
+    if isinstance(module, torch.jit.ScriptModule) and module._c._has_method("forward"):
+        module._c._get_method("forward")._debug_flush_compilation_cache()
+
+
+def _compare_with_companions(model: Model, step: Step, draw: int) -> None:
+    """Checks that the ranks of a tensor-parallel group have the same batches and keys."""
+    for group in model.companions:
+        fields = {
+            "the seed": step._seed,
+            "the position": (step.epoch, step.position),
+            "the micro-batches": [(part.slot, part.samples) for part in step._parts],
+            "draw": draw,
+            # A digest waits for the device, so only the first step's batches are compared.
+            "the batches": "" if model.handle.trained() else digest_text(step.batches[:]),
+        }
+        remedy = "Give the ranks of a tensor-parallel group the same data and the same seed."
+        group.agree("backward", fields, remedy)
+
+
+def _fields_of(part: Batch) -> tuple[int, int, int, bool]:
+    """Returns a micro-batch's slot, position and samples, and whether their number is unknown.
+
+    A `collate_fn` may drop samples that are None, or replace them. Its tensors tell which.
+    """
+    rows: set[int] = set()
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        rows.update(tensor.shape[:1])
+        return tensor
+
+    if part.gaps:
+        map_tensors(note, part.value)
+    counts = rows & {part.samples, part.samples - part.gaps}
+    known = len(counts) == 1
+    return (
+        part.slot,
+        part.position,
+        counts.pop() if known else part.samples,
+        bool(part.gaps) and not known,
+    )
+
+
+class Run:
+    """One step of a reducer. A method that raises has given the step up, on all ranks."""
+
+    def __init__(self, model: Model, step: Step, draw: int, joint: bool) -> None:
+        if not isinstance(step, Step):
+            raise TypeError(
+                f"backward: step must be a Step; got a {type(step).__name__}. "
+                "Iterate over loader.steps(global_batch_size)."
+            )
+        if model.sharded and not step._layout.interleaved:
+            raise ValueError(
+                "backward: a sharded model needs steps that are dealt in rounds. Iterate over "
+                "loader.steps(global_batch_size, interleaved=True)."
+            )
+        draw = integer("backward", "draw", draw)
+        self._handle, self._step = model.handle, step
+        self._handle.require_idle()
+        #: How many micro-batches have been entered, and whether the last has not been left yet.
+        self._entered, self._inside = 0, False
+        self._ended, self._cleanup = False, ExitStack()
+        self._bindings, self._generators = Bindings({}), dict[str, Any]()
+        self._model, self._quiet = model, CollectiveDetector("backward", model.group, model.checks)
+        #: None unless the step is interleaved.
+        self._rounds: Rounds | None = None
+        self.thread, self.progress = threading.get_ident(), step._progress
+        #: Whether at_start() is to work after the step has ended, as a framework needs.
+        self.keeps_start = False
+        #: The saves that wait for the step's end, by path.
+        self._saves: dict[str, Callable[[], None]] = {}
+        self._restore_generators = numpy_and_random_restorer()
+        self._signals = Block()
+        # A checkpoint's journal is rank 0's, so a group without that rank has nothing to compare.
+        group = model.group.process_group
+        self._journals = group is None or dist.get_global_rank(group, 0) == 0
+        with self.guarded():
+            self._signals.__enter__()
+            _open_runs.append(self)
+            self._cleanup.callback(_open_runs.remove, self)
+            self._cleanup.callback(self._restore_generators)
+            step._keys.in_reducer = True
+            self._cleanup.callback(setattr, step._keys, "in_reducer", False)
+            digest = step._begin()
+            self._cleanup.enter_context(training_guard())
+            models, (own, *others), modules = model.with_the_others()
+            for module in modules.values():
+                _forget_optimized_graph(module)
+            layout = step._layout
+            parts = list(map(_fields_of, step._parts))
+            if not parts:
+                note_idle_step(model.device)
+            units, host = [], ""
+            if layout.interleaved:
+                self._rounds = Rounds(self._handle, own, others, model.overlap, self._quiet)
+                units, host = self._rounds.fields(), model.host.name
+            where = step._seed, step.epoch, step.position, layout.slots, layout.ranks, layout.rank
+            options = draw, joint, units, host, digest
+            self._handle.begin(model.group.name, (*where, parts), models, options)
+            if self._rounds is not None:
+                self._rounds.begin(self._cleanup)
+                _compare_with_companions(model, step, draw)
+            if len(step.batches) != len(step._parts):
+                raise ValueError(
+                    f"backward: the step has {len(step._parts)} micro-batches on this rank, and "
+                    f"step.batches {len(step.batches)}. To leave one out, give it the weight 0."
+                )
+            self._bindings = Bindings(modules)
+            self._generators = self._bindings.generators()
+            self._cleanup.callback(SavedStates(self._generators.values()).restore)
+            if step._seeded and step._loader and step._loader[1].thread != self.thread:
+                self._handle.refuse(
+                    "backward: with seed_steps, the thread that takes the steps seeds the global "
+                    "generators while this one trains. Leave seed_steps out, or take them here."
+                )
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Gives the step up if the block raises."""
+        if self._ended:
+            raise RuntimeError(
+                "backward: the step has ended, perhaps by an error that was caught in the loop. "
+                "Catch errors outside the with block, and call accumulate() again."
+            )
+        try:
+            yield
+        except BaseException as error:
+            self.give_up(error)
+            raise
+
+    def give_up(self, error: BaseException) -> None:
+        if self._ended:
+            return
+        self._quiet.end()
+        # With a reason, abandon() is collective and makes the other ranks raise too. Ctrl-C and
+        # SystemExit give none, so that this process can end without waiting for the others.
+        heard = self._rounds is None or not self._rounds.stranded
+        reason = ascii(error) if isinstance(error, Exception) and heard else None
+        try:
+            self._bindings.undo(self._handle.changed)
+        finally:
+            self._end()
+            with self._last_part():
+                self._handle.abandon(reason)
+                self._save_waiting()
+
+    def _end(self) -> None:
+        self._ended = True
+        self._cleanup.close()
+
+    @contextmanager
+    def _last_part(self) -> Iterator[None]:
+        """Signal handlers wait until this block has ended, and then as long as a loop wants."""
+        try:
+            yield
+        finally:
+            note_backward()
+            self._signals.__exit__()
+
+    @contextmanager
+    def at_start(self) -> Iterator[None]:
+        """Makes the cursor, the models and the generators look as they did when the step began.
+
+        The block may only read them. While the step is under way, it needs can_pause().
+        """
+        with ExitStack() as back:
+            back.enter_context(self._bindings.at_start())
+            back.enter_context(numpy_and_random_kept())
+            self._restore_generators()
+            self._handle.show_start(True)
+            back.callback(self._handle.show_start, False)
+            if (progress := self.progress) is not None:
+                progress.handle.take_back_step(True)
+                back.callback(lambda: progress.handle.take_back_step(False))
+            yield
+
+    def save(self, path: str, save: Callable[[], None]) -> None:
+        """Calls `save` under at_start(): at once if the step can pause, and else at its end.
+
+        Of several saves to one path that wait, the last is made.
+        """
+        self._saves[path] = save
+        if self._handle.can_pause():
+            self._save_waiting()
+
+    def _save_waiting(self) -> None:
+        saves, self._saves = self._saves, {}
+        for save in saves.values():
+            with self.at_start():
+                save()
+
+    def _came_inside(self) -> None:
+        self._inside = True
+        # C++ has keyed torch's generators, but cannot reach Python's.
+        key_numpy_and_random(key := self._handle.key())
+        for path, generator in self._generators.items():
+            key_private(generator, key, path)
+
+    def _leave(self) -> None:
+        if self._inside:
+            self._inside = False
+            self._after_forward()
+            if self._rounds is not None:
+                self._rounds.leave()
+            self._handle.leave(self._bindings.undo(self._handle.changed))
+
+    def _collect(self) -> None:
+        if self._rounds is not None:
+            self._rounds.collect()
+        self._handle.collect()
+
+    def batches(self) -> Iterator[Any]:
+        """Yields the micro-batches that are left. Each ends when the next is asked for."""
+        while True:
+            with self.guarded():
+                self._leave()
+                if self._rounds is not None:
+                    self._rounds.catch_up()
+                if self._entered == len(self._step._parts):
+                    return
+                self._handle.enter()
+                self._came_inside()
+                batch = self._step.batches[self._entered]
+                self._entered += 1
+                self._quiet.begin()
+            yield batch
+
+    def _after_forward(self) -> None:
+        self._handle.refuse(self._quiet.end())
+
+    def backward(self, result: Any) -> None:
+        """Takes what the loss function has returned, and does the backward pass."""
+        with self.guarded():
+            self._after_forward()
+            score = score_of(result)
+            if self._handle.submit(*score):
+                _backward_from(score.tensors["loss"])
+            self._collect()
+
+    def jointly(self, encode: Callable[[Any], Any], loss: Callable[..., Any]) -> None:
+        """Does all of a joint step but finish()."""
+        # Gradients stay on for the first encoding too, since torch picks other kernels without
+        # them.
+        for batch in self.batches():
+            encoding = encoding_of(encode(batch))
+            self._after_forward()
+            self._handle.hold(encoding)
+        joined = self._handle.join()
+        self._came_inside()
+        # Every rank computes this loss once, so it may communicate.
+        self.backward(loss(*joined))
+        self._entered = 0
+        for batch in self.batches():
+            encoding = encoding_of(encode(batch))
+            self._after_forward()
+            if (second := self._handle.resubmit(encoding)) is not None:
+                _backward_from(second)
+            self._collect()
+
+    def finish(self) -> Any:
+        """Sets the gradients, and returns the mean loss or a dict of means. Collective."""
+        with self.guarded():
+            self._leave()
+            if self._rounds is not None and self._entered == len(self._step._parts):
+                self._rounds.catch_up()
+            self._handle.refuse(
+                self._bindings.refusal() or (self._rounds and self._rounds.refusal()) or None
+            )
+            result = self._handle.finish(self.keeps_start or bool(self._saves))
+        self._end()
+        with self._last_part():
+            return self._apply(result)
+
+    def _apply(self, result: StepResult) -> Any:
+        means, named, (tensors, notes, _), shards, warning, loss, digest = result
+        step = self._step
+        self._bindings.redo(tensors, notes)
+        if self._rounds is not None:
+            self._rounds.assign(shards, self._model.checks)
+        if self._saves:
+            self._save_waiting()
+            if not self.keeps_start:
+                self._handle.forget_start()
+        if self.progress is not None and step._loader is not None:
+            self.progress.end_step((step.epoch, step.position), step._loader[1])
+            if self._journals:
+                self.progress.note_step((step.epoch, step.position, loss, digest), step._layout)
+        warn(warning)
+        return means if named else means["loss"]

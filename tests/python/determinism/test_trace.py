@@ -1,0 +1,253 @@
+"""Traces, and the command line that finds planted faults with them."""
+
+import json
+import shutil
+import struct
+import sys
+from itertools import islice
+from pathlib import Path
+
+import pytest
+import torch
+
+import samestep
+from samestep._cli.main import main
+from support import BUILD, Noisy, loss_of, make_model, run, shuffled, torchrun
+
+PLANTED = Path(__file__).parents[1] / "programs/planted.py"
+
+
+@pytest.fixture
+def command(capfd, tmp_path, monkeypatch):
+    monkeypatch.setenv("RUNS", str(tmp_path / "runs"))
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+
+    def call(name, *words):
+        status = main([name, "--json", *map(str, words)])
+        output = capfd.readouterr()
+        verdict = json.loads(output.out)
+        assert verdict.get("status", 0) == status
+        return {**verdict, "stderr": output.err}
+
+    return call
+
+
+def check(command, fault, model="cnn", ranks=1, flags=()):
+    launcher = [sys.executable] if ranks == 1 else torchrun(ranks)
+    return command("check", *flags, "--", *launcher, PLANTED, fault, model)
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [
+        ("init", {"cause": "initial_weights", "step": 0}),
+        ("private", {"cause": "batch", "step": 0}),
+        ("epoch", {"cause": "batch", "step": 4}),
+        ("numpy", {"cause": "generator", "step": 0}),
+        ("threads", {"cause": "settings"}),
+        (
+            "op",
+            {"cause": "op", "op": "planted::racy", "phase": "forward", "shapes": "float32[8,444]"},
+        ),
+        ("jitter", {"cause": "op", "op": "planted::jitter"}),
+        ("backward", {"cause": "op", "op": "planted::racy", "phase": "backward"}),
+    ],
+)
+def test_planted_faults_are_named(command, fault, expected, monkeypatch):
+    monkeypatch.setenv("PYTHONHASHSEED", "0")
+    verdict = check(command, fault)
+    assert {name: verdict[name] for name in ("status", *expected)} == {"status": 1, **expected}, (
+        verdict
+    )
+    assert verdict["advice"]
+    if "op" in expected:
+        file, line = verdict["source"].rsplit(":", 1)
+        assert "The planted line" in Path(file).read_text().splitlines()[int(line) - 1]
+
+
+def test_a_set_of_strings_is_named(command, new_processes):
+    verdict = check(command, "set", flags=["--steps", 2])
+    assert verdict["cause"] == "batch"
+    assert "agreed under PYTHONHASHSEED=0" in verdict["advice"][0]
+    assert "up to 4 times" in verdict["stderr"].splitlines()[0]
+
+
+def test_a_flipped_bit_on_one_rank_is_named(command):
+    verdict = check(command, "bit", ranks=2)
+    assert [verdict[name] for name in ("cause", "step", "rank", "op")] == [
+        "op",
+        3,
+        1,
+        "planted::racy",
+    ], verdict
+
+
+def test_a_reduction_that_differs_is_named(command):
+    assert check(command, "reduction", ranks=2, flags=["--steps", 1])["cause"] == "reduction"
+
+
+@pytest.mark.parametrize(("model", "ranks"), [("cnn", 1), ("transformer", 1), ("transformer", 2)])
+def test_clean_runs_raise_no_alarm_even_at_op_level(command, tmp_path, model, ranks):
+    launcher = [sys.executable] if ranks == 1 else torchrun(ranks)
+    words = [
+        "--keep",
+        tmp_path / "kept",
+        "--",
+        "env",
+        "SAMESTEP_TRACE_OPS_FROM=0",
+        *launcher,
+        PLANTED,
+        "none",
+        model,
+    ]
+    verdict = command("check", *words)
+    assert (verdict["verdict"], verdict["steps_compared"]) == ("equal", 8), verdict
+    assert any(
+        '"phase":"backward"' in file.read_text()
+        for file in tmp_path.glob(f"kept/trace-1/rank-{ranks - 1}.*")
+    )
+
+
+def test_trainers_that_resume_need_a_fresh_folder(command, tmp_path):
+    trainer = [sys.executable, PLANTED, "resumes", "cnn"]
+    assert command("check", "--", *trainer, "{run}")["status"] == 0
+    verdict = command("check", "--", *trainer, tmp_path)
+    assert verdict["status"] == 2
+    assert "{run}" in verdict["summary"]
+
+
+def test_cpp_programs_are_checked_too(command, tmp_path):
+    trainer = BUILD / "tests/cpp/soak_trainer"
+    verdict = command(
+        "check", "--steps", 4, "--", *torchrun(2, "--no-python"), trainer, "{run}", 1, 9
+    )
+    assert (verdict["status"], verdict["steps_compared"]) == (0, 4), verdict
+    verdict = command("check", "--steps", 2, "--", trainer, tmp_path, 0, 9)
+    assert (
+        "start at different positions (epoch 0, position 0; epoch 0, position 20)"
+        in verdict["summary"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("words", "reason"),
+    [(["false"], "status 1"), (["true"], "nothing was traced"), (["no such"], "cannot be started")],
+)
+def test_no_verdict(command, words, reason):
+    verdict = command("check", "--", *words)
+    assert verdict["status"] == 2
+    assert reason in verdict["summary"]
+
+
+def traced(folder, steps, level="step", checkpoint=None, name="loss", value=None):
+    model, loader = make_model(), shuffled(Noisy(40))
+    objects = {"model": model, "loader": loader, "optimizer": torch.optim.Adam(model.parameters())}
+    if checkpoint and checkpoint.exists():
+        samestep.load_checkpoint(checkpoint, **objects)
+    reducer = samestep.GradientReducer(model)
+    with samestep.trace(folder, level) as trace:
+        for step in islice(loader.steps(8), steps):
+            loss = reducer.backward(step, lambda batch: loss_of(model, batch))
+            trace.record(name, loss if value is None else value)
+            objects["optimizer"].step(closure=lambda: None)
+    if checkpoint:
+        samestep.save_checkpoint(checkpoint, **objects)
+    return folder
+
+
+def test_a_resumed_run_is_lined_up_by_step(command, tmp_path):
+    whole = traced(tmp_path / "whole", 5)
+    traced(tmp_path / "both", 2, checkpoint=tmp_path / "file")
+    shutil.copy(tmp_path / "file", tmp_path / "copy")
+    assert (
+        command("diff", whole, traced(tmp_path / "both", 3, checkpoint=tmp_path / "file"))[
+            "steps_compared"
+        ]
+        == 5
+    )
+    late = traced(tmp_path / "late", 3, checkpoint=tmp_path / "copy", value=1)
+    assert [command("diff", late, whole)[name] for name in ("cause", "step")] == ["value", 3]
+
+
+def test_a_killed_trace_is_readable_and_a_damaged_one_gets_no_verdict(command, tmp_path):
+    whole, other = traced(tmp_path / "whole", 3, "op"), traced(tmp_path / "other", 3, "op")
+    text = (file := other / "rank-0.0.jsonl").read_text()
+    file.write_text(text[: text.rindex('"kind":"weights"')])
+    verdict = command("diff", whole, other)
+    assert (verdict["status"], verdict["steps_compared"]) == (2, 2)
+    assert "rank-0.0.jsonl has no end" in verdict["summary"]
+    file.write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
+    assert command("diff", whole, other)["steps_compared"] == 3
+    for damaged, reason in [
+        (text.replace("aten::", "atom::", 1), "checksum"),
+        (text.replace('"version":1', '"version":2'), "upgrade"),
+        ("", "no traced step"),
+    ]:
+        file.write_text(damaged)
+        verdict = command("diff", whole, other)
+        assert (verdict["status"], reason in verdict["summary"]) == (2, True)
+
+
+@pytest.mark.parametrize("write", ["none", "op", "data", "numpy", "view"])
+def test_an_ops_input_has_the_digest_of_its_present_bytes(write, tmp_path):
+    """A large result's digest is remembered. The reference is a copy that no op has made."""
+    with samestep.trace(tmp_path, "op"):
+        result = torch.arange(50_000.0).cos()
+        if write == "numpy":
+            result.numpy()[777] = 5
+        elif write != "none":
+            {"op": result, "data": result.data, "view": result.data[777:778]}[write].mul_(2)
+        result.sin()
+        torch.from_numpy(result.numpy().copy()).sin()
+    lines = [json.loads(line) for line in next(tmp_path.iterdir()).read_text().splitlines()]
+    ours, theirs = (line["in"] for line in lines if line.get("name") == "aten::sin")
+    assert ours == theirs
+
+
+def test_labels_are_printed_as_text(tmp_path, capsys):
+    folders = [
+        str(traced(tmp_path / str(value), 1, name="\x1b[2J%s{0}", value=value)) for value in (1, 2)
+    ]
+    assert main(["diff", *folders]) == 1
+    assert r'"\x1b[2J%s{0}"' in capsys.readouterr().out
+
+
+def test_a_trace_holds_no_sample_contents(tmp_path):
+    samples = [{"x": torch.full((4,), 31337.25), "text": "confidential", "id": 987654321}] * 4
+    model = torch.nn.Linear(4, 1)
+    with samestep.trace(tmp_path, "op") as trace:
+        for loader in (torch.utils.data.DataLoader(samples, 2), shuffled(samples, 2)):
+            for batch in loader:
+                (model(batch["x"]).sum() * batch["x"][0, 0].item()).backward()
+                trace.record("batch", batch)
+                torch.optim.SGD(model.parameters()).step()
+    text = (tmp_path / "rank-0.0.jsonl").read_text()
+    assert text.count('"kind":"batch"') == 4
+    packed = [struct.pack(form, 31337.25).hex() for form in ("<f", ">f", "<d", ">d")]
+    assert not any(
+        secret in text
+        for secret in ["31337.", "confidential", "987654321", f"{987654321:x}", *packed]
+    )
+    header = json.loads(text.splitlines()[0])
+    assert {
+        "samestep",
+        "torch",
+        "cpu",
+        "gpu",
+        "threads",
+        "deterministic",
+        "cudnn_benchmark",
+    } <= set(header)
+
+
+def test_env_lists_threats():
+    def threats(**variables):
+        output = run(sys.executable, "-m", "samestep", "env", "--json", **variables).stdout
+        return {threat["name"] for threat in json.loads(output)["threats"]}
+
+    assert threats(PYTHONHASHSEED="", OMP_DYNAMIC="true", NVIDIA_TF32_OVERRIDE="1") >= {
+        "PYTHONHASHSEED",
+        "OMP_DYNAMIC",
+        "NVIDIA_TF32_OVERRIDE",
+    }
+    assert not threats(PYTHONHASHSEED="0", OMP_NUM_THREADS="1") & {"PYTHONHASHSEED", "threads"}
