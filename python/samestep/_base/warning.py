@@ -35,15 +35,3 @@ def warn(text: str | None) -> None:
     # Without a registry, Python does not hide the same text for another object on the same line.
     where = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", "")
     warnings.warn_explicit(text, ReproducibilityWarning, *where)
-
-
-class Warner:
-    """Gives an object's warnings, each cause once."""
-
-    def __init__(self) -> None:
-        self._given: set[str] = set()
-
-    def __call__(self, cause: str, text: str | None) -> None:
-        if text and cause not in self._given:
-            self._given.add(cause)
-            warn(text)

@@ -24,7 +24,7 @@ from samestep._data.order_samplers import (
     is_native,
 )
 from samestep._data.refusals import check_loader
-from samestep._data.sampler_proxies import steer
+from samestep._data.sampler_proxies import attach_samplers
 from samestep._data.streams.lanes import LaneFeed
 from samestep._data.streams.stream import StreamFeed
 from samestep._distributed.group import Group
@@ -39,16 +39,10 @@ _AGREED = ("dispatch_batches", "rng", "seed_steps", "check", "on_error")
 _seeders: dict[int, torch.Generator] = {}
 
 
-def _own_seed(sampler: Any, loader: DataLoader[Any]) -> tuple[int | None, bool]:
-    """Returns the seed that the loader brings, if any, and whether it was given as `data_seed`."""
-    layers = list(layers_of(sampler))
-    for layer in layers:
-        if isinstance(layer, OrderSampler) and layer._explicit_seed:
-            return layer.initial_seed, True
-    for owner in (*layers, loader):
-        if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
-            return generator.initial_seed(), False
-    return None, False
+def _generator_of(sampler: Any, loader: DataLoader[Any]) -> torch.Generator | None:
+    """Returns the generator that a stock loader would shuffle with, if it was given one."""
+    found = (getattr(owner, "generator", None) for owner in (*layers_of(sampler), loader))
+    return next((one for one in found if isinstance(one, torch.Generator)), None)
 
 
 def _order_of(sampler: Any, loader: DataLoader[Any], options: Options, rules: Rules) -> Order:
@@ -58,7 +52,7 @@ def _order_of(sampler: Any, loader: DataLoader[Any], options: Options, rules: Ru
     if not is_native(sampler):
         taken_apart = sampler is loader.batch_sampler and not rules.batched
         split_size = rules.batch_size if taken_apart else None
-        return UserOrder(sampler, rules.batched, split_size, rules.batch_size * rules.ranks)
+        return UserOrder(sampler, (rules.batched, split_size, rules.batch_size * rules.ranks))
     order: NativeOrder = sampler._current_order()
     if isinstance(sampler, SeedableRandomSampler) and options["order"] not in (
         "torch",
@@ -74,9 +68,8 @@ def _order_of(sampler: Any, loader: DataLoader[Any], options: Options, rules: Ru
             f"prepare: the sampler's indices must lie in the dataset; it draws from "
             f"{order.dataset_size} samples, and the dataset has {len(dataset)}. Make them match."
         )
-    return ComputedOrder(
-        order, sampler._current_order if isinstance(sampler, WeightedSampler) else None
-    )
+    reweighted = sampler._current_order if isinstance(sampler, WeightedSampler) else None
+    return ComputedOrder(order, reweighted)
 
 
 def _rules_of(loader: DataLoader[Any], options: Options, group: Group) -> tuple[Any, Rules]:
@@ -104,11 +97,8 @@ def _rules_of(loader: DataLoader[Any], options: Options, group: Group) -> tuple[
             "that has raised cannot go on, and another sample could break a batch sampler's "
             "budget. Catch the error in the dataset."
         )
-    flags = (
-        bool(getattr(batches, "drop_last", False)),
-        options["even_batches"],
-        options["split_batches"],
-    )
+    drop_last = bool(getattr(batches, "drop_last", False))
+    flags = drop_last, options["even_batches"], options["split_batches"]
     size = 1 if batched else size
     return sampler, Rules(size, group.size, group.rank, *flags, batched, options["lanes"] or 0)
 
@@ -117,9 +107,12 @@ def _agreed_seed(
     group: Group, options: Options, rules: Rules, sampler: Any, loader: DataLoader[Any]
 ) -> tuple[int, bool]:
     """Returns the seed that all ranks use, and whether the caller chose it. Collective."""
-    seed, explicit = (
-        _own_seed(sampler, loader) if options["seed"] is None else (options["seed"], True)
-    )
+    ours = (layer for layer in layers_of(sampler) if isinstance(layer, OrderSampler))
+    data_seed = next((layer.initial_seed for layer in ours if layer._explicit_seed), None)
+    seed = data_seed if options["seed"] is None else options["seed"]
+    explicit = seed is not None
+    if not explicit and (generator := _generator_of(sampler, loader)) is not None:
+        seed = generator.initial_seed()
     if seed is None and group.simulated:
         raise ValueError(
             f"prepare: with num_processes={group.size} ranks cannot ask each other for a seed. "
@@ -137,11 +130,10 @@ def _shuffler(sampler: Any, loader: DataLoader[Any], group: Group) -> str:
     Two stock loaders that share a generator shuffle differently, and so must prepared ones. With a
     generator each, equal seeds are the caller's own doing.
     """
-    for owner in (*layers_of(sampler), loader):
-        if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
-            _seeders[id(generator)] = generator
-            return f"{group.rank}/{group.size} {id(generator)}"
-    return f"{group.rank}/{group.size}"
+    if (generator := _generator_of(sampler, loader)) is None:
+        return f"{group.rank}/{group.size}"
+    _seeders[id(generator)] = generator
+    return f"{group.rank}/{group.size} {id(generator)}"
 
 
 def assemble(
@@ -162,7 +154,7 @@ def assemble(
     if type(sampler) is data.RandomSampler and options["use_seedable_sampler"]:
         arguments = sampler.data_source, sampler.replacement, sampler._num_samples
         sampler = SeedableRandomSampler(*arguments, data_seed=seed, order=options["order"])
-    # Where only rank 0 reads, the ranks have nothing to compare.
+    # The ranks compare what they read, unless rank 0 alone reads.
     compares = group.name and token and options["check"] and not options["dispatch_batches"]
     witness = ops._witness(group.name, token) if compares else None
     feed: Feed
@@ -180,7 +172,7 @@ def assemble(
     prepared = PreparedLoader(loader, feed, rules, options, group, progress, gate, remake)
     if epoch := sampler.epoch if is_native(sampler) else 0:
         prepared.set_epoch(epoch)
-    steer(prepared, loader, sampler)
+    attach_samplers(prepared, loader, sampler)
     return prepared
 
 
@@ -193,8 +185,9 @@ def build_loader(loader: DataLoader[Any], options: Options, group: Group) -> Pre
     token = group.agree("prepare", {}, "", uuid.uuid4().hex)[0]
     prepared = assemble(loader, options, group.plain(), seed, explicit_seed, token)
     progress, feed, epoch = prepared._progress, prepared._feed, prepared.epoch
-    # That reads an epoch from a sampler of the caller's own, so its faults are raised by prepare()
-    # and not in the training loop.
+    # A shuffled loader without a seed must not shuffle as an earlier one does. To ask whether it
+    # shuffles reads an epoch from a sampler of the caller's own, so its faults are raised
+    # here and not in the training loop.
     if not explicit_seed and any(group.gather(feed.shuffles(seed, epoch))):
         size = feed.identity(seed, epoch)[0]
         progress.handle.settle_seed(group.name, _shuffler(sampler, loader, group), size)

@@ -34,9 +34,6 @@ class NativeOrder:
     def arguments(self) -> tuple[Any, ...]:
         return self.call[1:]
 
-    def read(self, seed: int, epoch: int, spans: torch.Tensor) -> list[list[Any]]:
-        return read_spans(self.handle, seed, epoch, False, spans)
-
 
 def read_spans(
     order: OrderHandle, seed: int, epoch: int, across: bool, spans: torch.Tensor
@@ -123,7 +120,7 @@ class OrderSampler(Sampler[Any]):
     def _batches(self, rules: Rules, who: str) -> Iterator[list[int]]:
         """Yields one rank's batches of the current epoch, and then moves to the next epoch."""
         order, seed, epoch = self._current_order(), signed(self.initial_seed), self.epoch
-        read = partial(order.read, seed, epoch)
+        read = partial(read_spans, order.handle, seed, epoch, False)
         for _, _, parts in rules.shard_layout(who).plan(order.positions, 0, read):
             for _, indices in parts:
                 yield indices
@@ -201,10 +198,8 @@ class SeedableRandomSampler(OrderSampler, RandomSampler):
     ) -> None:
         who = "SeedableRandomSampler"
         choice(who, "order", order, get_args(OrderName))
-        self._blocks = (
-            optional(who, "block_size", block_size),
-            optional(who, "window_blocks", window_blocks),
-        )
+        block_size = optional(who, "block_size", block_size)
+        self._blocks = block_size, optional(who, "window_blocks", window_blocks)
         if order != "block" and any(self._blocks):
             raise ValueError(
                 f"{who}: block_size and window_blocks belong to the order 'block'; got {order!r}. "
@@ -219,9 +214,8 @@ class SeedableRandomSampler(OrderSampler, RandomSampler):
 
     def _make_order(self, name: str) -> NativeOrder:
         size = size_of("SeedableRandomSampler", self.data_source)
-        return NativeOrder(
-            "_random", size, self.replacement, self._num_samples, name, *self._blocks
-        )
+        options = self.replacement, self._num_samples, name, *self._blocks
+        return NativeOrder("_random", size, *options)
 
     def _current_order(self) -> NativeOrder:
         # torch's RandomSampler follows a dataset whose size changes, so this one must too.
@@ -290,10 +284,8 @@ class WeightedSampler(OrderSampler):
 
     def _order_for(self, weights: Any, last: NativeOrder | None) -> NativeOrder:
         who = "WeightedSampler"
-        rest = (
-            integer(who, "num_samples", self.num_samples, 1),
-            flag(who, "replacement", self.replacement),
-        )
+        count = integer(who, "num_samples", self.num_samples, 1)
+        rest = count, flag(who, "replacement", self.replacement)
         values = numbers(who, "weights", weights, whole=False)
         if last and last.arguments[1:] == rest and values.equal(last.arguments[0]):
             return last
@@ -363,9 +355,8 @@ class MixtureSampler(OrderSampler):
         shares = numbers(who, "weights", weights, whole=False).to(torch.float64, copy=True)
         first = sizes if initial_sizes is None else initial_sizes
         initial = numbers(who, "initial_sizes", first, whole=True).clone()
-        super().__init__(
-            NativeOrder("_mixture", counts, shares, self.num_samples, initial), data_seed
-        )
+        order = NativeOrder("_mixture", counts, shares, self.num_samples, initial)
+        super().__init__(order, data_seed)
 
     @cached_property
     def weights(self) -> tuple[float, ...]:

@@ -18,6 +18,8 @@ from samestep._foreign.datasets import is_split_by_node
 
 #: How far an object is searched for a loader: references from it, and objects at each distance.
 _MOST_DEPTH, _MOST_OBJECTS = 4, 2000
+#: These lead to all of the program, or hold a DataLoader on samestep's own behalf.
+_NOT_SEARCHED = type, ModuleType, FunctionType, PreparedLoader, Feed, Workers
 
 
 def _shards(sampler: Any) -> bool:
@@ -67,9 +69,8 @@ def check_loader(loader: DataLoader[Any], options: Options) -> None:
     for name in ("__iter__", "_get_iterator", "__len__") if options["check"] else ():
         # torchdata's overrides only keep a state, which the prepared loader does itself.
         method = getattr(kind, name)
-        if method is not getattr(DataLoader, name) and not getattr(
-            method, "__module__", ""
-        ).startswith("torchdata."):
+        from_torchdata = getattr(method, "__module__", "").startswith("torchdata.")
+        if method is not getattr(DataLoader, name) and not from_torchdata:
             raise ValueError(
                 f"prepare: a prepared loader does not call {kind.__name__}.{name}, so its batches "
                 "may differ from that loader's. Move what it does into the dataset, the sampler or "
@@ -83,19 +84,11 @@ def check_passed_through(item: Any) -> None:
     level = [] if hasattr(item, "optimizer") else [item]
     # The collector knows the references of iterators and generators too, which have no attributes.
     for _ in range(_MOST_DEPTH + 1):
-        kinds = [type(value) for value in level]
-        if any(
-            issubclass(kind, (DataLoader, _BaseDataLoaderIter))
-            and not issubclass(kind, PreparedLoader)
-            for kind in kinds
-        ):
+        inside = [value for value in level if not issubclass(type(value), _NOT_SEARCHED)]
+        if any(issubclass(type(value), (DataLoader, _BaseDataLoaderIter)) for value in inside):
             raise TypeError(
                 f"prepare: the {type(item).__name__} holds a DataLoader but is none, so it cannot "
                 "be sharded or resumed: every rank would get every sample. Prepare the DataLoader "
                 "first, and wrap the result."
             )
-        closed = (type, ModuleType, FunctionType, PreparedLoader, Feed, Workers)
-        inside = [value for value in level if not issubclass(type(value), closed)]
-        level = [value for value in gc.get_referents(*inside) if gc.is_tracked(value)][
-            :_MOST_OBJECTS
-        ]
+        level = list(filter(gc.is_tracked, gc.get_referents(*inside)))[:_MOST_OBJECTS]

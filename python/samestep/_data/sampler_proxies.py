@@ -12,7 +12,7 @@ from samestep._data.loader.loader import PreparedLoader
 from samestep._data.order_samplers import is_native
 
 
-class _Steering:
+class _SamplerProxy:
     """Stands in for a sampler on a prepared loader, so that its set_epoch() moves the cursor.
 
     Training loops often call `loader.sampler.set_epoch(epoch)`. The prepared loader takes its epoch
@@ -51,7 +51,7 @@ class _Steering:
             loader.set_epoch(epoch)
 
 
-class _OwnBatches(_Steering):
+class _BatchSamplerProxy(_SamplerProxy):
     """Stands in for the batch sampler, and yields this rank's batches of the loader's epoch."""
 
     def __init__(self, sampler: Any, loader: PreparedLoader) -> None:
@@ -70,7 +70,7 @@ class _OwnBatches(_Steering):
         return int(layout.count_steps(size)[1])
 
 
-def steer(prepared: PreparedLoader, loader: DataLoader[Any], sampler: Any) -> None:
+def attach_samplers(prepared: PreparedLoader, loader: DataLoader[Any], sampler: Any) -> None:
     """Makes set_epoch() on the prepared loader's samplers move its cursor.
 
     One of samestep's samplers tells the loader itself; any other gets a stand-in. The attributes
@@ -78,13 +78,13 @@ def steer(prepared: PreparedLoader, loader: DataLoader[Any], sampler: Any) -> No
     """
     if is_native(sampler):
         sampler._followers.add(prepared)
-    steered = sampler if is_native(sampler) else _Steering(sampler, prepared)
+    steered = sampler if is_native(sampler) else _SamplerProxy(sampler, prepared)
     batches: Any = loader.batch_sampler
     if sampler is batches:
-        steered = _Steering(loader.sampler, prepared)
+        steered = _SamplerProxy(loader.sampler, prepared)
     elif batches is not None:
         batches = BatchSampler(steered, batches.batch_size, batches.drop_last)
     if batches is not None:
         indexed = isinstance(prepared._feed, IndexedFeed)
-        batches = (_OwnBatches if indexed else _Steering)(batches, prepared)
+        batches = (_BatchSamplerProxy if indexed else _SamplerProxy)(batches, prepared)
     vars(prepared).update(sampler=steered, batch_sampler=batches)

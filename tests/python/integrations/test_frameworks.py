@@ -228,7 +228,7 @@ def test_a_trainer_is_refused_before_its_first_step(transformers, tmp_path, monk
 
 
 def names_defined_by(module):
-    """What the module's code defines, assigns or looks up by getattr(). A comment does not count."""
+    """What the module defines, assigns or looks up by getattr(). A comment does not count."""
     nodes = list(ast.walk(ast.parse(Path(need(module).__file__).read_text())))
     stored = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
     lookups = [n for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func) == "getattr"]

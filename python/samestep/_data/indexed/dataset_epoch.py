@@ -28,7 +28,7 @@ def _listeners(dataset: Any) -> Iterator[Any]:
             yield from _listeners(part)
 
 
-def _shown(dataset: Any) -> int | None:
+def _epoch_attribute(dataset: Any) -> int | None:
     """Returns the dataset's `epoch` attribute, which may also be a tensor or a shared value."""
     epoch: Any = getattr(dataset, "epoch", None)
     with suppress(TypeError, ValueError, RuntimeError):
@@ -44,26 +44,27 @@ def _tell(dataset: Any, seed: int, epoch: int) -> None:
 
 
 @dataclass
-class _Record:
+class _DatasetRecord:
     """What all loaders know of one dataset, which a training and an evaluation loader may share."""
 
-    #: What the dataset showed when samestep left it. Anything else means that the caller steers it.
+    #: The dataset's `epoch` attribute after samestep's last call. If it is now anything else, the
+    #: caller sets the epoch, and samestep leaves the dataset alone.
     left_at: int | None
-    #: What it was told last, and when.
+    #: The seed and the epoch that it was given last, and the tick of _clock at which that was.
     told: tuple[int, int] | None = None
     time: int = -1
     #: The shuffled loaders over it. While there is one, an unshuffled loader does not steer it.
     trainers: "weakref.WeakSet[DatasetEpoch]" = field(default_factory=weakref.WeakSet)
 
 
-_records: dict[int, _Record] = {}
+_records: dict[int, _DatasetRecord] = {}
 
 
-def _record_of(dataset: Any) -> _Record:
+def _record_of(dataset: Any) -> _DatasetRecord:
     if (record := _records.get(id(dataset))) is None:
         # A dataset that arrives in a later epoch than 0 has been moved there by the caller.
-        shown = _shown(dataset)
-        record = _Record(shown and min(shown, 0))
+        shown = _epoch_attribute(dataset)
+        record = _DatasetRecord(shown and min(shown, 0))
         with suppress(TypeError):
             weakref.finalize(dataset, _records.pop, id(dataset), None)
             _records[id(dataset)] = record
@@ -98,9 +99,11 @@ class DatasetEpoch:
         for record in () if evaluates else self._records:
             record.trainers.add(self)
 
-    def _steered(self) -> Iterator[tuple[Any, _Record]]:
+    def _steered(self) -> Iterator[tuple[Any, _DatasetRecord]]:
         for dataset, record in zip(self._copies.datasets, self._records, strict=True):
-            if _shown(dataset) == record.left_at and not (self._evaluates and record.trainers):
+            if _epoch_attribute(dataset) == record.left_at and not (
+                self._evaluates and record.trainers
+            ):
                 yield dataset, record
 
     def follow(self, seed: int, epoch: int) -> None:
@@ -109,16 +112,13 @@ class DatasetEpoch:
         for dataset, record in self._steered():
             if changed or (record.time > self._time and record.told != (seed, epoch)):
                 _tell(dataset, seed, epoch)
-                record.left_at, record.told, record.time = (
-                    _shown(dataset),
-                    (seed, epoch),
-                    next(_clock),
-                )
+                record.left_at, record.told = _epoch_attribute(dataset), (seed, epoch)
+                record.time = next(_clock)
         self._time = next(_clock)
 
     def for_workers(self) -> tuple[GivenEpochs, list[int | None]]:
         """Returns what workers must tell their copies, and the epochs that the caller has set."""
-        pairs = list(zip(map(_shown, self._copies.datasets), self._records, strict=True))
+        pairs = list(zip(map(_epoch_attribute, self._copies.datasets), self._records, strict=True))
         self._copies.told = tuple(r.told if shown == r.left_at else None for shown, r in pairs)
         return self._copies.told, [shown for shown, record in pairs if shown != record.left_at]
 

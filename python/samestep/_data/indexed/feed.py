@@ -12,14 +12,14 @@ from torch.utils.data import DataLoader
 from samestep._data.indexed.attribute_watch import AttributeWatch
 from samestep._data.indexed.dataset_epoch import DatasetEpoch, GivenEpochs, WorkerEpoch
 from samestep._data.indexed.fetch import Fetcher, Request
-from samestep._data.indexed.fingerprint import fingerprint_of
 from samestep._data.indexed.orders import ComputedOrder, Epoch, Order
-from samestep._data.indexed.probe import PROBED, Asked, probe
+from samestep._data.indexed.probe import PROBED, ProbeRequest, probe
 from samestep._data.indexed.skipping import Skipped, note_skipped, spares_of
 from samestep._data.loader.feed import Feed, Leg
 from samestep._data.loader.options import Options
 from samestep._data.loader.step import Batch, Delivery
 from samestep._data.loader.workers import Workers, serving_here
+from samestep._data.text.token_files import fingerprint_of
 from samestep._distributed.group import Group
 from samestep._native import OrderHandle, WitnessHandle, ops
 from samestep._order.keys import make_key
@@ -29,8 +29,8 @@ from samestep._order.layout import ACROSS, Layout
 _WINDOW = 64
 
 
-class _Remarked(NamedTuple):
-    """A batch with samples that were None or skipped. Others travel bare."""
+class _BatchWithNotes(NamedTuple):
+    """Wraps a batch in which samples were None or were skipped. Any other comes unwrapped."""
 
     value: Any
     gaps: int
@@ -38,7 +38,7 @@ class _Remarked(NamedTuple):
 
 
 class _Server:
-    """Answers a request, which comes with what the dataset has been told."""
+    """Answers a request, which comes with the epochs that this copy of the dataset must be in."""
 
     def __init__(self, fetcher: Fetcher) -> None:
         self.dataset, self.keys, self.fetcher = fetcher.dataset, fetcher.keys, fetcher
@@ -51,17 +51,16 @@ class _Server:
         self.fetcher.gaps, self.fetcher.skipped = 0, []
         batch = self.fetcher(request)
         remarks = self.fetcher.gaps, self.fetcher.skipped
-        return _Remarked(batch, *remarks) if any(remarks) else batch
+        return _BatchWithNotes(batch, *remarks) if any(remarks) else batch
 
 
 def _plan(epoch: Epoch, layout: Layout, start: int) -> Iterator[tuple[int, int, Any]]:
     """Yields the steps from `start`, as Layout.plan() does, also where there may be no end."""
     # Whether a step is the last depends on the positions of the next, so those must be known too.
-    while (
-        size := epoch.reach((stop := start + _WINDOW * layout.step_size) + layout.step_size)
-    ) is None:
-        yield from layout.plan(stop, start, epoch.read)
-        start = stop
+    window = _WINDOW * layout.step_size
+    while (size := epoch.reach(start + window + layout.step_size)) is None:
+        yield from layout.plan(start + window, start, epoch.read)
+        start += window
     yield from layout.plan(size, start, epoch.read)
 
 
@@ -134,7 +133,9 @@ class IndexedFeed(Feed):
         if isinstance(self._order, ComputedOrder):
             indices = self._order.live.sampled_indices()
         epochs = self._dataset_epoch.for_workers()
-        asked = Asked(indices, batch[:PROBED] if self._fetcher.collates else first[0], epochs[0])
+        asked = ProbeRequest(
+            indices, batch[:PROBED] if self._fetcher.collates else first[0], epochs[0]
+        )
         return probe(self._loader, self._fetcher.rng, self._order.batched, asked, str(epochs))
 
     def set_epoch(self, epoch: int) -> None:
@@ -231,7 +232,7 @@ class IndexedFeed(Feed):
                 batches = []
                 for (slot, first, length, real), indices in parts:
                     value, gaps = next(answers), 0
-                    if type(value) is _Remarked:
+                    if type(value) is _BatchWithNotes:
                         value, gaps, skipped = value
                         if self._skips is not None:
                             request = leg.seed, leg.epoch, first, indices, wrap, None
@@ -277,11 +278,8 @@ class IndexedFeed(Feed):
     def batch_at(self, leg: Leg, count: int | None) -> Any:
         request, size = self._replay("batch_at", leg, count)
         self._fetcher.skipped = []
-        with (
-            self._watch.ignored(),
-            self._dataset_epoch.replaying(leg.seed, leg.epoch),
-            serving_here(self._server),
-        ):
+        in_its_epoch = self._dataset_epoch.replaying(leg.seed, leg.epoch)
+        with self._watch.ignored(), in_its_epoch, serving_here(self._server):
             batch = self._fetcher(request)
         if self._skips is not None:
             note_skipped(self._skips, request, self._fetcher.skipped, size, replay=True)

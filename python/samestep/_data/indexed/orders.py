@@ -81,7 +81,7 @@ class _ComputedEpoch:
 
 
 class ComputedOrder:
-    """An order in C++. It is a pure function, so it cannot be disturbed.
+    """An order in C++. It is a pure function of seed, epoch and position, so a replay is free.
 
     `current` returns the order under the sampler's present weights, if those can be assigned. Each
     epoch keeps the one that it began with.
@@ -91,9 +91,11 @@ class ComputedOrder:
         self, order: NativeOrder, current: Callable[[], NativeOrder] | None = None
     ) -> None:
         self.name, self.batched, self._current = order.name, order.batched, current
-        #: The first order under the run's changes.
+        #: The order that the loader was prepared with. `live` is that order under the changes that
+        #: were made to the run since, such as set_weights().
         self.live, self._first = order.handle, order
-        #: The latest orders, each with the first epoch that it served, and the last epoch begun.
+        #: For replays, the last few orders that the sampler had, each with the first epoch that
+        #: used it. `_begun` is the latest epoch that a pass has begun.
         self._orders, self._begun = [(0, order)], -1
 
     def _order_of(self, epoch: int, start: int | None) -> NativeOrder:
@@ -116,9 +118,8 @@ class ComputedOrder:
     def epoch(self, seed: int, epoch: int, start: int | None = None, across: bool = False) -> Epoch:
         """With `across`, positions past the end count on into the next epoch."""
         order = self._order_of(epoch, start)
-        return _ComputedEpoch(
-            order, self.live if order is self._first else None, seed, epoch, across
-        )
+        live = self.live if order is self._first else None
+        return _ComputedEpoch(order, live, seed, epoch, across)
 
     def replayed(self, seed: int, epoch: int, position: int) -> Epoch:
         return self.epoch(seed, epoch)

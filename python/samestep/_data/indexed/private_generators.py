@@ -35,11 +35,8 @@ class PrivateGenerators:
         self.incomplete = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            **vars(self),
-            **dict.fromkeys(("_leaves", "_ways", "_sizes", "_vacant"), ()),
-            "_walked": None,
-        }
+        # The references are of no use in another process, which must walk its own copies.
+        return vars(PrivateGenerators(**self._roots))
 
     def refresh(self, epoch: int) -> bool:
         """Looks again in a new process or epoch, or if the caller has replaced a transform.

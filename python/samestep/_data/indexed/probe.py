@@ -64,7 +64,7 @@ def _digests_of(sample: Any) -> tuple[int, int]:
 
 
 def _copied(value: Any, depth: int = 16) -> Any:
-    """`collate_fn` may change its samples, which may be the very objects that the dataset has."""
+    """Returns a copy for `collate_fn`, which might otherwise change the dataset's own objects."""
     if isinstance(value, (torch.Tensor, np.ndarray)):
         return value.copy() if isinstance(value, np.ndarray) else value.clone()
     if (items := children(value)) is None or depth == 0:
@@ -73,14 +73,17 @@ def _copied(value: Any, depth: int = 16) -> Any:
 
 
 def _twice(fetch: Callable[[], Any]) -> tuple[Any, Any]:
-    """The pass that needs the sample reports an error. What has no digest is never guessed at."""
+    """Returns two results of `fetch`, or two Nones if it raises.
+
+    An error is not reported here. The pass that needs the sample will meet it, and say where.
+    """
     with suppress(Exception):
         return fetch(), fetch()
     return None, None
 
 
-class Asked(NamedTuple):
-    """The indices of the single samples, and those of a small batch."""
+class ProbeRequest(NamedTuple):
+    """The indices of the single samples, those of a small batch, and the dataset's epochs."""
 
     indices: list[Any]
     batch: list[Any]
@@ -127,7 +130,7 @@ class _Prober:
             return ""
         return ops._unrepeatable("collate_fn" if own else "a batch") if fetcher.keys else _UNKEYED
 
-    def __call__(self, asked: Asked) -> tuple[list[list[int | None]], str]:
+    def __call__(self, asked: ProbeRequest) -> tuple[list[list[int | None]], str]:
         if asked.told:
             self._epoch.catch_up(asked.told)
         pairs = list(map(self._sample, asked.indices))
@@ -143,7 +146,7 @@ class _Prober:
 
 
 def probe(
-    loader: DataLoader[Any], rng: str | None, batched: bool, asked: Asked, label: str
+    loader: DataLoader[Any], rng: str | None, batched: bool, asked: ProbeRequest, label: str
 ) -> tuple[str, str]:
     """Returns a state's field "samples", and a refusal or "".
 

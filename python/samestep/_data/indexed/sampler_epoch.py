@@ -53,6 +53,10 @@ def tell_epoch(sampler: Any, epoch: int) -> None:
             layer.set_epoch(epoch)
 
 
+#: How a sampler's items become positions: `batched`, `split_size` and `padding` of SamplerEpoch.
+SamplerCut = tuple[bool, int | None, int]
+
+
 class SamplerEpoch:
     """An Epoch of a sampler that samestep cannot compute by position, so that it holds the items.
 
@@ -62,15 +66,8 @@ class SamplerEpoch:
     always held, and has at least the `padding` positions that a last step may need again.
     """
 
-    def __init__(
-        self,
-        sampler: Any,
-        batched: bool,
-        split_size: int | None,
-        padding: int,
-        seed: int,
-        epoch: int,
-    ) -> None:
+    def __init__(self, sampler: Any, cut: SamplerCut, seed: int, epoch: int) -> None:
+        batched, split_size, padding = cut
         self._seed, self._epoch = seed, epoch
         self._batched, self._key = batched, make_key("epoch", seed, epoch)
         # A sampler's own generator depends on how many epochs it has served, which a resumed run
@@ -88,10 +85,8 @@ class SamplerEpoch:
             keyed, stand_ins = global_states(), SavedStates(own for _, own in self._stand_ins)
             tell_epoch(sampler, epoch)
             claimed = claimed_size(sampler) or 0
-            items = (
-                iter(sampler) if split_size is None else unbatched("prepare", sampler, split_size)
-            )
-            self._rest: Iterator[Any] | None = items
+            items = sampler if split_size is None else unbatched("prepare", sampler, split_size)
+            self._rest: Iterator[Any] | None = iter(items)
             whole = 2 * claimed * (split_size or 1) if claimed <= _MOST_WHOLE else 0
             self._first = self._take(max(whole, padding))
         if self._count == 0:

@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 
 from samestep._base.objects.copies import safe_copy
 from samestep._base.objects.snapshot import Snapshot
-from samestep._data.indexed.sampler_epoch import SamplerEpoch, claimed_size, tell_epoch
+from samestep._data.indexed.sampler_epoch import SamplerCut, SamplerEpoch, claimed_size, tell_epoch
 from samestep._foreign.datasets import class_named
 
 #: len() takes a sampler that has no length for endless once it has yielded so many indices.
@@ -26,18 +26,16 @@ def _datasets() -> tuple[type, ...]:
 class UserOrder:
     """The Order of a sampler. See SamplerEpoch for the arguments."""
 
-    def __init__(
-        self, sampler: Iterable[Any], batched: bool, split_size: int | None, padding: int
-    ) -> None:
+    def __init__(self, sampler: Iterable[Any], cut: SamplerCut) -> None:
         if isinstance(sampler, Iterator):
             raise TypeError(
                 f"prepare: a sampler must serve many epochs; got a {type(sampler).__name__}, which "
                 "runs once. Pass a list, or a class with __iter__."
             )
-        self.batched = batched
-        self.name = "batch_sampler" if batched else "sampler"
+        self.batched = cut[0]
+        self.name = "batch_sampler" if self.batched else "sampler"
         self._sampler = sampler
-        self._settings = batched, split_size, padding
+        self._cut = cut
         #: The two epochs used last, by seed and epoch. It takes two because, between epochs, the
         #: state belongs to the finished epoch and the next batch to the following one.
         self._held: dict[tuple[int, int], SamplerEpoch] = {}
@@ -47,7 +45,7 @@ class UserOrder:
         self._early: tuple[tuple[int, int], Snapshot] | None = None
         #: The epoch read last for a pass or a state, and the one read last for a replay.
         self._latest = (0, 0)
-        self._replay: tuple[tuple[int, int], SamplerEpoch] | None = None
+        self._replay: dict[tuple[int, int], SamplerEpoch] = {}
         #: Whether len(sampler) can stand for an epoch's size, judging by the epoch read last.
         self._len_is_true = False
         self._endless = False
@@ -56,7 +54,7 @@ class UserOrder:
         tell_epoch(self._sampler, epoch)
 
     def _read(self, seed: int, epoch: int) -> SamplerEpoch:
-        return SamplerEpoch(self._sampler, *self._settings, seed, epoch)
+        return SamplerEpoch(self._sampler, self._cut, seed, epoch)
 
     def epoch(self, seed: int, epoch: int, start: int | None = None) -> SamplerEpoch:
         which = seed, epoch
@@ -69,7 +67,7 @@ class UserOrder:
         if reading is not None and start is not None and not reading.holds(start):
             reading = self._verified(which, self._read(*which), self._sampler)
         elif reading is None:
-            reading, self._latest, self._replay = self._read(*which), which, None
+            reading, self._latest, self._replay = self._read(*which), which, {}
             self._seen[which] = reading.size, reading.digest
             self._early = (which, Snapshot(self._sampler, _datasets())) if start is None else None
             claimed = claimed_size(self._sampler)
@@ -88,7 +86,7 @@ class UserOrder:
         expected = self._seen.get(which)
         if expected is None and which != (self._latest[0], self._latest[1] + 1):
             # Nothing is known of this epoch. It can be trusted only if the sampler has no memory.
-            again = SamplerEpoch(safe_copy(sampler, _datasets()), *self._settings, *which)
+            again = SamplerEpoch(safe_copy(sampler, _datasets()), self._cut, *which)
             expected = again.size, again.digest
         if expected not in (None, (reading.size, reading.digest)):
             raise ValueError(
@@ -100,32 +98,25 @@ class UserOrder:
 
     def replayed(self, seed: int, epoch: int, position: int) -> SamplerEpoch:
         which = seed, epoch
-        held = (
-            self._replay[1] if self._replay and self._replay[0] == which else self._held.get(which)
-        )
+        held = self._replay.get(which) or self._held.get(which)
         if held is not None and held.size >= 0:
             return held
         sampler = safe_copy(self._sampler, _datasets())
-        reading = self._verified(which, SamplerEpoch(sampler, *self._settings, *which), sampler)
+        reading = self._verified(which, SamplerEpoch(sampler, self._cut, *which), sampler)
         reading.release(position)
         # One that may be endless is not kept, since it lets go of what has been read.
-        self._replay = (which, reading) if reading.size >= 0 else None
+        self._replay = {which: reading} if reading.size >= 0 else {}
         return reading
 
     def length(self, seed: int, epoch: int) -> int:
         # len(loader) avoids reading an epoch early, which would hold it in memory beside the last.
         held = self._held.get((seed, epoch))
-        if (
-            self._len_is_true
-            and (held is None or held.size < 0)
-            and (size := claimed_size(self._sampler))
-        ):
+        unread = held is None or held.size < 0
+        if self._len_is_true and unread and (size := claimed_size(self._sampler)):
             return size
         size = self.epoch(seed, epoch).size
         if size < 0 and not self._endless:
-            aside = SamplerEpoch(
-                safe_copy(self._sampler, _datasets()), *self._settings, seed, epoch
-            )
+            aside = SamplerEpoch(safe_copy(self._sampler, _datasets()), self._cut, seed, epoch)
             size = aside.count_to_end(_MOST_COUNTED) or -1
             self._endless = size < 0
         if size < 0:

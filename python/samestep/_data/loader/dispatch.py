@@ -4,6 +4,8 @@ from collections.abc import Callable, Generator
 from contextlib import closing
 from typing import Any
 
+import torch
+
 from samestep._base.nested import map_tensors
 from samestep._data.loader.feed import IN_STEP, Feed, Leg
 from samestep._data.loader.step import Batch, Delivery
@@ -23,9 +25,7 @@ def _share(leg: Leg, whole: Delivery, rank: int, slice_fn: Callable[..., Any] | 
         rows = slice(part.position - whole.position, part.position - whole.position + part.length)
         value = slice_fn(collated, rows, process_index=rank, num_processes=leg.layout.ranks)
         # Clone the slices, because pickling a view would send the storage of the whole step.
-        batches.append(
-            Batch(*part, map_tensors(lambda tensor: tensor.clone(), value), whole.batches[0].gaps)
-        )
+        batches.append(Batch(*part, map_tensors(torch.clone, value), whole.batches[0].gaps))
     return whole._replace(batches=batches)
 
 

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from samestep._base.checks import flag, integer, optional
 from samestep._base.generators import key_caller
 from samestep._base.nested import to_device
-from samestep._base.warning import Warner, warn
+from samestep._base.warning import warn
 from samestep._data.loader.dispatch import dispatched
 from samestep._data.loader.feed import Feed, Leg
 from samestep._data.loader.metrics import gather_for_metrics, real_rows
@@ -102,7 +102,7 @@ class PreparedLoader(Steerable, DataLoader[Any]):
         self._remake = remake
         #: The thread of the pass that is open, if any.
         self._iterating: threading.Thread | None = None
-        self._warn = Warner()
+        self._has_warned_of_thread = False
         self._layout = Layout(*ops._loader_layout(rules))
         #: The layout of the last steps() call, which batch_at() needs for lanes.
         self._steps_layout: Layout | None = None
@@ -272,11 +272,6 @@ class PreparedLoader(Steerable, DataLoader[Any]):
     def _count_steps(self, layout: Layout) -> int:
         return layout.resized(self._progress.handle.steered_batch()).count_steps(self._size())[0]
 
-    def _deliveries(self, leg: Leg) -> Generator[Delivery, None, None]:
-        if self._options["dispatch_batches"]:
-            return dispatched(self._feed, leg, self._group, self._options["slice_fn_for_dispatch"])
-        return self._feed.deliver(leg)
-
     def _pass(self, layout: Layout, steps: bool) -> Iterator[Any]:
         """Opens a pass at once, so that zip() joins it with the others that it has asked for."""
         next(items := self._items(layout, steps))
@@ -333,12 +328,16 @@ class PreparedLoader(Steerable, DataLoader[Any]):
         """Yields what the caller gets in each leg of a pass."""
         if (leg := self._next_leg(own, steps)) is None:
             return
+        deliver = self._feed.deliver
+        if self._options["dispatch_batches"]:
+            cut = self._options["slice_fn_for_dispatch"]
+            deliver = partial(dispatched, self._feed, group=self._group, slice_fn=cut)
         self.end_of_dataloader, self._iterating = False, threading.current_thread()
         with active_in_accelerate(self), ExitStack() as afterwards:
             afterwards.callback(setattr, self, "_iterating", None)
             while leg is not None:
                 even = steps or leg.layout.ranks == 1 or self._feed.is_even(leg)
-                with closing(self._deliveries(leg)) as deliveries:
+                with closing(deliver(leg)) as deliveries:
                     for delivery in deliveries:
                         yield from self._take(own, leg, delivery, gate, even)
                         # The loop's body may have moved the cursor, which ends this leg.
@@ -416,9 +415,8 @@ class PreparedLoader(Steerable, DataLoader[Any]):
         if self._options["seed_steps"]:
             # A step is keyed alike on all ranks. A plain batch has the key of its own position, so
             # that the ranks draw differently.
-            use, first = (
-                ("seeded step", position) if leg.steps else ("micro-batch", batches[0].position)
-            )
+            use = "seeded step" if leg.steps else "micro-batch"
+            first = position if leg.steps else batches[0].position
             key_caller(self.device, make_key(use, leg.seed, leg.epoch, first))
         if leg.steps:
             return Step(leg.seed, leg.epoch, position, leg.layout, batches, self.device)
@@ -436,7 +434,9 @@ class PreparedLoader(Steerable, DataLoader[Any]):
         prepare_for_dcp()
         other = self._iterating
         ahead = other not in (None, threading.current_thread()) and self._progress.trained is None
-        self._warn("ahead", _AHEAD if ahead else None)
+        if ahead and not self._has_warned_of_thread:
+            self._has_warned_of_thread = True
+            warn(_AHEAD)
         warn(self._progress.handle.half_step())
         place = self._place_at(*self._progress.handle.cursor())
         return {**json.loads(self._state_json()), **self._feed.save_place(place, gather)}
@@ -637,7 +637,6 @@ class PreparedLoader(Steerable, DataLoader[Any]):
             )
         epoch, even, position, batches = self._last
         samples, real = sum(b.samples for b in batches), sum(b.real for b in batches)
-        to_keep = partial(
-            ops._rows_to_keep, (epoch, position, samples, real, even), self._group.name
-        )
+        handed = epoch, position, samples, real, even
+        to_keep = partial(ops._rows_to_keep, handed, self._group.name)
         return gather_for_metrics(self._group, to_keep, value, use_gather_object)

@@ -46,34 +46,29 @@ class Delivery(NamedTuple):
 class _Batches(list[Any]):
     """A step's micro-batches. Iterating over them keys the generators for each."""
 
-    def __init__(self, batches: list[Any], keys: Callable[[], list[int]], device: Any) -> None:
-        super().__init__(batches)
-        self.keys_now, self._device = keys, device
+    def __init__(self, seed: int, epoch: int, parts: list[Batch], device: torch.device) -> None:
+        super().__init__(part.value for part in parts)
+        self._seed, self._epoch, self._device = seed, epoch, device
+        self._positions = [part.position for part in parts]
+        #: A reducer sets this during its step, in which it keys the micro-batches itself.
+        self.in_reducer = False
 
     def __iter__(self) -> Iterator[Any]:
-        keys = self.keys_now()
-        return self._keyed(keys) if keys and len(keys) == len(self) else super().__iter__()
+        return self.keyed(self[:])
 
-    def _keyed(self, keys: list[int]) -> Iterator[Any]:
+    def keyed(self, batches: list[Any]) -> Iterator[Any]:
+        """Iterates over `batches`, which the caller may have put in the place of these."""
+        if self.in_reducer or not batches or len(batches) != len(self._positions):
+            yield from batches
+            return
         with callers_generators_kept(self._device):
-            for batch, key in zip(super().__iter__(), keys, strict=False):
+            for batch, position in zip(batches, self._positions, strict=True):
+                key = make_key("iterated batch", self._seed, self._epoch, position)
                 key_caller(self._device, key)
                 yield batch
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (self[:],)
-
-
-class _Keys:
-    """Gives the keys of a step's micro-batches, or none while a reducer has keyed them itself."""
-
-    def __init__(self, seed: int, epoch: int, parts: list[Batch]) -> None:
-        self._first, self._positions = (seed, epoch), [part.position for part in parts]
-        self.in_reducer = False
-
-    def __call__(self) -> list[int]:
-        positions = [] if self.in_reducer else self._positions
-        return [make_key("iterated batch", *self._first, at) for at in positions]
 
 
 class Step:
@@ -114,8 +109,8 @@ class Step:
     ) -> None:
         self.epoch = epoch
         self.position = position
-        self._keys, self._device = _Keys(seed, epoch, parts), device
-        self.batches: list[Any] = _Batches([part.value for part in parts], self._keys, device)
+        self._keys, self._device = _Batches(seed, epoch, parts, device), device
+        self.batches: list[Any] = self._keys
         self._seed = seed
         self._layout = layout
         self._parts = parts
@@ -142,7 +137,7 @@ class Step:
         self.batches[:] = state["batches"]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(_Batches(self.batches[:], self._keys, self._device))
+        return self._keys.keyed(self.batches[:])
 
     def __repr__(self) -> str:
         return f"Step(epoch={self.epoch}, position={self.position}, {len(self.batches)} batches)"

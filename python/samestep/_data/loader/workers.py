@@ -86,8 +86,7 @@ class _Requests:
     throughout, so each leg puts its requests into `pending`.
     """
 
-    def __init__(self) -> None:
-        self.pending: Iterable[Any] = ()
+    pending: Iterable[Any] = ()
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.pending)
@@ -156,10 +155,7 @@ class Workers:
         server = self._server
         if self.count == 0:
             for request in requests:
-                if server.keys:
-                    with as_in_a_worker():
-                        answer = server(request)
-                else:
+                with serving_here(server):
                     answer = server(request)
                 yield pin_memory(answer) if self._pins else answer
             return

@@ -21,7 +21,7 @@ from samestep._data.loader.options import Options
 from samestep._data.loader.step import Batch, Delivery, count_gaps
 from samestep._data.loader.workers import Workers, serving_here
 from samestep._data.streams.place import Place, parse_places, place_from
-from samestep._data.streams.rereading import REMEMBERS
+from samestep._data.streams.repeat_check import HAS_MEMORY
 from samestep._data.streams.server import StreamServer
 from samestep._distributed.group import Group
 from samestep._foreign.datasets import file_names, stage_unfit_for_lanes
@@ -37,7 +37,6 @@ Places = tuple[Place | None, ...]
 class _Turn(NamedTuple):
     """What a lane supplies at one turn, its place afterwards, and whether it has more batches."""
 
-    lane: int
     #: The number of rows. It is 0 for a gap, whose value is then a filler batch or None.
     samples: int
     value: Any
@@ -91,12 +90,12 @@ class _Server(StreamServer):
                 more = reader.has(self._least)
                 value = self.collate(list(rows), seed, epoch, position, lane)
                 return _Turn(
-                    lane, len(rows), value, place, more, self.rereading.remembers, count_gaps(rows)
+                    len(rows), value, place, more, self.repeat_check.remembers, count_gaps(rows)
                 )
             place = reader.place()
         rows = self._filler_rows(seed, epoch) if request.fills else []
         filler = self.collate(list(rows), seed, epoch, position, lane) if rows else None
-        return _Turn(lane, 0, filler, place, False)
+        return _Turn(0, filler, place, False)
 
     def __call__(self, request: _Request) -> list[_Turn]:
         return [self._turn(request, *turn) for turn in request.turns]
@@ -207,24 +206,23 @@ class LaneFeed(Feed):
                 for slot, lane in steps[number % len(steps)]:
                     turn = next(turns)
                     # Workers that start later need not probe again.
-                    self._server.rereading.enabled = False
+                    self._server.repeat_check.enabled = False
                     remembers |= turn.remembers
                     moved[lane], more[lane] = turn.place, turn.more
                     if turn.samples or turn.value is not None:
-                        rows = turn.samples
-                        batches.append(
-                            Batch(slot, position + slot, rows or 1, rows, turn.value, turn.gaps)
-                        )
+                        # A filler counts as one sample, which is padding.
+                        sizes = turn.samples or 1, turn.samples
+                        batches.append(Batch(slot, position + slot, *sizes, turn.value, turn.gaps))
                 # No rank knows when the others' lanes end. So each says whether it has a real batch
                 # in this step and whether more follow, and all skip an empty step or end the epoch
                 # together. Each also tells its lanes' places, so that every rank's state is whole.
                 own = [any(b.real for b in batches), any(more.values()), list(moved.items())]
                 cursor = {"epoch": leg.epoch, "position": position}
                 with self._group.failing_together("lanes"):
-                    # Which lanes share a process depends on the ranks, so even one reading is
-                    # wrong.
+                    # The lanes of one process share the stream's counter or generator. Which lanes
+                    # those are depends on the ranks, so even the first reading is not reproducible.
                     if remembers:
-                        raise ValueError(REMEMBERS)
+                        raise ValueError(HAS_MEMORY)
                 parcels = self._parcels(leg, batches)
                 real = going = False
                 for text in self._group.agree("lanes", cursor, IN_STEP, json.dumps(own)):
@@ -252,10 +250,10 @@ class LaneFeed(Feed):
             return []
         with self._group.failing_together("lanes"):
             try:
-                return [
-                    pickle.dumps([b for b in batches if b.slot % ranks == to != rank])
-                    for to in range(ranks)
-                ]
+                shares = (
+                    [b for b in batches if b.slot % ranks == to != rank] for to in range(ranks)
+                )
+                return list(map(pickle.dumps, shares))
             except Exception as error:
                 raise TypeError(
                     f"steps: interleaved lanes send batches between ranks, and one cannot be "

@@ -49,7 +49,8 @@ class Reader:
         self, stream: Any, seed: int, epoch: int, keyed: bool, checks: bool, lane: int = 0
     ) -> None:
         self._checks = checks
-        #: A position and a stride: place() may be called at every stride after that position.
+        #: The stops, where steps or batches end, as a first position and the stride between them.
+        #: place() is called only there, so only there is the stream asked for its own state.
         self.stops: tuple[int, int] | None = None
         self.seed, self.epoch = seed, epoch
         self._original, self._keyed, self._lane = stream, keyed, lane
@@ -123,12 +124,8 @@ class Reader:
         with _no_worker_info():
             while len(self._ahead) < count and not self._ended:
                 position = self.position + len(self._ahead)
-                if (
-                    self._restores
-                    and stride
-                    and position > first
-                    and (position - first) % stride == 0
-                ):
+                at_a_stop = stride and position > first and (position - first) % stride == 0
+                if self._restores and at_a_stop:
                     self._save_state(position)
                 self._key("sample", position)
                 try:

@@ -10,7 +10,7 @@ from samestep._data.loader.options import Options
 from samestep._data.loader.workers import raise_at
 from samestep._data.streams.place import Place
 from samestep._data.streams.reader import Reader
-from samestep._data.streams.rereading import Rereading, aside
+from samestep._data.streams.repeat_check import RepeatCheck, aside
 from samestep._order.keys import make_key
 
 
@@ -24,7 +24,7 @@ class StreamServer:
     def __init__(self, loader: DataLoader[Any], options: Options) -> None:
         self.dataset: Any = loader.dataset
         self.keys, self.checks = options["rng"] is not None, options["check"]
-        self.rereading = Rereading(
+        self.repeat_check = RepeatCheck(
             self.dataset, options["check"], shards=options["lanes"] is not None
         )
         self._collate = loader.collate_fn
@@ -65,7 +65,7 @@ class StreamServer:
                 opened.stops = position, stride
                 return opened
 
-            reader = self.rereading.open(self, opening, from_the_start=not place.state)
+            reader = self.repeat_check.open(self, opening, from_the_start=not place.state)
         reader.stops = position, stride
         if reader.position < place.rows:
             reader.go_to(place)

@@ -22,9 +22,7 @@ _SIZES = {"WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE"}
 
 def _settings(stream: Any) -> str:
     """Returns a digest of the stream's attributes, without seeds, which split nothing."""
-    own = {
-        name: value for name, value in (attributes_of(stream) or {}).items() if "seed" not in name
-    }
+    own = {k: v for k, v in (attributes_of(stream) or {}).items() if "seed" not in k}
     with suppress(Exception):
         return digest_text({key: repr(v) if type(v) is range else v for key, v in own.items()})
     return ""
@@ -44,10 +42,9 @@ def _questions_noted() -> Iterator[list[str]]:
         asked.extend({name} & _SIZES)
         return encode(name)
 
-    with (
-        replaced(distributed_c10d, _get_group_size=group_size),
-        replaced(os.environ, encodekey=encode_name),
-    ):
+    # Every read of a variable passes its name through `encodekey`.
+    variables_watched = replaced(os.environ, encodekey=encode_name)
+    with replaced(distributed_c10d, _get_group_size=group_size), variables_watched:
         yield asked
 
 

@@ -15,7 +15,7 @@ from samestep._data.loader.options import Options
 from samestep._data.loader.step import Batch, Delivery, count_gaps
 from samestep._data.loader.workers import Workers, serving_here
 from samestep._data.streams.place import Place, parse_places, place_from
-from samestep._data.streams.rereading import FIRST_ROWS, REMEDY, REMEMBERS
+from samestep._data.streams.repeat_check import FIRST_ROWS, HAS_MEMORY, REMEDY
 from samestep._data.streams.running_digest import as_text
 from samestep._data.streams.server import StreamServer
 from samestep._data.streams.split import SPLIT, splits_itself
@@ -68,8 +68,8 @@ class _Server(StreamServer):
         end += len(reader.peek(layout.step_size)) if ended else 0
         delivery = Delivery(position, end, ended, batches, place)
         if ended:
-            self.rereading.end_epoch(self)
-        return _Answer(first, before, delivery, self.rereading.remembers)
+            self.repeat_check.end_epoch(self)
+        return _Answer(first, before, delivery, self.repeat_check.remembers)
 
 
 class StreamFeed(Feed):
@@ -149,7 +149,7 @@ class StreamFeed(Feed):
     def deliver(self, leg: Leg) -> Generator[Delivery, None, None]:
         # A pass that only goes on in the first reading is still right.
         if self._remembers and (leg.start == 0 or leg.epoch != self._epoch):
-            raise ValueError(REMEMBERS)
+            raise ValueError(HAS_MEMORY)
         leg = leg._replace(place=leg.place or Place(leg.start))
         self.set_epoch(leg.epoch)
         requests = ((leg, position) for position in count_from(leg.start, leg.layout.step_size))
@@ -162,7 +162,7 @@ class StreamFeed(Feed):
                 if delivery.position == 0 and delivery.place is not None:
                     self._starts[leg.seed, leg.epoch] = delivery.place
                 if delivery.ended and leg.start == 0:
-                    self._server.rereading.enabled = False
+                    self._server.repeat_check.enabled = False
                 yield delivery
                 if delivery.ended:
                     return

@@ -42,17 +42,16 @@ class _ArrowColumn:
             raise _no_column(column, dataset.column_names)
         data = dataset.data.column(column)
         lists = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
-        kinds = [
-            pa.types.is_integer,
-            *([] if whole else [pa.types.is_floating, pa.types.is_boolean]),
-        ]
+        kinds = [pa.types.is_integer]
+        if not whole:
+            kinds += [pa.types.is_floating, pa.types.is_boolean]
         if not (isinstance(data.type, lists) and any(kind(data.type.value_type) for kind in kinds)):
-            rule = (
-                f"integers; got {data.type}. {_TOKENIZE}"
-                if whole
-                else f"numbers; got {data.type}. Leave it out of keep."
+            what, remedy = (
+                ("integers", _TOKENIZE) if whole else ("numbers", "Leave it out of keep.")
             )
-            raise TypeError(f"Packed: {column!r} must hold lists of {rule}")
+            raise TypeError(
+                f"Packed: {column!r} must hold lists of {what}; got {data.type}. {remedy}"
+            )
         self._chunks = [chunk for chunk in data.chunks if len(chunk)]
         self._tokens: dict[int, torch.Tensor] = {}
         self._which = np.repeat(np.arange(len(self._chunks)), list(map(len, self._chunks)))
@@ -83,11 +82,8 @@ class _ArrowColumn:
             values = self._chunks[chunk].values
             # Nulls can remain in rows that were filtered out, and NumPy cannot view them as
             # integers.
-            values = (
-                values.fill_null(False if values.type == "bool" else 0)
-                if values.null_count
-                else values
-            )
+            if values.null_count:
+                values = values.fill_null(False if values.type == "bool" else 0)
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "The given NumPy array is not writable")
                 self._tokens[chunk] = torch.from_numpy(values.to_numpy(zero_copy_only=False))
@@ -97,11 +93,8 @@ class _ArrowColumn:
         documents = segments[:, 0]
         chunks, which = np.unique(self._which[documents], return_inverse=True)
         tensors = [self._tokens_of(chunk) for chunk in chunks.tolist()]
-        return (
-            tensors,
-            torch.from_numpy(which),
-            torch.from_numpy(self._starts[documents] + segments[:, 1]),
-        )
+        starts = self._starts[documents] + segments[:, 1]
+        return tensors, torch.from_numpy(which), torch.from_numpy(starts)
 
 
 def _check_lengths(column: str, lengths: Any, tokens: Any, first_row: int = 0) -> None:
@@ -146,9 +139,8 @@ class RowDocuments:
         for row in range(len(dataset)):
             for i, values in enumerate(document := self._read(row)):
                 mapped = isinstance(values, (np.ndarray, torch.Tensor)) and values.ndim > 0
-                self._floats[i] |= self._numbers(
-                    row, i, values[:1] if mapped else values
-                ).is_floating_point()
+                some = self._numbers(row, i, values[:1] if mapped else values)
+                self._floats[i] |= some.is_floating_point()
                 _check_lengths(columns[i], [len(values)], [len(document[0])], row)
             self.lengths[row] = len(document[0])
 
@@ -157,13 +149,8 @@ class RowDocuments:
         """The names of the columns that hold lists, in the first row."""
         first = dataset[0] if len(dataset) else None
         items = first.items() if isinstance(first, Mapping) else ()
-        return {
-            name
-            for name, value in items
-            if isinstance(value, Sized)
-            and not isinstance(value, str)
-            and getattr(value, "ndim", None) != 0
-        }
+        sized = {k: v for k, v in items if isinstance(v, Sized) and not isinstance(v, str)}
+        return {name for name, value in sized.items() if getattr(value, "ndim", None) != 0}
 
     def _read(self, row: int) -> list[Any]:
         document = self._dataset[row]
@@ -185,11 +172,8 @@ class RowDocuments:
             return numbers("Packed", name, values, whole=True)
         real = numbers("Packed", name, values, whole=False)
         given = torch.as_tensor(values if torch.is_tensor(values) else np.array(values))
-        return (
-            real
-            if len(real) and (self._floats[i] or given.is_floating_point())
-            else given.long().cpu()
-        )
+        is_real = len(real) and (self._floats[i] or given.is_floating_point())
+        return real if is_real else given.long().cpu()
 
     def fetch(self, segments: Any) -> list[Fetched]:
         """Returns each column's values for the segments, a table of document, offset and length."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import ConcatDataset, Dataset
 
 from samestep._base.checks import from_either_end, integer, os_errors, path_of
 from samestep._native import ops
@@ -125,3 +125,17 @@ class TokenFiles(Dataset[torch.Tensor]):
         """
         file, number = self._handle.locate(self._checked(document))
         return self.paths[file], number
+
+
+def fingerprint_of(dataset: Any, depth: int = 8) -> str:
+    """Returns a word for each source of token files in a dataset, by which a state knows them.
+
+    It looks into a ConcatDataset, and into any wrapper with a `dataset`, as a Subset is. `depth`
+    stops a cycle.
+    """
+    if hasattr(type(dataset), "_samestep_fingerprint") and dataset._samestep_fingerprint():
+        return str(dataset._samestep_fingerprint())
+    wrapped = getattr(dataset, "__dict__", {}).get("dataset")
+    inside = dataset.datasets if isinstance(dataset, ConcatDataset) else [wrapped]
+    found = (fingerprint_of(part, depth - 1) for part in inside if depth and part is not None)
+    return " ".join(filter(None, found))

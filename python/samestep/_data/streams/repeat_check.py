@@ -15,7 +15,7 @@ REMEDY = (
     "Make its shuffle and its augmentation depend on set_epoch() and the global generators alone, "
     "or accept this with check=False."
 )
-REMEMBERS = (
+HAS_MEMORY = (
     "samestep: the stream keeps a counter or a generator of its own, so its rows from here on "
     "depend on how often this process has read it. A resumed run, or one with other workers, "
     f"would get other rows. {REMEDY}"
@@ -24,8 +24,8 @@ _UNREPEATABLE = (
     "samestep: the stream gives other rows each time that it is read, as it does if it shuffles by "
     f"the clock. A rerun or a resumed run would get other rows. {REMEDY}"
 )
-#: Opens the epoch of a given stream. It takes the server too, since to hold that would make a
-#: cycle, which would keep a dropped loader's stream open.
+#: A function of a server and a stream, which opens that stream's epoch. The server is an argument
+#: because a function that held it would form a cycle, which keeps a dropped loader's stream open.
 Opening = Callable[[Any, Any], Reader]
 
 
@@ -34,7 +34,7 @@ def aside(stream: Any) -> Any:
     return stream if is_stream(stream) else safe_copy(stream)
 
 
-class _First(NamedTuple):
+class _FirstReading(NamedTuple):
     """The stream as it was before the epoch, its first rows' digest, and how to open it."""
 
     memory: Snapshot
@@ -42,12 +42,14 @@ class _First(NamedTuple):
     opening: Opening
 
 
-class Rereading:
-    """Opens a stream a second time, if there is a sign that it has memory or randomness.
+class RepeatCheck:
+    """Opens a copy of a stream a second time, and compares the first rows of both readings.
 
-    It takes a sign, since a stream that reads from a pipe would lose rows or wait for ever. Files
-    that come in `shards` can be opened at any time, so they are probed at once. So is a stream that
-    uses a generator and holds no iterator. Any other is probed only once its epoch has ended.
+    A stream that reads from a pipe would lose rows that way, or wait for ever. So it does this only
+    if the first reading has changed the stream's attributes, or has used a generator.
+
+    Files that come in `shards` can be opened at any time, so they are compared at once. So is a
+    stream that uses a generator and holds no iterator. Any other is compared at its epoch's end.
     """
 
     def __init__(self, stream: Any, enabled: bool, shards: bool) -> None:
@@ -56,7 +58,7 @@ class Rereading:
         #: Whether reading the stream has changed what it gives. Its first reading is still right.
         self.remembers = False
         self._stream, self._shards = stream, shards
-        self._first: _First | None = None
+        self._first: _FirstReading | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_first": None}
@@ -72,7 +74,7 @@ class Rereading:
             current.generators_made,
         )
         reader = opening(server, self._stream)
-        self._first = _First(memory, reader.digest_after(FIRST_ROWS), opening)
+        self._first = _FirstReading(memory, reader.digest_after(FIRST_ROWS), opening)
         made = current.generators_made != made
         if self._shards or ((made or memory.drew()) and not Snapshot(self._stream).holds_a_source):
             if made and self._differs(server, untouched):
