@@ -94,7 +94,7 @@ def test_a_lone_parameter_is_loaded_in_place(tmp_path):
     for others, words in [({"bias": scale}, "is missing"), ({"model": nn.ReLU()}, "no object")]:
         with pytest.raises(ValueError, match=words):
             samestep.load_checkpoint(tmp_path / "run", scale=scale, **others)
-    with pytest.raises(ValueError, match=r"shape \(2,\) here"):
+    with pytest.raises(ValueError, match=r"of shape \(2\) in the model"):
         samestep.load_checkpoint(tmp_path / "run", scale=nn.Parameter(torch.zeros(2)))
     assert scale == 0
     samestep.load_checkpoint(tmp_path / "run", scale=scale)

@@ -33,7 +33,7 @@ class PassIterator {
   PassIterator& operator++() {
     // An item that nobody looked at must still be taken, or the pass would not move.
     **this;
-    item_.reset();
+    item_ = nullptr;
     return *this;
   }
   void operator++(int) { ++*this; }

@@ -41,6 +41,7 @@ class ChunkDataset final
 
   /// The options' `batch_size` and `cache_size` are not used, since the loader makes the batches.
   /// `preprocess` is called on the chunks that are shuffled together, before they are.
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): a user's sampler may be move-only.
   ChunkDataset(Reader reader, ChunkSampler chunk_sampler, ExampleSampler example_sampler,
                torch::data::datasets::ChunkDatasetOptions options,
                std::function<void(Chunk&)> preprocess = nullptr)
