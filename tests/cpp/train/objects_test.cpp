@@ -39,7 +39,7 @@ void check_rates(Arguments... arguments) {
       if constexpr (requires { scheduler.step(); }) {
         scheduler.step();
       } else {
-        scheduler.step(/*metrics=*/step == 1 ? 0.5F : 1.0F);
+        scheduler.step(/*metric=*/step == 1 ? 0.5F : 1.0F);
       }
       seen.push_back(optimizer.param_groups()[0].options().get_lr());
     }
