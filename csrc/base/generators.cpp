@@ -48,12 +48,8 @@ void key_generator(at::Generator generator, uint64_t key, bool keep_seed) {
   cpu->set_next_double_normal_sample(std::nullopt);
 }
 
-std::vector<at::Generator> default_generators(at::Device device) {
-  std::vector<at::Generator> generators{at::detail::getDefaultCPUGenerator()};
-  if (!device.is_cpu()) {
-    generators.push_back(at::globalContext().defaultGenerator(device));
-  }
-  return generators;
+at::Generator default_generator(at::Device device) {
+  return at::globalContext().defaultGenerator(device);
 }
 
 uint64_t generator_digest(at::Generator generator) {
@@ -69,7 +65,7 @@ uint64_t generator_digest(at::Generator generator) {
 void key_devices(const std::vector<at::Device>& devices, uint64_t key) {
   key_generator(at::detail::getDefaultCPUGenerator(), key);
   for (size_t i = 0; i < devices.size(); ++i) {
-    key_generator(at::globalContext().defaultGenerator(devices[i]), i == 0 ? key : absorb(key, i));
+    key_generator(default_generator(devices[i]), i == 0 ? key : absorb(key, i));
   }
 }
 
@@ -94,7 +90,7 @@ KeyedGenerators::KeyedGenerators(const std::vector<at::Device>& devices, uint64_
   };
   save(at::detail::getDefaultCPUGenerator());
   for (const at::Device device : devices) {
-    save(at::globalContext().defaultGenerator(device));
+    save(default_generator(device));
   }
   key_devices(devices, key);
 }

@@ -16,8 +16,8 @@ namespace samestep {
 /// With `keep_seed`, a CPU generator goes on reporting the seed that it had.
 void key_generator(at::Generator generator, uint64_t key, bool keep_seed = false);
 
-/// The CPU's default generator and then, unless `device` is the CPU, that of `device`.
-std::vector<at::Generator> default_generators(at::Device device);
+/// The default generator of a device, which may be the CPU.
+at::Generator default_generator(at::Device device);
 
 /// A digest of where the generator stands in its sequence. It draws nothing.
 uint64_t generator_digest(at::Generator generator);
@@ -27,8 +27,8 @@ uint64_t generator_digest(at::Generator generator);
 /// so that two stages of a model do not drop out the same units.
 void key_devices(const std::vector<at::Device>& devices, uint64_t key);
 
-/// The devices to key where the model is not known: `device`, and if that is a GPU then all the
-/// others, counted on from it.
+/// The devices to key when it is not known which ones the model is on. For GPU 2 of four, they are
+/// the GPUs 2, 3, 0 and 1. For the CPU there are none, and any other device stands alone.
 std::vector<at::Device> devices_from(at::Device device);
 
 /// Does key_devices() for as long as it lives. Afterwards the generators are as they were, so the

@@ -1,5 +1,5 @@
-// What there is to know about the GPUs and their libraries. It asks the libraries that torch has
-// already loaded, so that the build needs no CUDA toolkit.
+// Describes the GPUs and their libraries, and chooses this rank's device. It asks the libraries
+// that torch has already loaded, so that the build needs no CUDA toolkit.
 #pragma once
 
 #include <c10/core/Device.h>
@@ -12,6 +12,12 @@ namespace samestep {
 
 /// The GPUs that this process can see. Asking starts the CUDA driver.
 c10::DeviceIndex gpu_count();
+
+/// The device that this rank takes, in Group::from_env() and in Python's prepare() alike. It is
+/// `wanted`, or by default a GPU if there is one and else the CPU. A GPU without an index becomes
+/// that of the local rank or, without a launcher, the current one. Throws std::invalid_argument, in
+/// the name of `who`, if there are too few GPUs for the local ranks.
+c10::Device choose_device(std::string_view who, std::optional<c10::Device> wanted);
 
 /// Whether this process has a CUDA context on the GPU.
 bool is_started(c10::Device gpu);

@@ -9,8 +9,18 @@
 
 namespace samestep {
 
+std::optional<std::string> env(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr || *value == '\0' ? std::nullopt : std::optional<std::string>(value);
+}
+
+namespace {
+
+constexpr int64_t kMaxRanks = 1 << 20;
 constexpr std::string_view kWho = "from_env";
 
+/// The variable's value, or `fallback` if it is unset. Throws std::invalid_argument unless it is an
+/// integer from `low` to `high`.
 int64_t env_integer(const char* name, int64_t fallback, int64_t low, int64_t high) {
   const auto digits = env(name);
   if (!digits) {
@@ -23,15 +33,6 @@ int64_t env_integer(const char* name, int64_t fallback, int64_t low, int64_t hig
   }
   return in_range(kWho, name, *value, low, high);
 }
-
-std::optional<std::string> env(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr || *value == '\0' ? std::nullopt : std::optional<std::string>(value);
-}
-
-namespace {
-
-constexpr int64_t kMaxRanks = 1 << 20;
 
 /// Reads a launcher's variables, whose names are the arguments. Returns nothing without `ranks`.
 std::optional<Launch> read_launch(const char* rank, const char* ranks, const char* local_rank,

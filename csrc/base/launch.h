@@ -10,10 +10,6 @@ namespace samestep {
 /// The value of an environment variable, or nothing if it is unset or empty.
 std::optional<std::string> env(const char* name);
 
-/// The variable's value, or `fallback` if it is unset. Throws std::invalid_argument unless it is an
-/// integer from `low` to `high`.
-int64_t env_integer(const char* name, int64_t fallback, int64_t low, int64_t high);
-
 /// This process's rank and the number of ranks: in the whole job, and (local) on this machine.
 struct Launch {
   int64_t rank = 0;

@@ -1,5 +1,7 @@
-// Two lifetimes that several classes need.
+// Helpers for objects that must be destroyed exactly once, or never.
 #pragma once
+
+#include <mutex>
 
 namespace samestep {
 
@@ -16,5 +18,19 @@ Value& immortal() {
   static auto* const instance = new Value();
   return *instance;
 }
+
+/// Gives one thread at a time the process's immortal `Value`, for as long as this object lives. A
+/// thread may hold several at once. For one call, write `Locked<Names>()->push_back(name)`.
+template <typename Value>
+class Locked {
+ public:
+  Value& operator*() const { return immortal<Value>(); }
+  Value* operator->() const { return &immortal<Value>(); }
+
+ private:
+  /// A type of its own gives each `Value` a mutex of its own.
+  struct Mutex : std::recursive_mutex {};
+  std::scoped_lock<Mutex> lock_{immortal<Mutex>()};
+};
 
 }  // namespace samestep

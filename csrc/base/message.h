@@ -1,44 +1,83 @@
-// The bytes that one rank sends to the others: a sequence of arrays, each behind its length.
+// Turns a value into the bytes that one rank sends to the others, and back.
 #pragma once
 
-#include <string>
+#include <algorithm>
+#include <optional>
+#include <tuple>
+#include <vector>
 
 #include "base/error.h"
 
 namespace samestep {
 
-/// The sender calls put() for each array, and the receiver calls take() in the same sequence. An
-/// array is a string or a vector of plain values. Values travel as they lie in memory, so a double
-/// keeps every bit. Messages are never stored, so they have no version.
-struct Message {
-  std::string bytes;
-  /// How many of the bytes take() has read.
-  size_t taken = 0;
-
-  /// Appends an array, and returns this message so that calls can be chained.
-  template <typename Array>
-  Message& put(const Array& items) {
-    const size_t size = items.size() * sizeof(items[0]);
-    bytes.append(reinterpret_cast<const char*>(&size), sizeof size);
-    bytes.append(reinterpret_cast<const char*>(items.data()), size);
-    return *this;
+/// A value is a plain number or struct, which travels as it lies in memory, so that a double keeps
+/// every bit. Or it is made of values: a string, vector, map, pair or tuple, or a struct whose
+/// member `fields()` ties them together. Messages are never stored, so they have no version.
+class Message {
+ public:
+  template <typename Value>
+  static std::string encode(Value value) {
+    Message message;
+    message.carry(value);
+    return std::move(message.bytes_);
   }
 
-  /// Reads the next array, which is empty if the message has ended. Throws std::runtime_error if
-  /// the array's length goes past the end of the message.
-  template <typename Array = std::string>
-  Array take() {
-    size_t size = 0;
-    taken += bytes.copy(reinterpret_cast<char*>(&size), sizeof size, taken);
-    require<std::runtime_error>(size <= bytes.size() - taken,
+  /// Throws std::runtime_error if the bytes end before the value does.
+  template <typename Value>
+  static Value decode(const std::string& bytes) {
+    Message message;
+    message.unread_ = bytes;
+    Value value{};
+    message.carry(value);
+    return value;
+  }
+
+ private:
+  /// Appends the value to the message or, if that is being read, fills the value from it.
+  template <typename Value>
+  void carry(Value& value) {
+    if constexpr (std::is_trivially_copyable_v<Value>) {
+      carry_bytes(&value, sizeof value);
+    } else if constexpr (requires { value.fields(); }) {
+      std::apply([this](auto&... fields) { (this->carry(fields), ...); }, value.fields());
+    } else if constexpr (requires { std::tuple_size<Value>::value; }) {
+      std::apply([this](auto&... items) { (this->carry(items), ...); }, value);
+    } else if constexpr (requires { typename Value::mapped_type; }) {
+      using Entry = std::pair<typename Value::key_type, typename Value::mapped_type>;
+      std::vector<Entry> entries(value.begin(), value.end());
+      carry(entries);
+      value.insert(entries.begin(), entries.end());
+    } else {
+      size_t count = value.size();
+      carry(count);
+      require_unread(count);
+      value.resize(count);
+      if constexpr (std::is_trivially_copyable_v<typename Value::value_type>) {
+        carry_bytes(value.data(), count * sizeof value[0]);
+      } else {
+        std::ranges::for_each(value, [this](auto& item) { this->carry(item); });
+      }
+    }
+  }
+
+  void carry_bytes(void* data, size_t size) {
+    require_unread(size);
+    if (unread_) {
+      unread_->remove_prefix(unread_->copy(static_cast<char*>(data), size));
+    } else {
+      bytes_.append(static_cast<char*>(data), size);
+    }
+  }
+
+  void require_unread(size_t size) const {
+    require<std::runtime_error>(!unread_ || size <= unread_->size(),
                                 "samestep: a rank sent a message that this one cannot read. Run "
                                 "one samestep version, and make the same calls, on every rank.");
-    Array items;
-    items.resize(size / sizeof(items[0]));
-    taken +=
-        bytes.copy(reinterpret_cast<char*>(items.data()), items.size() * sizeof(items[0]), taken);
-    return items;
   }
+
+  std::string bytes_;
+  /// What is left of a message that is being read.
+  std::optional<std::string_view> unread_;
 };
 
 }  // namespace samestep

@@ -15,29 +15,23 @@ namespace samestep {
 class PlainScripts : NotCopyable {
  public:
   PlainScripts() {
-    if (count()++ == 0) {
-      before() = torch::jit::getGraphExecutorOptimize();
+    if (living_++ == 0) {
+      before_ = torch::jit::getGraphExecutorOptimize();
     }
     torch::jit::setGraphExecutorOptimize(false);
   }
 
   ~PlainScripts() {
     // The switch belongs to a thread, so another thread cannot put it back.
-    if (thread_ == std::this_thread::get_id() && --count() == 0) {
-      torch::jit::setGraphExecutorOptimize(before());
+    if (thread_ == std::this_thread::get_id() && --living_ == 0) {
+      torch::jit::setGraphExecutorOptimize(before_);
     }
   }
 
  private:
-  static int& count() {
-    static thread_local int living = 0;
-    return living;
-  }
-  static bool& before() {
-    static thread_local bool optimize = true;
-    return optimize;
-  }
-
+  /// How many live on this thread, and the thread's switch from before the first of them.
+  static inline thread_local int living_ = 0;
+  static inline thread_local bool before_ = true;
   std::thread::id thread_ = std::this_thread::get_id();
 };
 

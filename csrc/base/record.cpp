@@ -1,7 +1,6 @@
 #include "base/record.h"
 
 #include <algorithm>
-#include <charconv>
 
 #include "base/error.h"
 
@@ -145,16 +144,6 @@ void append_quoted(std::string& out, std::string_view value) {
 
 }  // namespace
 
-template <typename Integer>
-std::optional<Integer> parse_integer(std::string_view digits) {
-  Integer value = 0;
-  const auto [end, error] = std::from_chars(digits.begin(), digits.end(), value);
-  return error == std::errc() && end == digits.end() ? std::optional(value) : std::nullopt;
-}
-
-template std::optional<int64_t> parse_integer(std::string_view);
-template std::optional<uint64_t> parse_integer(std::string_view);
-
 std::vector<std::string_view> parse_items(std::string_view json) {
   Parser parser(json);
   std::vector<std::string_view> items;
@@ -165,14 +154,6 @@ std::vector<std::string_view> parse_items(std::string_view json) {
   }
   parser.expect(parser.at_end(), "nothing more");
   return items;
-}
-
-Record Record::parse(std::string_view json) {
-  return parse(json, /*nested=*/false);
-}
-
-Record Record::parse_outer(std::string_view json) {
-  return parse(json, /*nested=*/true);
 }
 
 Record Record::parse(std::string_view json, bool nested) {

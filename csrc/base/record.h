@@ -1,6 +1,7 @@
 // A flat JSON object of integers and strings: the form of states, settings and trace lines.
 #pragma once
 
+#include <charconv>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -23,10 +24,8 @@ class Record {
   /// Reads one object, with any white space and an optional byte-order mark. Throws
   /// std::invalid_argument if it is malformed or nested, repeats a name or has over 256 fields. The
   /// error holds only the reason, such as "it has the field x twice", for the caller to quote.
-  static Record parse(std::string_view json);
-
-  /// Does the same, but keeps the text of an object or an array as its field's value, unchecked.
-  static Record parse_outer(std::string_view json);
+  /// With `nested`, the text of an inner object or array becomes its field's value, unchecked.
+  static Record parse(std::string_view json, bool nested = false);
 
   /// Appends a field and returns this record. The name must not be in use; that is not checked.
   Record& add(std::string name, std::string value);
@@ -44,19 +43,21 @@ class Record {
   std::string json() const;
 
  private:
-  static Record parse(std::string_view json, bool nested);
   const Field* find(std::string_view name) const;
 
   std::vector<Field> fields_;
 };
 
-/// The text of each item of a JSON array. It checks as little, and throws, as
-/// Record::parse_outer().
+/// The text of each item of a JSON array. What lies inside an item is not checked. Throws as
+/// Record::parse() does if the array itself is malformed.
 std::vector<std::string_view> parse_items(std::string_view json);
 
 /// The value of `digits`, or nothing unless all of it is one decimal integer that fits `Integer`.
-/// It is defined for int64_t and uint64_t.
 template <typename Integer>
-std::optional<Integer> parse_integer(std::string_view digits);
+std::optional<Integer> parse_integer(std::string_view digits) {
+  Integer value = 0;
+  const auto [end, error] = std::from_chars(digits.begin(), digits.end(), value);
+  return error == std::errc() && end == digits.end() ? std::optional(value) : std::nullopt;
+}
 
 }  // namespace samestep

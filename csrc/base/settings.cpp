@@ -72,10 +72,9 @@ Record settings() {
     return at::precision2str(context.float32Precision(backend, op));
   };
   Record record = platform();
+  const bool on = context.deterministicAlgorithms();
   record.add("deterministic",
-             context.deterministicAlgorithms() && context.deterministicAlgorithmsWarnOnly()
-                 ? "warn"
-                 : on_off(context.deterministicAlgorithms()));
+             on && context.deterministicAlgorithmsWarnOnly() ? "warn" : on_off(on));
   record.add("cudnn_deterministic", on_off(context.deterministicCuDNN()));
   record.add("cudnn_benchmark", on_off(context.benchmarkCuDNN()));
   record.add("cublas_workspace", env("CUBLAS_WORKSPACE_CONFIG").value_or("unset"));

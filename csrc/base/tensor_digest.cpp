@@ -5,8 +5,11 @@
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 
+#include <numeric>
+
 #include "base/error.h"
 #include "base/hash.h"
+#include "base/lists.h"
 #include "base/tensor_digest.h"
 #include "base/unobserved.h"
 
@@ -116,13 +119,9 @@ std::string dtype_name(at::ScalarType dtype) {
 }
 
 std::string describe(const at::Tensor& tensor) {
-  std::string out = dtype_name(tensor.scalar_type()) + "[";
-  if (!tensor.is_nested() && !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides()) {
-    for (const int64_t size : tensor.sizes()) {
-      out += (out.back() == '[' ? "" : ",") + std::to_string(size);
-    }
-  }
-  return out + "]";
+  const bool known =
+      !tensor.is_nested() && !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
+  return dtype_name(tensor.scalar_type()) + "[" + (known ? joined(tensor.sizes(), ",") : "") + "]";
 }
 
 at::Tensor bytes_of(const at::Tensor& tensor) {
@@ -203,13 +202,17 @@ std::vector<uint64_t> digest_each(const std::vector<at::Tensor>& tensors) {
     }
   }
   for (const auto& [device, places] : on_devices) {
-    std::vector<at::Tensor> together(places.size());
-    std::ranges::transform(places, together.begin(), [&](size_t i) { return tensors[i]; });
+    const auto together = transformed(places, [&](size_t i) { return tensors[i]; });
     for (size_t next = 0; const uint64_t one : digest_together(together)) {
       digests[places[next++]] = one;
     }
   }
   return digests;
+}
+
+uint64_t digest_all(uint64_t hash, const std::vector<at::Tensor>& tensors) {
+  const std::vector<uint64_t> digests = digest_each(tensors);
+  return std::accumulate(digests.begin(), digests.end(), hash, absorb);
 }
 
 uint64_t digest_row(uint64_t running, std::string_view text, at::ArrayRef<at::Tensor> tensors) {

@@ -25,6 +25,9 @@ uint64_t digest_any(const at::Tensor& tensor);
 /// digest_any() of each tensor, with one wait for each device rather than for each tensor.
 std::vector<uint64_t> digest_each(const std::vector<at::Tensor>& tensors);
 
+/// Folds digest_each() of the tensors into `hash`.
+uint64_t digest_all(uint64_t hash, const std::vector<at::Tensor>& tensors);
+
 /// Continues a stream's running digest over one row, which consists of a text and tensors.
 uint64_t digest_row(uint64_t running, std::string_view text, at::ArrayRef<at::Tensor> tensors);
 

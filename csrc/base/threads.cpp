@@ -23,18 +23,8 @@ void for_stretches(const at::TensorBase& flat, int64_t grain,
       grain);
 }
 
-std::atomic<int>& guarded_threads() {
-  static std::atomic<int> count = 0;
-  return count;
-}
-
-std::atomic<int>& trained_threads() {
-  static std::atomic<int> count = 0;
-  return count;
-}
-
 int training_threads() {
-  for (const int count : {guarded_threads().load(), trained_threads().load()}) {
+  for (const int count : {guarded_threads.load(), trained_threads.load()}) {
     if (count > 0) {
       return count;
     }

@@ -22,11 +22,11 @@ void for_stretches(const at::TensorBase& flat, int64_t grain,
 int set_own_threads(int count);
 
 /// The thread count that the guards pin, or 0 while there is none.
-std::atomic<int>& guarded_threads();
-/// The count with which a reducer has trained last or is going to, or 0 if there has been none.
-std::atomic<int>& trained_threads();
-/// The count on which this program's weights depend: the first of those two that is known, or else
-/// torch's own.
+inline std::atomic<int> guarded_threads = 0;
+/// The count with which a reducer last trained, or will train next. It is 0 without a reducer.
+inline std::atomic<int> trained_threads = 0;
+/// The count on which this program's weights depend. That is guarded_threads, or if that is 0
+/// then trained_threads, or if that is 0 too then torch's own count.
 int training_threads();
 
 /// While it lives, the calling thread's kernels use one thread. The count changes the bits of some

@@ -1,9 +1,6 @@
 #include "distributed/agreement.h"
 
-#include <algorithm>
-
 #include "base/error_text.h"
-#include "base/message.h"
 
 namespace samestep {
 namespace {
@@ -28,11 +25,8 @@ std::string values_by_rank(const std::vector<Record>& all, const std::string& na
   std::string out;
   for (size_t i = 0; i < std::min(values.size(), kShown); ++i) {
     const auto& [value, ranks] = values[i];
-    out += text("{}{} on rank{}", i == 0 ? "" : "; ", value.empty() ? "none" : value,
-                ranks.size() == 1 ? "" : "s");
-    for (size_t j = 0; j < std::min(ranks.size(), kShown); ++j) {
-      out += text("{} {}", j == 0 ? "" : ",", ranks[j]);
-    }
+    out += text("{}{} on rank{} {}", i == 0 ? "" : "; ", value.empty() ? "none" : value,
+                ranks.size() == 1 ? "" : "s", joined(ranks | std::views::take(kShown), ", "));
     out += ranks.size() > kShown ? text(" and {} more", ranks.size() - kShown) : "";
   }
   return out + (values.size() > kShown ? "; and others" : "");
@@ -73,16 +67,15 @@ void throw_if_failed(const Status& status, const std::string& message, size_t ra
 std::vector<std::string> confer(const Group& group, std::string_view who, Record fields,
                                 std::string_view remedy, const std::string& payload,
                                 Status status) {
-  Message own;
-  own.put(fields.add("call", std::string(who)).json()).put(std::vector{status}).put(payload);
+  std::tuple own(fields.add("call", std::string(who)).json(), status, payload);
   std::vector<Record> all;
   std::vector<Status> statuses;
   std::vector<std::string> payloads;
-  for (std::string& bytes : gather_messages(group, own.bytes)) {
-    Message message{.bytes = std::move(bytes)};
-    all.push_back(Record::parse(message.take()));
-    statuses.push_back(message.take<std::vector<Status>>().at(0));
-    payloads.push_back(message.take());
+  for (const std::string& bytes : gather_messages(group, Message::encode(own))) {
+    auto [json, its_status, its_payload] = Message::decode<decltype(own)>(bytes);
+    all.push_back(Record::parse(json));
+    statuses.push_back(its_status);
+    payloads.push_back(std::move(its_payload));
   }
   // Ranks in different calls, and ranks that failed, do not have the same fields as the others. So
   // both are ruled out before the fields are compared, which would name the wrong cause.

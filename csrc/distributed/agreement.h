@@ -2,8 +2,8 @@
 // others waiting in their next collective, so C++ and Python send every such error through here.
 #pragma once
 
-#include <functional>
-
+#include "base/lists.h"
+#include "base/message.h"
 #include "base/record.h"
 #include "distributed/collectives.h"
 
@@ -15,6 +15,14 @@ namespace samestep {
 /// called fail_together() instead, this throws that rank's error.
 std::vector<std::string> agree(const Group& group, std::string_view who, const Record& fields = {},
                                std::string_view remedy = "", const std::string& payload = "");
+
+/// Collective. Does what agree() does, for a payload of any type that a Message can carry.
+template <typename Value>
+std::vector<Value> gather_values(const Group& group, std::string_view who, const Value& own,
+                                 const Record& fields = {}, std::string_view remedy = "") {
+  return transformed(agree(group, who, fields, remedy, Message::encode(own)),
+                     Message::decode<Value>);
+}
 
 /// Collective. A rank that has failed calls this where the others call agree(). All ranks then
 /// throw the error of the lowest rank that failed, with that rank's number added. A FileError, a

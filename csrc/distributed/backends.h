@@ -2,30 +2,32 @@
 // and no_nccl.cpp otherwise.
 #pragma once
 
-#include <chrono>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
-#include "base/launch.h"
+#include "distributed/collectives.h"
 
 namespace samestep {
 
-/// What the ranks of a new backend need to find each other.
-struct Meeting {
-  c10::intrusive_ptr<c10d::Store> store;
-  Launch launch;
-  std::chrono::milliseconds timeout;
-};
+using BackendPointer = c10::intrusive_ptr<c10d::Backend>;
+using StorePointer = c10::intrusive_ptr<c10d::Store>;
 
-/// Collective. Connects the ranks through Gloo, which carries CPU tensors.
-c10::intrusive_ptr<c10d::Backend> make_gloo(const Meeting& meeting);
+/// Collective. Connects the ranks through Gloo, which carries CPU tensors. They find each other at
+/// `store`. `group` gives this rank's number, the number of ranks and the timeout.
+BackendPointer make_gloo(const StorePointer& store, const Backends& group);
 
 /// Throws std::runtime_error if this build has no NCCL backend.
 void require_nccl();
-/// Makes the NCCL backend of a rank whose GPU is `device`. Throws as require_nccl() does.
-c10::intrusive_ptr<c10d::Backend> make_nccl(const Meeting& meeting, at::Device device);
+/// Does the same as make_gloo() for NCCL, on the GPU `group.device`. Throws as require_nccl() does.
+BackendPointer make_nccl(const StorePointer& store, const Backends& group);
 
-/// Whether the backend is bound by NCCL's rules: it has no tags, and one order of calls.
+/// The backends of a process group, both of which may be null.
+Backends backends_of(c10d::ProcessGroup& group);
+/// Does the same, but throws std::invalid_argument if both are null.
+Backends usable_backends_of(c10d::ProcessGroup& group);
+
+/// Whether the backend is bound by NCCL's rules: no tags, and the same sequence of calls on all
+/// ranks.
 inline bool is_nccl(const c10d::Backend& backend) {
   return backend.getBackendName().find("nccl") != std::string::npos;
 }

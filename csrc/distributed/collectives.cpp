@@ -11,6 +11,7 @@
 
 #include "base/error.h"
 #include "base/error_text.h"
+#include "base/lists.h"
 #include "base/tensor_digest.h"
 #include "base/unobserved.h"
 #include "distributed/backends.h"
@@ -60,11 +61,8 @@ void communicate(const Group& group, const Collective& collective) {
 /// Broadcasts the tensors, none of which is empty, as one array of bytes.
 void broadcast_bucket(const Group& group, const std::vector<at::Tensor>& tensors, int64_t root) {
   const Route way = route(group, tensors[0].device());
-  std::vector<at::Tensor> pieces;
-  pieces.reserve(tensors.size());
-  for (const at::Tensor& tensor : tensors) {
-    pieces.push_back(bytes_of(tensor).to(way.device));
-  }
+  const auto pieces =
+      transformed(tensors, [&](const auto& t) { return bytes_of(t).to(way.device); });
   std::vector<at::Tensor> flat{pieces.size() == 1 ? pieces[0] : at::cat(pieces)};
   communicate(group, [&] { way.backend.broadcast(flat, {.rootRank = root})->wait(); });
   int64_t offset = 0;
@@ -94,27 +92,19 @@ Backends backends_of(c10d::ProcessGroup& group) {
   return backends;
 }
 
-void require_a_backend(const Backends& backends, const c10d::ProcessGroup& group) {
+Backends usable_backends_of(c10d::ProcessGroup& group) {
+  Backends backends = backends_of(group);
   if (!backends.host && !backends.gpu) {
     fail(
-        "samestep: the process group must serve CPU or CUDA tensors; got backend {}. "
-        "Use gloo or nccl.",
+        "samestep: the process group must serve CPU or CUDA tensors; got backend {}. Use gloo or "
+        "nccl.",
         group.getBackendName());
   }
-}
-
-Backends backends_named(const std::string& name) {
-  return backends_of(*c10d::resolve_process_group(name));
+  return backends;
 }
 
 Group group_named(const std::string& name) {
-  if (name.empty()) {
-    return Group();
-  }
-  const auto group = c10d::resolve_process_group(name);
-  Backends backends = backends_of(*group);
-  require_a_backend(backends, *group);
-  return Group(std::move(backends));
+  return name.empty() ? Group() : Group(usable_backends_of(*c10d::resolve_process_group(name)));
 }
 
 void bind_device(std::string_view who, const Group& group, at::Device device) {
@@ -244,11 +234,8 @@ std::vector<at::Tensor> swap_bytes(const Group& group, const std::vector<at::Ten
   const auto count = [](const at::Tensor& bytes) {
     return at::full({1}, bytes.numel(), bytes.options().dtype(at::kLong));
   };
-  std::vector<at::Tensor> sent(outgoing.size());
-  std::vector<at::Tensor> incoming(outgoing.size());
-  std::ranges::transform(outgoing, sent.begin(), count);
-  std::ranges::transform(outgoing, incoming.begin(), count);
-  all_to_all(group, sent, incoming, 0);
+  std::vector<at::Tensor> incoming = transformed(outgoing, count);
+  all_to_all(group, transformed(outgoing, count), incoming, 0);
   for (at::Tensor& length : incoming) {
     length = at::empty({length.item<int64_t>()}, outgoing[0].options());
   }
@@ -267,11 +254,9 @@ void all_to_all(const Group& group, std::vector<at::Tensor> outgoing,
   const auto own = static_cast<size_t>(group.rank());
   outgoing[own] = incoming[own] = at::empty({0}, outgoing[own].options());
   const Route way = route(group, outgoing[own].device());
-  std::vector<at::Tensor> landing;
-  for (size_t r = 0; r < outgoing.size(); ++r) {
-    outgoing[r] = outgoing[r].to(way.device);
-    landing.push_back(incoming[r].to(way.device));
-  }
+  const auto on_the_way = [&](const at::Tensor& tensor) { return tensor.to(way.device); };
+  std::vector<at::Tensor> landing = transformed(incoming, on_the_way);
+  outgoing = transformed(outgoing, on_the_way);
   communicate(group, [&] {
     std::vector<c10::intrusive_ptr<c10d::Work>> works;
     if (way.nccl) {

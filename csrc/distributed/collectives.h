@@ -24,22 +24,13 @@ struct Backends {
   std::chrono::milliseconds timeout = GroupOptions().timeout;
 };
 
-/// The backends of a process group, both of which may be null.
-Backends backends_of(c10d::ProcessGroup& group);
-
-/// Throws std::invalid_argument unless `backends`, which are those of `group`, can carry anything.
-void require_a_backend(const Backends& backends, const c10d::ProcessGroup& group);
-
 /// One of Python's process groups, by its name. An empty name gives a group of one. Throws
 /// std::invalid_argument if the process group carries neither CPU nor CUDA tensors.
 Group group_named(const std::string& name);
 
-/// The backends of that process group, both of which may be null.
-Backends backends_named(const std::string& name);
-
-/// Tells the group's NCCL backend that this rank's GPU is `device`, unless it knows its GPU. Left
-/// to guess, it takes the wrong one under srun and mpirun. Throws std::runtime_error if it has
-/// already started on another one.
+/// Tells the group's NCCL backend that this rank's GPU is `device`, unless the backend is already
+/// bound to a GPU. NCCL would otherwise guess, and under srun and mpirun it guesses wrong. Throws
+/// std::runtime_error if the backend has already started on another GPU.
 void bind_device(std::string_view who, const Group& group, at::Device device);
 
 /// What another rank must know in order to make room for a tensor: its sizes, then its dtype, and
@@ -58,9 +49,9 @@ at::Tensor gather_bytes(const Group& group, const at::Tensor& bytes);
 /// Every rank's message, by rank. The messages may differ in length.
 std::vector<std::string> gather_messages(const Group& group, const std::string& message);
 
-/// Replaces `flags`, which is equally long on all ranks, by the bitwise or of all ranks' flags. It
-/// takes log2 of the ranks in hops, where a gather takes one for each rank. With several ranks, the
-/// group must have a `host` backend.
+/// Replaces `flags`, which is equally long on all ranks, by the bitwise or of all ranks' flags. On
+/// n ranks it sends log2(n) messages from each, where a gather would send n. With several ranks,
+/// the group must have a `host` backend.
 void merge_flags(const Group& group, std::vector<uint8_t>& flags);
 
 /// Sends `outgoing[r]`, a flat tensor of bytes on the CPU, to rank r. Returns what each rank has

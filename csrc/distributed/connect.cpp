@@ -3,7 +3,6 @@
 #include <ATen/Context.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include <sstream>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
@@ -13,15 +12,12 @@
 #include "base/gpus.h"
 #include "distributed/agreement.h"
 #include "distributed/backends.h"
-#include "distributed/device.h"
+#include "distributed/digest_comparison.h"
 #include "distributed/rendezvous.h"
 #include "distributed/shutdown.h"
-#include "distributed/witness.h"
 
 namespace samestep {
 namespace {
-
-using StorePointer = c10::intrusive_ptr<c10d::Store>;
 
 StorePointer below(const std::string& prefix, const StorePointer& store) {
   return c10::make_intrusive<c10d::PrefixStore>(prefix, store);
@@ -30,16 +26,11 @@ StorePointer below(const std::string& prefix, const StorePointer& store) {
 /// Connects ranks that all have `store`, and sets the backends. Gloo is made even on GPUs, since
 /// the ranks' small messages are CPU tensors.
 void connect(std::string_view who, Backends& backends, const StorePointer& store) {
-  const auto meeting = [&](const char* name) {
-    return Meeting{.store = below(name, store),
-                   .launch = {.rank = backends.rank, .ranks = backends.size},
-                   .timeout = backends.timeout};
-  };
   try {
     backends.store = share(store);
-    backends.host = own(make_gloo(meeting("gloo")));
+    backends.host = own(make_gloo(below("gloo", store), backends));
     if (backends.device.is_cuda()) {
-      backends.gpu = own(make_nccl(meeting("nccl"), backends.device));
+      backends.gpu = own(make_nccl(below("nccl", store), backends));
     }
   } catch (const std::exception& error) {
     fail<std::runtime_error>("{}", not_connected(who, error_text(error)));
@@ -105,9 +96,7 @@ Group Group::from_c10d(const c10::intrusive_ptr<c10d::Backend>& backend, at::Dev
 Group Group::from_process_group(const c10::intrusive_ptr<c10d::ProcessGroup>& group,
                                 at::Device device) {
   require(group.defined(), "from_c10d: the process group is null. Pass one that is connected.");
-  Backends backends = backends_of(*group);
-  require_a_backend(backends, *group);
-  return adopt(std::move(backends), device, group->getStore());
+  return adopt(usable_backends_of(*group), device, group->getStore());
 }
 
 c10::intrusive_ptr<c10d::ProcessGroup> Group::to_c10d() const {
@@ -117,9 +106,7 @@ c10::intrusive_ptr<c10d::ProcessGroup> Group::to_c10d() const {
       size() == 1 ? StorePointer(c10::make_intrusive<c10d::HashStore>()) : unshare(own.store);
   auto group = c10::make_intrusive<c10d::ProcessGroup>(store, static_cast<int>(rank()),
                                                        static_cast<int>(size()));
-  const auto host = own.host || own.gpu
-                        ? unshare(own.host)
-                        : make_gloo({.store = store, .launch = {}, .timeout = own.timeout});
+  const auto host = own.host || own.gpu ? unshare(own.host) : make_gloo(store, own);
   // Gloo also carries CUDA tensors, where NCCL does not. Whichever backend there is gets them all,
   // and says itself what it cannot carry.
   for (const at::DeviceType type : {at::kCPU, at::kCUDA}) {
@@ -143,15 +130,11 @@ Group Group::split(int64_t color, int64_t key) const {
   const std::string token = fresh_token(*this, "split");
   // The key and the present rank of each rank of this color.
   std::vector<std::pair<int64_t, int64_t>> members;
-  for (int64_t other = 0;
-       const auto& said : agree(*this, "split", {}, "", text("{} {}", color, key))) {
-    int64_t its_color = 0;
-    int64_t its_key = 0;
-    std::istringstream(said) >> its_color >> its_key;
+  for (const auto& [its_color, member] :
+       gather_values(*this, "split", std::pair(color, std::pair(key, rank())))) {
     if (its_color == color) {
-      members.emplace_back(its_key, other);
+      members.push_back(member);
     }
-    ++other;
   }
   std::ranges::sort(members);
   Backends part{.rank = std::ranges::find(members, std::pair(key, rank())) - members.begin(),

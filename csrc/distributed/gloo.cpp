@@ -6,10 +6,10 @@
 
 namespace samestep {
 
-c10::intrusive_ptr<c10d::Backend> make_gloo(const Meeting& meeting) {
+BackendPointer make_gloo(const StorePointer& store, const Backends& group) {
   return c10::make_intrusive<c10d::ProcessGroupGloo>(
-      meeting.store, static_cast<int>(meeting.launch.rank), static_cast<int>(meeting.launch.ranks),
-      c10d::ProcessGroupGloo::Options::create_default(meeting.timeout));
+      store, static_cast<int>(group.rank), static_cast<int>(group.size),
+      c10d::ProcessGroupGloo::Options::create_default(group.timeout));
 }
 
 }  // namespace samestep

@@ -46,17 +46,14 @@ at::Tensor gather_rows(const Group& group, std::string_view who, const at::Tenso
   std::vector<int64_t> shape = rows.sizes().vec();
   shape[0] = 0;
   const std::string form = describe(at::empty(shape, rows.scalar_type()));
-  std::vector<int64_t> counts;
+  const auto ranks =
+      gather_values(group, who, std::pair(rows.size(0), rows.is_cuda()),
+                    Record().add("a tensor's dtype and its sizes after the first", form),
+                    "Pad the tensors to one shape.");
+  const auto counts = transformed(ranks, &std::pair<int64_t, bool>::first);
   // Tensors on different kinds of device would take different backends, and wait for each other for
   // ever. Unless all ranks' rows are on a GPU, they all travel from the CPU.
-  bool all_on_gpus = true;
-  for (const std::string& count :
-       agree(group, who, Record().add("a tensor's dtype and its sizes after the first", form),
-             "Pad the tensors to one shape.",
-             text("{} {}", rows.size(0), rows.is_cuda() ? "cuda" : "host"))) {
-    all_on_gpus = all_on_gpus && count.ends_with("cuda");
-    counts.push_back(std::stoll(count));
-  }
+  const bool all_on_gpus = std::ranges::all_of(ranks, &std::pair<int64_t, bool>::second);
   // The collective needs equally many bytes from each rank, so short ones are padded for the trip.
   shape[0] = std::ranges::max(counts);
   const at::Tensor padded =

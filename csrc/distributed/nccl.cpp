@@ -14,14 +14,13 @@ namespace samestep {
 
 void require_nccl() {}
 
-c10::intrusive_ptr<c10d::Backend> make_nccl(const Meeting& meeting, at::Device device) {
+BackendPointer make_nccl(const StorePointer& store, const Backends& group) {
   note_nccl_group();
   const auto options = Nccl::Options::create();
-  options->timeout = meeting.timeout;
-  c10::intrusive_ptr<c10d::Backend> backend =
-      c10::make_intrusive<Nccl>(meeting.store, static_cast<int>(meeting.launch.rank),
-                                static_cast<int>(meeting.launch.ranks), options);
-  backend->setBoundDeviceId(device);
+  options->timeout = group.timeout;
+  BackendPointer backend = c10::make_intrusive<Nccl>(store, static_cast<int>(group.rank),
+                                                     static_cast<int>(group.size), options);
+  backend->setBoundDeviceId(group.device);
   return backend;
 }
 

@@ -8,11 +8,10 @@ void require_nccl() {
   fail<std::runtime_error>(
       "from_env: CUDA tensors on several ranks need the NCCL backend, and this samestep was built "
       "without it. Install the CUDA toolkit and rebuild with -DSAMESTEP_NCCL=ON (for a wheel, "
-      "run samestep build), or pass "
-      "{{.device = torch::kCPU}}.");
+      "run samestep build), or pass {{.device = torch::kCPU}}.");
 }
 
-c10::intrusive_ptr<c10d::Backend> make_nccl(const Meeting& /*meeting*/, at::Device /*device*/) {
+BackendPointer make_nccl(const StorePointer& /*store*/, const Backends& /*group*/) {
   require_nccl();
   return {};
 }

@@ -3,6 +3,7 @@
 #include <c10/util/Logging.h>
 
 #include "base/error_text.h"
+#include "base/lists.h"
 
 namespace samestep {
 namespace {
@@ -13,17 +14,16 @@ constexpr std::chrono::seconds kShutdownTime(20);
 }  // namespace
 
 ShutdownTimer::ShutdownTimer(std::vector<std::shared_ptr<c10d::Backend>> backends, bool failed) {
-  timer_ = std::async(
-      std::launch::async, [all = std::move(backends), failed, done = done_.get_future()] {
-        if (failed || done.wait_for(kShutdownTime) == std::future_status::timeout) {
-          // Side by side, since the abort of one NCCL communicator can wait for that of another.
-          std::vector<std::future<void>> aborts;
-          aborts.reserve(all.size());
-          for (const auto& backend : all) {
-            aborts.push_back(std::async(std::launch::async, [backend] { backend->abort(); }));
-          }
-        }
-      });
+  timer_ = std::async(std::launch::async,
+                      [all = std::move(backends), failed, done = done_.get_future()] {
+                        if (failed || done.wait_for(kShutdownTime) == std::future_status::timeout) {
+                          // Side by side, since the abort of one NCCL communicator can wait for
+                          // that of another.
+                          const auto aborts = transformed(all, [](const auto& backend) {
+                            return std::async(std::launch::async, [backend] { backend->abort(); });
+                          });
+                        }
+                      });
   if (failed) {
     timer_.wait();
   }

@@ -63,7 +63,7 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
   define(lib, "_check_name", check_name, "who", "name");
   define(lib, "_check_module", check_module, "name", "saved", "own");
   define(lib, "_changed_setting", changed_setting, "name", "saved", "now");
-  define(lib, "_buffers_have_varied", [] { return buffers_have_varied().load(); });
+  define(lib, "_buffers_have_varied", [] { return buffers_have_varied.load(); });
   define(lib, "_loader_text", loader_text, "state", "global_batch");
 }
 

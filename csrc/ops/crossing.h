@@ -15,6 +15,8 @@
 #include <map>
 #include <set>
 
+#include "base/launch.h"
+#include "base/lists.h"
 #include "base/record.h"
 #include "distributed/collectives.h"
 
@@ -28,6 +30,9 @@ using Text = const std::string&;
 /// that is left out does not reach Python, and has its default in a struct that comes from there.
 template <typename Struct>
 inline constexpr auto kFields = nullptr;
+
+template <>
+inline constexpr auto kFields<Launch> = std::tuple(&Launch::rank, &Launch::ranks);
 
 template <typename Value>
 concept HasFields = !std::is_null_pointer_v<decltype(kFields<Value>)>;
@@ -74,12 +79,7 @@ auto to_python(const Value& value) {
     }
     return dict;
   } else if constexpr (kIs<Value, std::vector> || kIs<Value, std::set>) {
-    std::vector<decltype(to_python(*value.begin()))> list;
-    list.reserve(value.size());
-    for (const auto& item : value) {
-      list.push_back(to_python(item));
-    }
-    return list;
+    return transformed(value, [](const auto& item) { return to_python(item); });
   } else {
     return value;
   }
@@ -134,6 +134,11 @@ Value from_python(Passed<Value>&& passed) {
   } else {
     return static_cast<Value>(passed);
   }
+}
+
+/// Python's None for a missing tensor is an undefined tensor in C++.
+inline Tensors or_undefined(const std::vector<std::optional<at::Tensor>>& tensors) {
+  return transformed(tensors, [](const auto& tensor) { return tensor.value_or(at::Tensor()); });
 }
 
 /// The values as an int64 tensor. Long results cross in this form, because Python turns a tensor

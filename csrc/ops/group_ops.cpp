@@ -4,16 +4,13 @@
 #include "base/gpus.h"
 #include "data/loader/metrics.h"
 #include "distributed/agreement.h"
-#include "distributed/device.h"
+#include "distributed/digest_comparison.h"
 #include "distributed/rendezvous.h"
 #include "distributed/shutdown.h"
-#include "distributed/witness.h"
 #include "ops/binding.h"
 
 namespace samestep::ops {
 
-template <>
-inline constexpr auto kFields<Launch> = std::tuple(&Launch::rank, &Launch::ranks);
 template <>
 inline constexpr auto kFields<Handed> =
     std::tuple(&Handed::epoch, &Handed::position, &Handed::samples, &Handed::real, &Handed::even);
@@ -38,6 +35,10 @@ auto store_of(const Rendezvous& place) {
   return std::tuple(place.address.host, place.address.port, place.address.serves, place.prefix);
 }
 
+Backends backends_named(Text name) {
+  return backends_of(*c10d::resolve_process_group(name));
+}
+
 auto timer_for(const std::vector<std::string>& names, bool failed) {
   std::vector<std::shared_ptr<c10d::Backend>> backends;
   for (const std::string& name : names) {
@@ -49,9 +50,9 @@ auto timer_for(const std::vector<std::string>& names, bool failed) {
       std::make_unique<ShutdownTimer>(std::move(backends), failed));
 }
 
-/// A witness among the ranks of the named group.
-auto witness_for(Text group, Text token) {
-  return handle<Witness>(share(c10d::resolve_process_group(group)->getStore()), token);
+/// A comparison among the ranks of the named group.
+auto comparison_for(Text group, Text token) {
+  return handle<DigestComparison>(share(c10d::resolve_process_group(group)->getStore()), token);
 }
 
 bool has_host_backend(Text group) {
@@ -64,7 +65,8 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
   Class<Rendezvous>("_Rendezvous").method("store", store_of);
   Class<std::unique_ptr<ShutdownTimer>>("_ShutdownTimer")
       .method("stop", +[](std::unique_ptr<ShutdownTimer>& timer) { timer.reset(); });
-  Class<Witness>("_Witness").method("differs", &Witness::differs, "point", "digest");
+  Class<DigestComparison>("_DigestComparison")
+      .method("differs", &DigestComparison::differs, "point", "digest");
 
   define(lib, "_launch", find_launch);
   define(lib, "_meet", meet_others, "who", "gpu", "milliseconds");
@@ -76,8 +78,8 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
   define(lib, "_choose_device", choose_device, "who", "wanted");
   define(lib, "_agree", agree, "group", "who", "fields", "remedy", "own");
   define(lib, "_fail_together", fail_on_all, "group", "who", "kind", "message");
-  define(lib, "_witness", witness_for, "group", "token");
-  define(lib, "_witness_is_due", Witness::is_due, "step", "ended");
+  define(lib, "_digest_comparison", comparison_for, "group", "token");
+  define(lib, "_comparison_is_due", DigestComparison::is_due, "step", "ended");
   define(lib, "_rows_to_keep", rows_to_keep, "handed", "group", "rows", "form");
   define(lib, "_gather_rows", gather_rows, "group", "who", "rows");
   define(lib, "_swap_bytes", swap_bytes, "group", "outgoing");

@@ -118,10 +118,6 @@ std::string python_samples(Text libraries, const std::vector<SampleDigests>& sam
   return samples_text("python", sample_platform() + libraries, samples);
 }
 
-std::vector<std::string> describe_changes(Text changes) {
-  return History::parse(changes).describe();
-}
-
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(samestep, lib) {
@@ -187,7 +183,8 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
   define(lib, "_sample_seed", [] { return kSampleSeed; });
   define(lib, "_unrepeatable", unrepeatable, "what");
   define(lib, "_forget_shuffles", forget_implicit_seeds);
-  define(lib, "_describe_changes", describe_changes, "changes");
+  define(
+      lib, "_describe_changes", [](Text all) { return History::parse(all).describe(); }, "changes");
   // Crossing does the work here: the state is parsed and checked on its way in, and written again
   // on its way out.
   define(lib, "_parse_state", [](State state) { return state; }, "state");

@@ -26,11 +26,6 @@ auto packing_info(const Packing& packing) {
   return std::tuple(packing.plan.rows(), packing.plan.tokens(), packing.fingerprint);
 }
 
-auto open_files(const std::vector<std::filesystem::path>& paths, Text dtype,
-                std::optional<int64_t> separator) {
-  return handle<TokenFiles>(paths, dtype, separator);
-}
-
 auto files_info(const TokenFiles& files) {
   return std::tuple(files.size().value_or(0), files.tokens(), files.fingerprint());
 }
@@ -93,7 +88,10 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
       .method("pack", pack_files, "length", "strategy", "too_long");
   define(lib, "_packing", pack_lengths, "lengths", "length", "strategy", "too_long");
   define(lib, "_check_kept", check_kept, "name");
-  define(lib, "_token_files", open_files, "paths", "dtype", "separator");
+  define(lib, "_token_files",
+         handle_of<TokenFiles, std::vector<std::filesystem::path>, std::string,
+                   std::optional<int64_t>>,
+         "paths", "dtype", "separator");
 }
 
 }  // namespace samestep::ops

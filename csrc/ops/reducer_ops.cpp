@@ -9,8 +9,9 @@
 namespace samestep::ops {
 
 template <>
-inline constexpr auto kFields<Model> = std::tuple(&Model::id, &Model::parameters, &Model::buffers,
-                                                  &Model::trained, &Model::names, &Model::rules);
+inline constexpr auto kFields<ModelTensors> =
+    std::tuple(&ModelTensors::id, &ModelTensors::parameters, &ModelTensors::buffers,
+               &ModelTensors::trained, &ModelTensors::names, &ModelTensors::rules);
 template <>
 inline constexpr auto kFields<MicroBatch> = std::tuple(&MicroBatch::slot, &MicroBatch::position,
                                                        &MicroBatch::samples, &MicroBatch::has_gaps);
@@ -43,16 +44,13 @@ namespace {
 
 /// Undoes what an evaluation writes to a model, as a step does for its micro-batches.
 struct KeptModel {
-  explicit KeptModel(const Model& model) {
+  explicit KeptModel(const ModelTensors& model) {
     const Unobserved unobserved;
     state.begin({model}, at::kCPU);
-    watch.emplace([this](const at::Tensor& tensor) { state.before_write(tensor); });
+    watch.emplace(state);
   }
 
-  bool changed(const Tensors& tensors) const {
-    const Unobserved unobserved;
-    return state.changed(tensors);
-  }
+  bool changed(const Tensors& tensors) const { return state.changed(tensors); }
 
   void restore() {
     const Unobserved unobserved;
@@ -62,25 +60,30 @@ struct KeptModel {
   }
 
   StepState state;
-  std::optional<WriteWatch> watch;
+  std::optional<OpWatch<StepState>> watch;
 };
 
 auto keep_model(const Tensors& parameters, const Tensors& buffers) {
   const size_t count = parameters.size() + buffers.size();
-  return handle<KeptModel>(Model{.parameters = parameters,
-                                 .buffers = buffers,
-                                 .trained = true,
-                                 .names = std::vector<std::string>(count),
-                                 .rules = std::vector<Combine>(count)});
+  return handle<KeptModel>(ModelTensors{.parameters = parameters,
+                                        .buffers = buffers,
+                                        .trained = true,
+                                        .names = std::vector<std::string>(count),
+                                        .rules = std::vector<Combine>(count)});
 }
 
 /// Reduction::begin(). A micro-batch crosses without its key.
 void begin_step(Reduction& reduction, const Group& group, StepInfo step,
-                const std::vector<Model>& models, const StepOptions& options) {
+                const std::vector<ModelTensors>& models, const StepOptions& options) {
   for (MicroBatch& part : step.micro_batches) {
     part.key = make_key(key_use("micro-batch"), step.seed, step.epoch, part.position);
   }
   reduction.begin(group, std::move(step), models, options);
+}
+
+bool offer(Reduction& reduction, size_t unit,
+           const std::vector<std::optional<at::Tensor>>& gradients, bool last) {
+  return reduction.offer(unit, or_undefined(gradients), last);
 }
 
 bool submit(Reduction& reduction, Score::Form form, const Metrics& tensors,
@@ -104,7 +107,7 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
       .method("hold", &Reduction::hold, "encoding")
       .method("join", &Reduction::join)
       .method("resubmit", &Reduction::resubmit, "encoding")
-      .method("offer", &Reduction::offer, "unit", "gradients", "last")
+      .method("offer", offer, "unit", "gradients", "last")
       .method("meet", &Reduction::meet, "wanted", "done")
       .method("owes_round", &Reduction::owes_round)
       .method("finish", &Reduction::finish, "keep_start")

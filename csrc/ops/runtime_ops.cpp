@@ -25,23 +25,17 @@ inline constexpr auto kFields<GuardOptions> =
 namespace {
 
 /// The digest of a nested Python value, given as its tensors and a text for everything else.
-uint64_t digest_all(const Tensors& tensors, Text rest) {
-  uint64_t hash = hash_text(rest);
-  for (const uint64_t one : digest_each(tensors)) {
-    hash = absorb(hash, one);
-  }
-  return hash;
+uint64_t digest_nested(const Tensors& tensors, Text rest) {
+  return digest_all(hash_text(rest), tensors);
 }
 
 /// For the tests, each op in the table of alerts: its site, whether torch's kernel is silent,
 /// whether Python avoids it, and whether it has a stand-in.
 auto alert_rows() {
-  std::vector<std::tuple<std::string, std::string, bool, bool, bool>> rows;
-  for (const Alert& alert : alerts()) {
-    rows.emplace_back(alert.op, alert.site, alert.silent(), alert.python_avoids(),
+  return transformed(alerts() | std::views::values, [](const Alert& alert) {
+    return std::tuple(alert.op, alert.site, alert.silent(), alert.python_avoids(),
                       find_stand_in(alert.op) != nullptr);
-  }
-  return rows;
+  });
 }
 
 /// A guard that stop() can end. Python must end it when its `with` block does, and cannot wait for
@@ -113,7 +107,7 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
   define(lib, "_key_generators", key_all, "device", "key");
   define(lib, "_key_generator", key_one, "generator", "key");
   define(lib, "_set_own_threads", set_own_threads, "count");
-  define(lib, "_digest_all", digest_all, "tensors", "rest");
+  define(lib, "_digest_all", digest_nested, "tensors", "rest");
   define(lib, "_digest_each", [](const Tensors& all) { return digest_each(all); }, "tensors");
   define(lib, "_digest_rows", digest_rows, "running", "texts", "counts", "tensors");
   define(lib, "_version", [] { return std::string(SAMESTEP_VERSION); });

@@ -21,25 +21,15 @@ using OpenTrace = std::shared_ptr<TraceFile>;
 /// the handle is empty if none is asked for. Python reports its optimizer steps itself. The rank
 /// and the number of ranks are given if a process group knows them.
 auto open_trace(const std::optional<std::string>& folder, bool ops,
-                const std::optional<std::tuple<int64_t, int64_t>>& known) {
-  const Launch guess = guess_launch();
-  const auto [rank, ranks] = known.value_or(std::tuple(guess.rank, guess.ranks));
-  const auto options = folder ? TraceFileOptions{.folder = *folder,
-                                                 .rank = rank,
-                                                 .ranks = ranks,
-                                                 .ops_from = ops ? 0 : kNever}
-                              : recorder::requested(rank, ranks);
-  return handle<OpenTrace>(options ? recorder::open(*options, /*detect_steps=*/false) : nullptr);
+                const std::optional<Launch>& known) {
+  return handle<OpenTrace>(
+      recorder::open(folder, ops, known.value_or(guess_launch()), /*detect_steps=*/false));
 }
 
 /// recorder::begin_update(), with None for a parameter that has no gradient.
-void begin_update(const Tensors& weights, const c10::List<std::optional<at::Tensor>>& gradients,
+void begin_update(const Tensors& weights, const std::vector<std::optional<at::Tensor>>& gradients,
                   bool sharded) {
-  Tensors all;
-  for (const std::optional<at::Tensor> gradient : gradients) {
-    all.push_back(gradient.value_or(at::Tensor()));
-  }
-  recorder::begin_update(weights, all, sharded);
+  recorder::begin_update(weights, or_undefined(gradients), sharded);
 }
 
 void close_trace(OpenTrace& file, bool whole, const std::vector<uint64_t>& last) {

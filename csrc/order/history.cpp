@@ -1,12 +1,9 @@
 #include "order/history.h"
 
-#include <fmt/ranges.h>
 #include <samestep/order/order.h>
 
 #include <algorithm>
-#include <array>
 #include <charconv>
-#include <ranges>
 #include <utility>
 
 #include "base/error.h"
@@ -20,8 +17,7 @@ using Kind = Change::Kind;
 /// In the sequence of Change::Kind.
 constexpr std::array<std::string_view, 4> kKinds{"seek", "mix", "batch", "across"};
 
-/// Removes from `rest` what comes before the next `separator`, and that too, and returns the
-/// former.
+/// Returns the text before the next `separator`, and moves `rest` past that separator.
 std::string_view take_until(std::string_view& rest, char separator) {
   const std::string_view first = rest.substr(0, rest.find(separator));
   rest.remove_prefix(std::min(first.size() + 1, rest.size()));
@@ -85,12 +81,6 @@ History History::parse(std::string_view changes) {
     history.append(parse_change(take_until(changes, ';')));
   }
   return history;
-}
-
-std::vector<std::string> History::describe() const {
-  std::vector<std::string> lines(changes_.size());
-  std::ranges::transform(changes_, lines.begin(), &Change::describe);
-  return lines;
 }
 
 void History::append(Change change) {

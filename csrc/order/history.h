@@ -7,7 +7,8 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <vector>
+
+#include "base/lists.h"
 
 namespace samestep {
 
@@ -45,13 +46,13 @@ class History {
   static History parse(std::string_view changes);
   const std::string& text() const { return text_; }
   const std::vector<Change>& changes() const { return changes_; }
-  std::vector<std::string> describe() const;
+  std::vector<std::string> describe() const { return transformed(changes_, &Change::describe); }
   /// Where the changes of one kind are in changes().
   const std::vector<size_t>& of_kind(Change::Kind kind) const {
     return by_kind_[static_cast<size_t>(kind)];
   }
-  /// A hash of the first `count` changes, and one of all. With these, nothing but a state takes
-  /// longer as changes pile up.
+  /// A hash of the first `count` changes, and one of all. Callers compare these instead of the
+  /// changes, so that a step takes no longer in a run that has had thousands of them.
   uint64_t hash(size_t count) const { return count == 0 ? 0 : hashes_[count - 1]; }
   uint64_t hash() const { return hash(changes_.size()); }
 

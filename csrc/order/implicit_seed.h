@@ -3,6 +3,7 @@
 // repeat one order for ever.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -19,8 +20,8 @@ class ImplicitSeed {
 
   /// How many loaders the family has had. A state holds that, and a load sets it, so that a resumed
   /// run gives its next loader the seed that the saved run did.
-  int64_t count() const;
-  void set_count(int64_t count);
+  int64_t count() const { return family_->count; }
+  void set_count(int64_t count) { family_->count = count; }
   /// The seed of the loader that has brought the family to `count`.
   uint64_t seed_of(int64_t count) const;
 
@@ -30,7 +31,12 @@ class ImplicitSeed {
   /// replace a used one, and is set to a later epoch, goes on with the family's own seed.
   uint64_t set_epoch(uint64_t seed, int64_t epoch);
 
-  struct Family;
+  struct Family {
+    std::atomic<int64_t> count = 0;
+    /// The latest epoch that a loader has taken with the family's own seed, or -1.
+    std::atomic<int64_t> taken = -1;
+    std::atomic<bool> used = false;
+  };
 
  private:
   std::shared_ptr<Family> family_;

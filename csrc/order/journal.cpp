@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include <bit>
-#include <charconv>
 #include <cmath>
 #include <fstream>
 
@@ -32,12 +31,6 @@ uint64_t check_of(const TrainedStep& step, const JournalName& name, int64_t numb
   return absorb(absorb(owner, static_cast<uint64_t>(number)), hash_bytes(&step, sizeof step));
 }
 
-/// The shortest text that tells this number from all others.
-std::string exactly(double value) {
-  std::array<char, 32> digits{};
-  return {digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr};
-}
-
 /// Says how a step differs from the one that was noted, or is empty if it does not.
 std::string difference(const TrainedStep& own, const TrainedStep& noted) {
   if (own.epoch != noted.epoch || own.position != noted.position) {
@@ -45,7 +38,7 @@ std::string difference(const TrainedStep& own, const TrainedStep& noted) {
   }
   const bool both_nan = std::isnan(own.loss) && std::isnan(noted.loss);
   if (std::bit_cast<uint64_t>(own.loss) != std::bit_cast<uint64_t>(noted.loss) && !both_nan) {
-    return text("its loss is {}, and that run's was {}", exactly(own.loss), exactly(noted.loss));
+    return text("its loss is {}, and that run's was {}", own.loss, noted.loss);
   }
   const bool digested = own.gradients != 0 && noted.gradients != 0;
   return digested && own.gradients != noted.gradients ? "its gradients differ" : "";
@@ -125,13 +118,6 @@ void Journal::begin(const JournalName& name, int64_t epoch, int64_t position, bo
   }
 }
 
-void Journal::reset() {
-  files_.clear();
-  latest_.clear();
-  expected_.clear();
-  undigested_ = 0;
-}
-
 void Journal::expect(const std::filesystem::path& checkpoint,
                      const std::vector<TrainedStep>& steps) {
   loaded_ = checkpoint;
@@ -167,8 +153,7 @@ JournalVerdict Journal::compare(const TrainedStep& step) {
   }
   if (const std::string how = difference(step, noted); !how.empty()) {
     expected_.clear();
-    return {.verified = std::nullopt,
-            .departed = text(
+    return {.departed = text(
                 "samestep: this run departs from the one that saved {} at epoch {}, position {}, "
                 "which is step {} after the checkpoint: {}. So the checkpoint lacks something that "
                 "training depends on, or the program has changed. Save all that changes during "
@@ -182,8 +167,7 @@ JournalVerdict Journal::compare(const TrainedStep& step) {
   return {.verified = text("samestep: the resume from {} is verified: this run has repeated, bit "
                            "for bit, the {} that the saved run noted after it.",
                            printable(loaded_.string()),
-                           matched_ == 1 ? "step" : text("{} steps", matched_)),
-          .departed = std::nullopt};
+                           matched_ == 1 ? "step" : text("{} steps", matched_))};
 }
 
 }  // namespace samestep

@@ -39,9 +39,9 @@ struct JournalName {
 /// What a comparison has found. At most one is set, and only once after a load.
 struct JournalVerdict {
   /// A line for the log, once all notes have matched.
-  std::optional<std::string> verified;
+  std::optional<std::string> verified = std::nullopt;
   /// A warning, at the first step that does not match.
-  std::optional<std::string> departed;
+  std::optional<std::string> departed = std::nullopt;
 };
 
 /// The steps in a journal, up to the first that is missing or damaged.
@@ -63,8 +63,6 @@ class Journal {
   /// Starts the journal of a checkpoint whose cursor is at `position` of `epoch`. That may be the
   /// start of the step which was noted last, and the journal then begins with that step.
   void begin(const JournalName& name, int64_t epoch, int64_t position, bool writes);
-  /// Ends all journals and any comparison, because the run has gone to a loaded state.
-  void reset();
   /// Makes the next steps be compared with `steps`, which are from the journal of `checkpoint`.
   void expect(const std::filesystem::path& checkpoint, const std::vector<TrainedStep>& steps);
 
@@ -98,7 +96,10 @@ class Journal {
   std::list<File> files_;
   /// The notes of the latest step, which may have had several backward passes.
   std::vector<TrainedStep> latest_;
+  /// How many of the next steps are to get a digest of their gradients.
   int64_t undigested_ = 0;
+  /// The checkpoint that was loaded, those of its steps that are still to come, and how many have
+  /// matched.
   std::filesystem::path loaded_;
   std::deque<TrainedStep> expected_;
   int64_t matched_ = 0;

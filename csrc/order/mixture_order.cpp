@@ -17,7 +17,8 @@
 namespace samestep {
 namespace {
 
-/// A source from the turn at which it got its present size. It gives out one permutation of its
+/// A source's turn is the number of draws that have gone to it. A generation is the source from the
+/// turn at which it got its present size. It gives out one permutation of its
 /// samples after another, each under its own key. A source that has grown first shuffles its new
 /// samples with those that it had not yet used.
 struct Generation {
@@ -266,12 +267,10 @@ class MixtureOrder final : public Order {
       const int64_t turn = i < counts.size() ? counts[i] + last->offsets[i] : 0;
       auto source = i < counts.size() ? last->sources[i] : nullptr;
       if (!source || source->size != change.numbers[i]) {
-        source =
-            std::make_shared<Generation>(Generation{.size = change.numbers[i],
-                                                    .before = source,
-                                                    .number = source ? source->number + 1 : 0,
-                                                    .start = turn,
-                                                    .unused = source ? source->left_at(turn) : 0});
+        Generation next{.size = change.numbers[i], .before = source, .start = turn};
+        next.number = source ? source->number + 1 : 0;
+        next.unused = source ? source->left_at(turn) : 0;
+        source = std::make_shared<Generation>(std::move(next));
       }
       stage.offsets[i] = turn - stage.offsets[i];
       stage.sources.push_back(std::move(source));

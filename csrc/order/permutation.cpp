@@ -5,9 +5,7 @@
 #include "order/permutation.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
-#include <utility>
 
 #include "base/hash.h"
 

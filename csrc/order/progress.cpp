@@ -8,11 +8,6 @@
 
 namespace samestep {
 
-uint64_t Progress::seed() const {
-  const std::scoped_lock lock(mutex_);
-  return seed_;
-}
-
 Cursor Progress::cursor() const {
   const std::scoped_lock lock(mutex_);
   const Cursor own = trained_.value_or(unless_cut_off());
@@ -66,14 +61,20 @@ void Progress::leave_pass(int64_t pass, bool ended) {
   }
 }
 
+void Progress::move_to(const Cursor& cursor) {
+  cursor_ = cursor;
+  untrained_ = succeeded_ = trained_ = std::nullopt;
+  joined_ = joined_.is_cut_off() ? JoinedPass() : joined_;
+  steered_at_ = ++owner_;
+}
+
 void Progress::leave_joined() {
   // A pass whose last batch was handed out, in the saved run or in this one, is over too.
   if (joined_.is_cut_off() && cursor_.ended) {
     close_pass();
   } else if (const Cursor now = unless_cut_off(); now != cursor_) {
-    cursor_ = now;
-    held_ = untrained_ = succeeded_ = trained_ = std::nullopt;
-    steered_at_ = ++owner_;
+    held_.reset();
+    move_to(now);
   }
   joined_ = {};
 }
@@ -107,11 +108,6 @@ void Progress::close_pass() {
   if (held_) {
     held_->open = false;
   }
-}
-
-bool Progress::owns(int64_t leg) const {
-  const std::scoped_lock lock(mutex_);
-  return leg == owner_;
 }
 
 void Progress::advance(int64_t leg, int64_t position, bool ended) {
@@ -180,24 +176,18 @@ void Progress::set_epoch(int64_t epoch) {
   if (held_ && !held_by_load_ && epoch != held_->epoch) {
     held_.reset();
   }
-  cursor_ = held_ && epoch == held_->epoch ? *held_ : Cursor{.epoch = epoch};
+  move_to(held_ && epoch == held_->epoch ? *held_ : Cursor{.epoch = epoch});
   next_pass_empty_ = cursor_.ended;
-  untrained_ = succeeded_ = trained_ = std::nullopt;
   seed_ = family_ ? family_->set_epoch(seed_, epoch) : seed_;
-  joined_ = joined_.is_cut_off() ? JoinedPass() : joined_;
-  steered_at_ = ++owner_;
 }
 
 int64_t Progress::seek(int64_t position, int64_t size, std::optional<int64_t> epoch,
                        std::optional<uint64_t> seed) {
   const std::scoped_lock lock(mutex_);
-  epoch = epoch.value_or(next().epoch);
-  held_ = cursor_ = {.epoch = *epoch, .position = position, .ended = position == size};
+  move_to({.epoch = epoch.value_or(next().epoch), .position = position, .ended = position == size});
+  held_ = cursor_;
   held_by_load_ = next_pass_empty_ = false;
-  untrained_ = succeeded_ = trained_ = std::nullopt;
   seed_ = seed.value_or(seed_);
-  joined_ = joined_.is_cut_off() ? JoinedPass() : joined_;
-  steered_at_ = ++owner_;
   return cursor_.epoch;
 }
 
@@ -234,23 +224,9 @@ void Progress::use_across(bool across) {
   }
 }
 
-std::string Progress::changes() const {
-  const std::scoped_lock lock(mutex_);
-  return history_.text();
-}
-
-std::optional<int64_t> Progress::steered_batch() const {
-  const std::scoped_lock lock(mutex_);
-  return history_.global_batch();
-}
-
 bool Progress::across(int64_t epoch, int64_t position) const {
   const std::scoped_lock lock(mutex_);
   return history_.across(epoch, position);
-}
-
-uint64_t Progress::seed_after(const State& state) const {
-  return explicit_seed_ ? seed() : state.seed;
 }
 
 std::optional<std::string> Progress::check(const State& state, const Identity& identity) const {
@@ -270,16 +246,11 @@ void Progress::load(const State& state, int64_t global_batch) {
     family_->use(seed_, state.epoch);
     family_->set_count(state.shuffles > 0 ? state.shuffles : family_->count());
   }
-  journal_.reset();
+  journal_ = Journal();
   if (global_batch > 0) {
     global_batch_ = global_batch;
     global_batch_loaded_ = true;
   }
-}
-
-void Progress::know_samples(std::string samples) {
-  const std::scoped_lock lock(mutex_);
-  samples_ = std::move(samples);
 }
 
 void Progress::shuffle_as(ImplicitSeed family) {
@@ -288,20 +259,10 @@ void Progress::shuffle_as(ImplicitSeed family) {
   family_ = std::move(family);
 }
 
-bool Progress::held() const {
-  const std::scoped_lock lock(mutex_);
-  return held_.has_value();
-}
-
 void Progress::release() {
   const std::scoped_lock lock(mutex_);
   close_pass();
   held_.reset();
-}
-
-int64_t Progress::global_batch() const {
-  const std::scoped_lock lock(mutex_);
-  return global_batch_;
 }
 
 std::optional<std::string> Progress::use_global_batch(int64_t size) {
@@ -324,16 +285,6 @@ void Progress::end_step(const Cursor& start) {
   const std::scoped_lock lock(mutex_);
   untrained_.reset();
   succeeded_ = start;
-}
-
-void Progress::take_back_step(bool back) {
-  const std::scoped_lock lock(mutex_);
-  taken_back_ = back;
-}
-
-void Progress::lag(std::optional<Cursor> trained) {
-  const std::scoped_lock lock(mutex_);
-  trained_ = trained;
 }
 
 std::optional<std::string> Progress::half_step() const {

@@ -45,7 +45,7 @@ class Progress {
   Progress(std::string_view order, uint64_t seed, bool explicit_seed)
       : sequential_(order == "sequential"), explicit_seed_(explicit_seed), seed_(seed) {}
 
-  uint64_t seed() const;
+  uint64_t seed() const { return get(seed_); }
   /// The cursor as a state holds it: after an epoch's last batch, it is at the end of that epoch.
   /// After a step that has failed, it is at the start of that step.
   Cursor cursor() const;
@@ -67,7 +67,7 @@ class Progress {
   /// seek came just before. `steps` tells steps() from plain iteration.
   std::optional<Leg> begin_pass(bool steps);
   /// Whether the cursor is still where this leg left it.
-  bool owns(int64_t leg) const;
+  bool owns(int64_t leg) const { return leg == get(owner_); }
   /// Records that the leg has handed out everything before `position`. If the leg no longer owns
   /// the cursor, nothing changes.
   void advance(int64_t leg, int64_t position, bool ended);
@@ -102,15 +102,15 @@ class Progress {
   template <typename Read>
   auto with_history(const Read& read) const {
     const std::scoped_lock lock(mutex_);
-    return read(history_);
+    return std::invoke(read, history_);
   }
   /// History::text(), History::global_batch() and History::across().
-  std::string changes() const;
-  std::optional<int64_t> steered_batch() const;
+  std::string changes() const { return with_history(&History::text); }
+  std::optional<int64_t> steered_batch() const { return with_history(&History::global_batch); }
   bool across(int64_t epoch, int64_t position) const;
 
   /// The seed that the loader would have after loading `state`.
-  uint64_t seed_after(const State& state) const;
+  uint64_t seed_after(const State& state) const { return explicit_seed_ ? seed() : state.seed; }
   /// Throws std::invalid_argument unless a loader whose order is `identity` can load `state`.
   /// Returns a warning if it can, but its data may be other than the state's.
   std::optional<std::string> check(const State& state, const Identity& identity) const;
@@ -119,18 +119,18 @@ class Progress {
   void load(const State& state, int64_t global_batch);
 
   /// Takes the samples_text() by which this loader's states know its data.
-  void know_samples(std::string samples);
+  void know_samples(std::string samples) { set(samples_, std::move(samples)); }
 
   /// Gives a new loader the seed of the last member of its family.
   void shuffle_as(ImplicitSeed family);
   /// Whether the next pass keeps the cursor that a load or a seek has set, even in evaluation.
-  bool held() const;
+  bool held() const { return get(held_).has_value(); }
   /// Undoes that, and leaves the cursor where it is. A copy of a loader is made by loading a state,
   /// and calls this if the original had not just loaded one.
   void release();
 
   /// The positions in a step of the last pass or checkpoint; 0 before either.
-  int64_t global_batch() const;
+  int64_t global_batch() const { return get(global_batch_); }
   /// Notes the global batch of a new pass. Returns a warning if this is the first pass after a
   /// checkpoint that was saved with another.
   std::optional<std::string> use_global_batch(int64_t size);
@@ -144,10 +144,10 @@ class Progress {
   void end_step(const Cursor& start);
   /// Makes a state hold the start of the last step that has ended, or with `false` no longer. A
   /// framework calls it for a save that comes before its optimizer has used the gradients.
-  void take_back_step(bool back);
+  void take_back_step(bool back) { set(taken_back_, back); }
   /// Makes a state hold `trained` in place of the cursor, or with nothing no longer. That is for a
   /// program that takes its steps ahead of training them. Moving the cursor ends it too.
-  void lag(std::optional<Cursor> trained);
+  void lag(std::optional<Cursor> trained) { set(trained_, trained); }
   /// A warning for a state that is taken now, if the step that it repeats is partly done.
   std::optional<std::string> half_step() const;
 
@@ -161,11 +161,29 @@ class Progress {
   JournalVerdict note_step(TrainedStep step, int64_t slots);
 
  private:
+  /// These two read and write one member under the mutex.
+  template <typename Value>
+  Value get(const Value& member) const {
+    const std::scoped_lock lock(mutex_);
+    return member;
+  }
+  template <typename Value>
+  void set(Value& member, Value value) {
+    const std::scoped_lock lock(mutex_);
+    member = std::move(value);
+  }
+
+  /// Puts the cursor somewhere else than a pass would. That ends the present leg, and what is known
+  /// of its steps.
+  void move_to(const Cursor& cursor);
+  /// Starts a leg at the cursor, or returns nothing if that has left `epoch`.
   std::optional<Leg> new_leg(int64_t epoch, bool steps);
   /// Records that the caller has left the pass that came to the cursor.
   void close_pass();
   /// The cursor, or the start of the next epoch if a joined pass has ended this one.
   Cursor unless_cut_off() const;
+  /// Parts the latest pass from those that it was joined with, one of which may have ended its
+  /// epoch.
   void leave_joined();
 
   const bool sequential_;
@@ -192,6 +210,7 @@ class Progress {
   JoinedPass joined_;
   int64_t passes_ = 0;
   std::optional<ImplicitSeed> family_;
+  /// See lag().
   std::optional<Cursor> trained_;
   /// Since the cursor last moved: the step that has begun and not ended, the last that has ended,
   /// and whether that one has been taken back.

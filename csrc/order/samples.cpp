@@ -1,11 +1,10 @@
 #include "order/samples.h"
 
 #include <algorithm>
-#include <iterator>
-#include <sstream>
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "base/lists.h"
 #include "order/mixture_order.h"
 
 namespace samestep {
@@ -14,11 +13,6 @@ namespace {
 /// Eight hexadecimal digits are enough to tell data apart by accident, and keep a state short.
 std::string short_hex(uint64_t value) {
   return hex(value).substr(0, 8);
-}
-
-std::vector<std::string> words_of(const std::string& line) {
-  std::istringstream in(line);
-  return {std::istream_iterator<std::string>(in), {}};
 }
 
 }  // namespace
@@ -59,18 +53,16 @@ SampleDifference difference_of(const std::string& first, const std::string& seco
   if (theirs.empty() || ours.empty() || theirs[0] != ours[0]) {
     return {};
   }
-  int64_t compared = 0;
-  int64_t differing = 0;
+  SampleDifference found;
   for (size_t i = 2; i < std::min(theirs.size(), ours.size()); ++i) {
     const size_t colon = ours[i].find(':');
     if (colon != std::string::npos && theirs[i].starts_with(ours[i].substr(0, colon + 1))) {
-      ++compared;
-      differing += theirs[i] == ours[i] ? 0 : 1;
+      ++found.compared;
+      found.differing += theirs[i] == ours[i] ? 0 : 1;
+      found.one_machine = theirs[1] == ours[1];
     }
   }
-  return {.compared = compared,
-          .differing = differing,
-          .one_machine = compared > 0 && theirs[1] == ours[1]};
+  return found;
 }
 
 std::string unrepeatable(std::string_view what) {

@@ -9,7 +9,6 @@
 // least as fast as the Fibonacci numbers, whose reciprocals sum to 3.36.
 #pragma once
 
-#include <algorithm>
 #include <queue>
 #include <vector>
 

@@ -6,9 +6,6 @@
 #include "order/history.h"
 #include "order/identity.h"
 
-#include <sstream>
-#include <tuple>
-
 namespace samestep {
 namespace {
 
@@ -53,14 +50,11 @@ void check_ranges(const State& state) {
 
 /// Refuses a state whose data is not the start of the loader's.
 void check_data(const State& state, const Identity& own) {
-  std::istringstream saved(own.data.empty() ? "" : state.data);
-  std::istringstream mine(own.data);
-  int source = 0;
-  for (std::string before; saved >> before; ++source) {
-    std::string now;
-    mine >> now;
+  const std::vector<std::string> saved = words_of(own.data.empty() ? "" : state.data);
+  const std::vector<std::string> mine = words_of(own.data);
+  for (size_t source = 0; source < saved.size(); ++source) {
     require(
-        now.starts_with(before),
+        source < mine.size() && mine[source].starts_with(saved[source]),
         "load_state_dict: the token files of source {}, or their packing, are not those that the "
         "state was saved with, so it would repeat and skip data. Restore them, in the same "
         R"(sequence, or remove the state's field "data" to accept that.)",
@@ -80,10 +74,8 @@ bool State::operator==(const State& other) const {
 
 std::string State::to_json() const {
   Record record;
-  record.add("version", version_for(order, size < 0, !changes.empty()))
-      .add("epoch", epoch)
-      .add("position", position)
-      .add("size", size);
+  record.add("version", version_for(order, size < 0, !changes.empty()));
+  record.add("epoch", epoch).add("position", position).add("size", size);
   // The seed is a string, since JSON readers that use doubles would round a 64-bit number.
   record.add("seed", std::to_string(seed)).add("order", order);
   for (const auto& [name, value] : {std::pair("digest", digest),

@@ -3,14 +3,12 @@
 // The samples are lined up in buckets of nearly equal length, longest first, and that line is cut
 // into batches once. An epoch shuffles the samples within each bucket, and then the batches. The
 // cuts never move, so every epoch has equally many batches and any of them can be computed alone.
-#include <samestep/order/order.h>
 
-#include <algorithm>
 #include <bit>
 #include <map>
 
 #include "base/error.h"
-#include "base/hash.h"
+#include "order/from_functions.h"
 #include "order/key.h"
 #include "order/permutation.h"
 
@@ -104,18 +102,6 @@ class Batches final : public EpochOrder {
   Permutation batches_;
 };
 
-class TokenBudgetOrder final : public Order {
- public:
-  TokenBudgetOrder(OrderInfo info, Line line) : Order(std::move(info)), line_(std::move(line)) {}
-
-  std::unique_ptr<EpochOrder> open(uint64_t seed, int64_t epoch) const override {
-    return std::make_unique<Batches>(line_, seed, epoch);
-  }
-
- private:
-  Line line_;
-};
-
 }  // namespace
 
 std::shared_ptr<const Order> token_budget_order(std::span<const int64_t> lengths,
@@ -130,7 +116,9 @@ std::shared_ptr<const Order> token_budget_order(std::span<const int64_t> lengths
                  .digest = absorb(hash_bytes(lengths.data(), lengths.size_bytes()),
                                   static_cast<uint64_t>(max_tokens)),
                  .batched = true};
-  return std::make_shared<TokenBudgetOrder>(std::move(info), std::move(line));
+  return make_order(std::move(info), [line = std::move(line)](uint64_t seed, int64_t epoch) {
+    return std::make_unique<Batches>(line, seed, epoch);
+  });
 }
 
 }  // namespace samestep

@@ -3,12 +3,11 @@
 // is final once its own swap is done.
 #include "order/torch_order.h"
 
-#include <algorithm>
 #include <array>
-#include <optional>
 #include <random>
 
 #include "base/memory.h"
+#include "order/from_functions.h"
 
 namespace samestep {
 namespace {
@@ -57,21 +56,14 @@ constexpr int64_t kGlance = 8192;
 
 /// One permutation after another. Only the one being read is in memory, as a table of `Index`.
 template <typename Index>
-class Permutations final : public EpochOrder {
+class Permutations {
  public:
   Permutations(int64_t size, uint64_t seed) : size_(size), words_(seed) {}
 
-  void fill(int64_t start, int64_t count, int64_t* out) override {
-    while (count > 0) {
-      const int64_t first = start % size_;
-      const int64_t taken = std::min(count, size_ - first);
-      reach(start / size_, first + taken);
-      const Index* table = pages_->as<Index>();
-      std::copy_n(table + first, taken, out);
-      start += taken;
-      count -= taken;
-      out += taken;
-    }
+  /// For in_periods().
+  void operator()(int64_t round, int64_t first, int64_t count, int64_t* out) {
+    reach(round, first + count);
+    std::copy_n(pages_->as<Index>() + first, count, out);
   }
 
  private:
@@ -153,36 +145,23 @@ class Permutations final : public EpochOrder {
   std::array<uint32_t, kAhead> partners_{};
 };
 
-/// Draws with replacement. Each takes a fixed number of words, so a position tells which are its.
-class Draws final : public EpochOrder {
- public:
-  Draws(int64_t size, uint64_t seed) : size_(static_cast<uint64_t>(size)), words_(seed) {}
-
-  void fill(int64_t start, int64_t count, int64_t* out) override {
-    // torch.randint takes 64 bits for each draw from this range on.
-    const bool wide = size_ >= (uint64_t{1} << 28);
-    words_.seek(static_cast<uint64_t>(start) * (wide ? 2 : 1));
-    for (int64_t i = 0; i < count; ++i) {
-      out[i] = static_cast<int64_t>((wide ? words_.next_wide() : words_.next()) % size_);
-    }
-  }
-
- private:
-  uint64_t size_;
-  Words words_;
-};
-
 }  // namespace
 
 std::unique_ptr<EpochOrder> torch_permutations(int64_t size, uint64_t seed) {
   if (torch_index_bytes(size) == 4) {
-    return std::make_unique<Permutations<uint32_t>>(size, seed);
+    return in_periods(size, Permutations<uint32_t>(size, seed));
   }
-  return std::make_unique<Permutations<uint64_t>>(size, seed);
+  return in_periods(size, Permutations<uint64_t>(size, seed));
 }
 
 std::unique_ptr<EpochOrder> torch_draws(int64_t size, uint64_t seed) {
-  return std::make_unique<Draws>(size, seed);
+  // torch.randint takes 64 bits for each draw from this range on. So a position tells which words
+  // are its own.
+  const bool wide = size >= (int64_t{1} << 28);
+  return pointwise([=, words = Words(seed)](int64_t position) mutable {
+    words.seek(static_cast<uint64_t>(position) * (wide ? 2 : 1));
+    return (wide ? words.next_wide() : words.next()) % static_cast<uint64_t>(size);
+  });
 }
 
 }  // namespace samestep

@@ -1,80 +1,62 @@
 // The orders that treat all samples alike: sequential, "torch", "stateless" and "block".
-#include <samestep/order/order.h>
-
-#include <algorithm>
 
 #include "base/error.h"
 #include "base/memory.h"
-#include "order/block_order.h"
+#include "order/from_functions.h"
 #include "order/key.h"
 #include "order/permutation.h"
-#include "order/pointwise.h"
 #include "order/torch_order.h"
 
 namespace samestep {
 namespace {
 
-class SequentialOrder final : public Order {
- public:
-  using Order::Order;
-
-  std::unique_ptr<EpochOrder> open(uint64_t /*seed*/, int64_t /*epoch*/) const override {
-    return pointwise([](int64_t position) { return position; });
-  }
-};
-
-/// One epoch of the "stateless" order. If the epoch is longer than the dataset, one permutation
-/// follows another, each under its own key.
-class StatelessPermutations final : public EpochOrder {
- public:
-  StatelessPermutations(int64_t size, uint64_t seed, int64_t epoch)
-      : size_(size), seed_(seed), epoch_(epoch) {}
-
-  void fill(int64_t start, int64_t count, int64_t* out) override {
-    while (count > 0) {
-      const int64_t first = start % size_;
-      const int64_t taken = std::min(count, size_ - first);
-      Permutation(size_, make_key(Purpose::Shuffle, seed_, epoch_, start / size_))
+/// One epoch of the "block" order, which keeps reads local. It shuffles blocks of `block`
+/// neighbours, and then the samples within each `window` of positions.
+auto block_permutations(int64_t size, int64_t block, int64_t window, uint64_t seed, int64_t epoch) {
+  return in_periods(size, [=](int64_t round, int64_t start, int64_t count, int64_t* all) {
+    const auto key = [&](int64_t slot) {
+      return make_key(Purpose::Shuffle, seed, epoch, round, slot);
+    };
+    // The blocks' edges move with the epoch. So neighbours do not always share a window, and the
+    // samples that fill no whole block, which come last, are not always the same.
+    const auto shift = static_cast<int64_t>(uniform_below(key(2), static_cast<uint64_t>(size)));
+    const int64_t whole_blocks = size / block;
+    const Permutation blocks(std::max<int64_t>(whole_blocks, 1), key(1));
+    const auto fill_window = [&](int64_t number, int64_t first, int64_t taken, int64_t* out) {
+      Permutation(std::min(window, size - (number * window)), key(3 + number))
           .fill(first, taken, out);
-      start += taken;
-      count -= taken;
-      out += taken;
-    }
+      for (int64_t i = 0; i < taken; ++i) {
+        const int64_t place = (number * window) + out[i];
+        const int64_t own = place / block;
+        const int64_t moved = own < whole_blocks ? (blocks(own) - own) * block : 0;
+        out[i] = (place + moved + shift) % size;
+      }
+    };
+    for_each_period(window, start, count, all, fill_window);
+  });
+}
+
+/// One epoch of random_order(). If it is longer than the dataset, one permutation follows another.
+std::unique_ptr<EpochOrder> random_epoch(int64_t size, const RandomOrderOptions& options,
+                                         uint64_t seed, int64_t epoch) {
+  if (options.order == "block") {
+    return block_permutations(size, options.block_size, options.block_size * options.window_blocks,
+                              seed, epoch);
   }
-
- private:
-  int64_t size_;
-  uint64_t seed_;
-  int64_t epoch_;
-};
-
-/// The orders of random_order().
-class RandomOrder final : public Order {
- public:
-  RandomOrder(OrderInfo info, RandomOrderOptions options)
-      : Order(std::move(info)), options_(std::move(options)) {}
-
-  std::unique_ptr<EpochOrder> open(uint64_t seed, int64_t epoch) const override {
-    const int64_t size = info().dataset_size;
-    if (options_.order == "block") {
-      return block_permutations(size, options_.block_size, options_.window_blocks, seed, epoch);
-    }
-    if (options_.order == "torch") {
-      const uint64_t sum = seed + static_cast<uint64_t>(epoch);
-      return options_.replacement ? torch_draws(size, sum) : torch_permutations(size, sum);
-    }
-    if (!options_.replacement) {
-      return std::make_unique<StatelessPermutations>(size, seed, epoch);
-    }
-    return pointwise([=](int64_t position) {
-      return uniform_below(make_key(Purpose::Draw, seed, epoch, position),
-                           static_cast<uint64_t>(size));
+  if (options.order == "torch") {
+    const uint64_t sum = seed + static_cast<uint64_t>(epoch);
+    return options.replacement ? torch_draws(size, sum) : torch_permutations(size, sum);
+  }
+  if (!options.replacement) {
+    return in_periods(size, [=](int64_t round, int64_t first, int64_t count, int64_t* out) {
+      Permutation(size, make_key(Purpose::Shuffle, seed, epoch, round)).fill(first, count, out);
     });
   }
-
- private:
-  RandomOrderOptions options_;
-};
+  return pointwise([=](int64_t position) {
+    return uniform_below(make_key(Purpose::Draw, seed, epoch, position),
+                         static_cast<uint64_t>(size));
+  });
+}
 
 /// Returns a dataset's size if it is in range. An empty dataset gets an error with its own remedy.
 int64_t checked_size(std::string_view who, int64_t size) {
@@ -86,8 +68,8 @@ int64_t checked_size(std::string_view who, int64_t size) {
 }  // namespace
 
 std::shared_ptr<const Order> sequential_order(int64_t size) {
-  return std::make_shared<SequentialOrder>(
-      OrderInfo{.name = "sequential", .size = checked_size("prepare", size), .dataset_size = size});
+  return in_sequence(
+      {.name = "sequential", .size = checked_size("prepare", size), .dataset_size = size});
 }
 
 std::shared_ptr<const Order> random_order(int64_t size, const RandomOrderOptions& options) {
@@ -119,7 +101,7 @@ std::shared_ptr<const Order> random_order(int64_t size, const RandomOrderOptions
       info.digest = absorb(info.digest.value_or(0), static_cast<uint64_t>(value));
     }
   }
-  return std::make_shared<RandomOrder>(std::move(info), options);
+  return make_order(std::move(info), std::bind_front(random_epoch, size, options));
 }
 
 }  // namespace samestep

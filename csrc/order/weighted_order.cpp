@@ -3,15 +3,13 @@
 // With replacement, this is Walker's alias method (1977), built in integers so that rounding loses
 // no mass. Without, each sample gets an exponential random time whose rate is its weight, and the
 // earliest win (Efraimidis and Spirakis, 2006). The times are compared as logarithms.
-#include <samestep/order/order.h>
 
-#include <algorithm>
 #include <array>
 #include <limits>
 #include <numbers>
 
 #include "base/memory.h"
-#include "order/pointwise.h"
+#include "order/from_functions.h"
 #include "order/weights.h"
 
 namespace samestep {
@@ -50,12 +48,13 @@ class AliasOrder final : public Order {
   }
 
   std::unique_ptr<EpochOrder> open(uint64_t seed, int64_t epoch) const override {
-    return in_stretches(kStretch, [=, this](int64_t start, int64_t count, int64_t* out) {
+    return in_periods(kStretch, [=, this](int64_t number, int64_t first, int64_t count,
+                                          int64_t* out) {
       // A large table misses the cache at every draw, so all columns are asked for before any is
       // used.
       std::array<uint64_t, kStretch> keys{};
       for (int64_t i = 0; i < count; ++i) {
-        keys[i] = make_key(Purpose::Draw, seed, epoch, start + i);
+        keys[i] = make_key(Purpose::Draw, seed, epoch, (number * kStretch) + first + i);
         out[i] = static_cast<int64_t>(uniform_below(keys[i], table_.size()));
         __builtin_prefetch(&table_[out[i]]);
       }

@@ -39,13 +39,13 @@ TEST(State, RefusesDamage) {
 
 TEST(NestedJson, FallsApartOneLevelAtATime) {
   const std::string_view json = R"({"dict": [ ["a]\"", {"x":[1,{}]}], 2 ,"}"], "n": 3})";
-  const Record outer = Record::parse_outer(json);
+  const Record outer = Record::parse(json, /*nested=*/true);
   EXPECT_EQ(outer.integer("n"), 3);
   EXPECT_EQ(parse_items(outer.get("dict")),
             (std::vector<std::string_view>{R"(["a]\"", {"x":[1,{}]}])", "2", R"("}")"}));
   EXPECT_TRUE(parse_items("[]").empty());
   for (size_t size = 0; size < json.size(); ++size) {
-    EXPECT_TRUE(throws([&] { Record::parse_outer(json.substr(0, size)); }, {})) << size;
+    EXPECT_TRUE(throws([&] { Record::parse(json.substr(0, size), /*nested=*/true); }, {})) << size;
   }
   EXPECT_TRUE(throws([] { parse_items(std::string(1'000'000, '[')); }, {}));
 }

@@ -53,7 +53,7 @@ void nested(std::string_view input, int levels = 8) {
       nested(item, levels - 1);
     }
   } else if (levels > 0 && input.starts_with('{')) {
-    const Record outer = Record::parse_outer(input);
+    const Record outer = Record::parse(input, /*nested=*/true);
     for (const auto& field : outer.fields()) {
       nested(field.value, levels - 1);
     }

@@ -20,10 +20,16 @@ namespace {
 /// end, so a dataset may itself use a prepared loader.
 class Keyed : NotCopyable {
  public:
-  Keyed() : outer_(std::exchange(current, this)) {}
-  virtual ~Keyed() { current = outer_; }
+  explicit Keyed(uint64_t key) : outer_(std::exchange(current, this)), key_(key) {}
+  ~Keyed() { current = outer_; }
 
-  virtual uint64_t key() const = 0;
+  uint64_t key() const { return key_; }
+
+  /// Makes the generator start again, from this key.
+  void set_key(uint64_t key) {
+    key_ = key;
+    seeded_ = false;
+  }
 
   /// Returns the generator for the current key. It is seeded only when first asked for, so a
   /// dataset that draws nothing does not pay for seeding at every sample.
@@ -32,7 +38,7 @@ class Keyed : NotCopyable {
       generator_ = at::detail::createCPUGenerator();
     }
     if (!std::exchange(seeded_, true)) {
-      key_generator(generator_, key());
+      key_generator(generator_, key_);
     }
     return generator_;
   }
@@ -40,30 +46,17 @@ class Keyed : NotCopyable {
   /// The innermost one of this thread, or null.
   static inline thread_local Keyed* current = nullptr;
 
- protected:
-  /// Makes the generator start again, from what key() gives by then.
-  void reseed() { seeded_ = false; }
-
  private:
   Keyed* outer_;
+  uint64_t key_;
   bool seeded_ = false;
   at::Generator generator_;
 };
 
-class FixedKey final : public Keyed {
- public:
-  explicit FixedKey(uint64_t key) : key_(key) {}
-  uint64_t key() const override { return key_; }
-
- private:
-  uint64_t key_;
-};
-
 /// Tracks which sample of a job is being fetched.
-// NOLINTNEXTLINE(misc-multiple-inheritance): the dataset and sample_seed() each see one side.
-class KeyedRequest final : public detail::Request, public Keyed {
+class KeyedRequest final : public detail::Request {
  public:
-  explicit KeyedRequest(const Job& job) : job_(job) {}
+  explicit KeyedRequest(const Job& job) : job_(job), keyed_(job.keys.of_batch()) {}
 
   std::span<const int64_t> indices() const override { return job_.indices; }
 
@@ -73,7 +66,7 @@ class KeyedRequest final : public detail::Request, public Keyed {
 
   void key_sample(size_t i) override {
     sample_ = static_cast<int64_t>(i);
-    reseed();
+    keyed_.set_key(job_.keys.of_sample(sample_));
     tries_ = 0;
   }
 
@@ -85,18 +78,14 @@ class KeyedRequest final : public detail::Request, public Keyed {
     if (tries_ == 1) {
       skipped.emplace_back(sample_, error_text(error));
     }
-    reseed();
-    const std::vector<int64_t> all = retries(job_.indices[i], key(), *job_.spares[i]);
+    keyed_.set_key(keyed_.key());
+    const std::vector<int64_t> all = retries(job_.indices[i], keyed_.key(), *job_.spares[i]);
     return tries_ < all.size() ? std::optional(all[tries_++]) : std::nullopt;
   }
 
   void key_batch() override {
     sample_ = -1;
-    reseed();
-  }
-
-  uint64_t key() const override {
-    return sample_ < 0 ? job_.keys.of_batch() : job_.keys.of_sample(sample_);
+    keyed_.set_key(job_.keys.of_batch());
   }
 
   /// Returns an error that names the sample or the batch that was being fetched.
@@ -115,6 +104,7 @@ class KeyedRequest final : public detail::Request, public Keyed {
 
  private:
   const Job& job_;
+  Keyed keyed_;
   /// The current sample's number in the batch, or -1 during work on the whole batch.
   int64_t sample_ = -1;
   /// How often the fetch of the current sample has failed.
@@ -141,7 +131,7 @@ detail::AnyBatch fetch_keyed(detail::Source& source, const Job& job, Remarks* re
 
 void under_key(uint64_t key, const std::function<void()>& work) {
   const OneThread one_thread;
-  const FixedKey keyed(key);
+  Keyed keyed(key);
   work();
 }
 

@@ -3,10 +3,6 @@
 // because the second compares the order, which cannot be read until the first has settled the seed.
 #pragma once
 
-#include <fmt/ranges.h>
-#include <samestep/order/state.h>
-
-#include "base/error.h"
 #include "base/hash.h"
 #include "distributed/agreement.h"
 #include "order/mixture_order.h"
@@ -26,8 +22,7 @@ inline uint64_t agree_on_options(const ShardRules& rules, const Group& group, ui
   fields.add("batch_size", rules.batched ? 1 : rules.batch_size).add("lanes", rules.lanes);
   fields.add("drop_last", rules.drop_last ? 1 : 0).add("even_batches", rules.even_batches ? 1 : 0);
   fields.add("split_batches", rules.split_batches ? 1 : 0);
-  return std::stoull(agree(group, "prepare", fields, "Pass the same options on every rank.",
-                           std::to_string(seed))[0]);
+  return gather_values(group, "prepare", seed, fields, "Pass the same options on every rank.")[0];
 }
 
 /// Collective. Throws std::invalid_argument on all ranks unless they have the same order and
@@ -108,7 +103,7 @@ inline std::string agree_on_samples(const Group& group, const std::string& own,
 inline void settle_implicit_seed(Progress& progress, const Group& group,
                                  const std::string& shuffler, int64_t size) {
   ImplicitSeed family(shuffler, size, progress.seed());
-  family.set_count(std::stoll(agree(group, "prepare", {}, "", std::to_string(family.count()))[0]));
+  family.set_count(gather_values(group, "prepare", family.count())[0]);
   progress.shuffle_as(std::move(family));
 }
 

@@ -1,8 +1,6 @@
 // Implements LoaderBase by passing each call on to the part of LoaderCore that does the work.
-#include "base/error.h"
 #include "data/loader/loader_agreement.h"
 #include "data/loader/loader_core.h"
-#include "distributed/agreement.h"
 
 namespace samestep {
 
@@ -45,7 +43,7 @@ void LoaderBase::set_global_batch(int64_t size) {
 }
 
 std::vector<std::string> LoaderBase::changes() const {
-  return History::parse(core_->progress->changes()).describe();
+  return core_->progress->with_history(&History::describe);
 }
 
 State LoaderBase::state_dict() const {

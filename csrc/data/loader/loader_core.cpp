@@ -7,21 +7,11 @@
 #include "base/settings.h"
 #include "data/loader/loader_agreement.h"
 #include "data/steering.h"
-#include "order/pointwise.h"
+#include "order/from_functions.h"
 #include "order/samples.h"
 
 namespace samestep {
 namespace {
-
-/// What stands for the order of a stream, whose end is not known: each row's index is its position.
-class RowNumbers final : public Order {
- public:
-  explicit RowNumbers(OrderInfo info) : Order(std::move(info)) {}
-
-  std::unique_ptr<EpochOrder> open(uint64_t /*seed*/, int64_t /*epoch*/) const override {
-    return pointwise([](int64_t position) { return position; });
-  }
-};
 
 OrderSampler stream_sampler(const detail::StreamInfo& stream, const PrepareOptions& options) {
   require(!options.shuffle && !options.sampler && options.order == "torch",
@@ -36,7 +26,9 @@ OrderSampler stream_sampler(const detail::StreamInfo& stream, const PrepareOptio
     // The positions then count batches, so they mean something else with another batch size.
     info.digest = in_range("prepare", "batch_size", options.batch_size, 1, kMaxSize);
   }
-  return OrderSampler(std::make_shared<RowNumbers>(std::move(info)));
+  // A stream's end is not known, so it gets an endless order in which each row's index is its
+  // position.
+  return OrderSampler(in_sequence(std::move(info)));
 }
 
 /// Returns the sampler that the options ask for, after checking that it fits the dataset.
@@ -144,7 +136,7 @@ void LoaderCore::start_stream(std::optional<size_t> dataset_size) {
     }
   });
   if (group.size() > 1 && group.backends().store) {
-    witness = Witness(group.backends().store, fresh_token(group, "prepare"));
+    comparison = DigestComparison(group.backends().store, fresh_token(group, "prepare"));
   } else if (group.size() > 1) {
     TORCH_WARN(
         "samestep: the ranks compare a stream's rows through their store, and this group was made "

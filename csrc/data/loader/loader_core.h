@@ -4,7 +4,7 @@
 #include "data/loader/metrics.h"
 #include "data/loader/workers.h"
 #include "data/streams/stream_reader.h"
-#include "distributed/witness.h"
+#include "distributed/digest_comparison.h"
 #include "order/live_order.h"
 #include "order/plan.h"
 #include "order/progress.h"
@@ -58,7 +58,7 @@ struct LoaderCore {
   /// For a stream, what reads it, and what compares its rows with those of the other ranks. The
   /// reader uses the workers' dataset, so it must be destroyed first.
   std::unique_ptr<StreamReader> stream;
-  Witness witness{nullptr, ""};
+  DigestComparison comparison{nullptr, ""};
   /// What was handed out last, from which gather_for_metrics() knows the padding.
   Handed last;
   /// PrepareOptions::check.

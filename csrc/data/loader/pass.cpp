@@ -64,12 +64,12 @@ class PrefetchingPass final : public detail::Pass, NotCopyable {
         step.batches.push_back(core_->workers.wait(*ticket));
         core_->note_skips(ticket->job, ticket->remarks, /*replay=*/false);
         const int64_t samples = std::ssize(ticket->job.indices);
-        step.micro_batches.push_back(
-            {.slot = part.slot,
-             .position = part.position,
-             .samples = samples,
-             .key = make_key(key_use("micro-batch"), leg_.seed, leg_.epoch, part.position),
-             .has_gaps = ticket->remarks.has_gaps});
+        const uint64_t key = make_key(key_use("micro-batch"), leg_.seed, leg_.epoch, part.position);
+        step.micro_batches.push_back({.slot = part.slot,
+                                      .position = part.position,
+                                      .samples = samples,
+                                      .key = key,
+                                      .has_gaps = ticket->remarks.has_gaps});
         handed.samples += samples;
         // In an order of batches, `real` and `count` count batches and not samples. A batch there
         // is either all padding or has none.
@@ -163,9 +163,9 @@ class PrefetchingPass final : public detail::Pass, NotCopyable {
       return;
     }
     const uint64_t digest = core_->stream->handed(reached_, end);
-    if (Witness::is_due(end / plan_.layout().step_size(), ended) &&
-        core_->witness.differs(text("{}/{}/{}", leg_.seed, leg_.epoch, ended ? -1 : end),
-                               text("{} {}", end, digest))) {
+    if (DigestComparison::is_due(end / plan_.layout().step_size(), ended) &&
+        core_->comparison.differs(text("{}/{}/{}", leg_.seed, leg_.epoch, ended ? -1 : end),
+                                  text("{} {}", end, digest))) {
       fail(
           "samestep: the ranks have read different rows by row {} of epoch {}, so rows are "
           "repeated and lost. Give every rank the whole stream, or accept this with .check = "
@@ -200,11 +200,7 @@ class PrefetchingPass final : public detail::Pass, NotCopyable {
     for (const detail::AnyBatch& batch : step.batches) {
       core_->workers.source().visit(batch, [&](const at::Tensor& one) { tensors.push_back(one); });
     }
-    uint64_t hash = 0;
-    for (const uint64_t one : digest_each(tensors)) {
-      hash = absorb(hash, one);
-    }
-    recorder::batch(hash, Cursor{.epoch = step.epoch, .position = step.position});
+    recorder::batch(digest_all(0, tensors), Cursor{.epoch = step.epoch, .position = step.position});
   }
 
   std::shared_ptr<LoaderCore> core_;

@@ -1,13 +1,11 @@
 #include "data/loader/probe.h"
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <ATen/record_function.h>
 
 #include "base/error.h"
 #include "base/generators.h"
 #include "base/hash.h"
-#include "base/lifetime.h"
+#include "base/op_watch.h"
 #include "base/tensor_digest.h"
 #include "order/samples.h"
 
@@ -15,26 +13,16 @@ namespace samestep {
 namespace {
 
 /// Notes whether this thread calls a random op without giving it a generator.
-class DrawSpy : NotCopyable {
- public:
-  DrawSpy()
-      : handle_(at::addThreadLocalCallback(at::RecordFunctionCallback(look).needsInputs(true))) {
-    seen = false;
-  }
-  ~DrawSpy() { at::removeCallback(handle_); }
-
-  static inline thread_local bool seen = false;
-
- private:
-  static std::unique_ptr<at::ObserverContext> look(const at::RecordFunction& call) {
+struct DrawWatch {
+  void before_op(const at::RecordFunction& call) {
     const auto name = call.operator_name();
     const auto op = name ? c10::Dispatcher::singleton().findSchema(*name) : std::nullopt;
     seen = seen || (op && op->hasTag(at::Tag::nondeterministic_seeded) &&
                     std::ranges::none_of(call.inputs(), &c10::IValue::isGenerator));
-    return nullptr;
   }
 
-  at::CallbackHandle handle_;
+  bool seen = false;
+  OpWatch<DrawWatch> watch{*this};
 };
 
 }  // namespace
@@ -48,14 +36,14 @@ uint64_t digest_batch(const detail::Source& source, const detail::AnyBatch& batc
 std::optional<std::string> probe(detail::Source& source, Job job) try {
   constexpr size_t kProbed = 4;
   job.indices.resize(std::min(job.indices.size(), kProbed));
-  const at::Generator& shared = at::detail::getDefaultCPUGenerator();
+  const at::Generator shared = default_generator(at::kCPU);
   const uint64_t before = generator_digest(shared);
-  const DrawSpy spy;
+  DrawWatch draws;
   const uint64_t first = digest_batch(source, fetch_keyed(source, job));
   // Neither sign is enough alone: another thread may move the generator, and an op such as dropout
   // counts as random even when it is off. Equal results would prove nothing, since a draw may only
   // decide on a rare augmentation.
-  if (DrawSpy::seen && generator_digest(shared) != before) {
+  if (draws.seen && generator_digest(shared) != before) {
     return "prepare: the dataset draws from torch's default generator, which the workers and the "
            "model share. Batches would differ after a resume, or with other workers or ranks. Pass "
            "samestep::sample_generator() to each random op, or accept this with .check = false.";

@@ -8,30 +8,9 @@ namespace samestep {
 
 Workers::Workers(std::unique_ptr<detail::Source> source, int64_t threads, at::Device device)
     : source_(std::move(source)), device_(device) {
-  try {
-    for (int64_t i = 0; i < threads; ++i) {
-      threads_.emplace_back(&Workers::work, this, copies_.emplace_back(source_->clone()).get());
-    }
-  } catch (...) {
-    // The destructor is not called when a constructor throws, and destroying a thread that was not
-    // joined would end the process.
-    stop();
-    throw;
-  }
-}
-
-Workers::~Workers() {
-  stop();
-}
-
-void Workers::stop() {
-  {
-    const std::scoped_lock lock(mutex_);
-    stopping_ = true;
-  }
-  queued_.notify_all();
-  for (std::thread& thread : threads_) {
-    thread.join();
+  for (int64_t i = 0; i < threads; ++i) {
+    detail::Source* own = copies_.emplace_back(source_->clone()).get();
+    threads_.emplace_back([this, own](const std::stop_token& stop) { work(stop, own); });
   }
 }
 
@@ -94,13 +73,9 @@ void Workers::set_epoch(int64_t epoch) {
   epoch_ = epoch;
 }
 
-void Workers::work(detail::Source* own) noexcept {
+void Workers::work(const std::stop_token& stop, detail::Source* own) noexcept {
   std::unique_lock lock(mutex_);
-  while (true) {
-    queued_.wait(lock, [&] { return stopping_ || !queue_.empty(); });
-    if (stopping_) {
-      return;
-    }
+  while (queued_.wait(lock, stop, [&] { return !queue_.empty(); })) {
     const std::shared_ptr<Ticket> ticket = queue_.front().lock();
     queue_.pop_front();
     if (!ticket) {

@@ -19,7 +19,6 @@ class Workers {
   /// has not started.
   struct Ticket {
     Job job;
-    /// See MicroBatch::has_gaps.
     Remarks remarks = {};
     bool ready = false;
     detail::AnyBatch batch = nullptr;
@@ -29,9 +28,6 @@ class Workers {
   /// Starts `threads` threads, which may be 0. If `device` is a CUDA device, they put their batches
   /// in pinned memory, so that the copy to the device need not block.
   Workers(std::unique_ptr<detail::Source> source, int64_t threads, at::Device device);
-
-  /// Waits for the jobs that have started, and abandons the rest.
-  ~Workers();
 
   int64_t threads() const { return std::ssize(threads_); }
   const detail::Source& source() const { return *source_; }
@@ -61,8 +57,7 @@ class Workers {
   /// Does a ticket's job on `own`, or on the original dataset if that is null.
   void serve(Ticket& ticket, detail::Source* own);
   /// The loop of one thread. `own` is its copy of the dataset, or null if none could be made.
-  void work(detail::Source* own) noexcept;
-  void stop();
+  void work(const std::stop_token& stop, detail::Source* own) noexcept;
 
   std::unique_ptr<detail::Source> source_;
   /// Guards fetching from `source_`. If the dataset cannot be copied, the threads and the caller
@@ -73,14 +68,14 @@ class Workers {
   std::shared_mutex epoch_mutex_;
   int64_t epoch_ = 0;
   at::Device device_;
-  /// Guards `queue_`, `stopping_` and each ticket's `ready`.
+  /// Guards `queue_` and each ticket's `ready`.
   std::mutex mutex_;
-  std::condition_variable queued_;
+  std::condition_variable_any queued_;
   std::condition_variable finished_;
   /// The jobs that have not started. The pointers are weak, so that dropped tickets are skipped.
   std::deque<std::weak_ptr<Ticket>> queue_;
-  bool stopping_ = false;
-  std::vector<std::thread> threads_;
+  /// They come last, so that they are destroyed first. That waits for the jobs that have started.
+  std::vector<std::jthread> threads_;
 };
 
 }  // namespace samestep

@@ -1,7 +1,5 @@
 #include "data/streams/stream_reader.h"
 
-#include <ATen/CPUGeneratorImpl.h>
-
 #include <bit>
 #include <charconv>
 
@@ -102,7 +100,7 @@ void StreamReader::call(uint64_t key, const std::function<void()>& work) {
                              epoch_.second, end(), what),
                         epoch_.second, end());
   };
-  key_generator(at::detail::getDefaultCPUGenerator(), absorb(key, 1));
+  key_generator(default_generator(at::kCPU), absorb(key, 1));
   try {
     under_key(key, work);
   } catch (const std::exception& error) {
@@ -117,10 +115,8 @@ void StreamReader::read_row() {
   const bool full = !info.resets && size_ && end() == *size_;
   if (spare_.empty() && !full) {
     // The row's transforms run later, under its "sample" key, and must draw other numbers.
-    call(make_key(key_use("stream read"), epoch_.first, epoch_.second, end()), [&] {
-      std::vector<detail::Row> read = stream_->read(batch_size_);
-      std::ranges::move(read, std::back_inserter(spare_));
-    });
+    const uint64_t key = make_key(key_use("stream read"), epoch_.first, epoch_.second, end());
+    call(key, [&] { std::ranges::move(stream_->read(batch_size_), std::back_inserter(spare_)); });
   }
   ended_ = full || spare_.empty();
   if (!ended_) {

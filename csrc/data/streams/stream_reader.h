@@ -65,7 +65,7 @@ class StreamReader {
   void drop_before(int64_t position);
   /// Goes to the start of an epoch.
   void open(const Epoch& epoch);
-  /// Starts the books of an epoch at whose first row the stream stands.
+  /// Empties the window for an epoch, when the stream itself already stands at its first row.
   void begin(const Epoch& epoch);
   /// Adds a row to the window, or finds that the epoch has ended.
   void read_row();

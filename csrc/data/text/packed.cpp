@@ -1,8 +1,8 @@
 // Implements the C++ dataset of packed rows on top of RowBatch.
 #include <ATen/ops/stack.h>
-#include <samestep/data/text/packed.h>
 
 #include "base/error.h"
+#include "base/lists.h"
 #include "data/text/packed_rows.h"
 
 namespace samestep {
@@ -20,11 +20,7 @@ PackOptions checked(PackOptions options) {
 }  // namespace
 
 PackedRows PackedRows::collate(const std::vector<PackedRows>& rows) {
-  const auto stack = [&](const auto& column) {
-    std::vector<at::Tensor> tensors(rows.size());
-    std::ranges::transform(rows, tensors.begin(), column);
-    return at::stack(tensors);
-  };
+  const auto stack = [&](const auto& column) { return at::stack(transformed(rows, column)); };
   PackedRows batch{.input_ids = stack(&PackedRows::input_ids),
                    .labels = stack(&PackedRows::labels),
                    .position_ids = stack(&PackedRows::position_ids),

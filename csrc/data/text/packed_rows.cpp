@@ -8,17 +8,14 @@
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "base/lists.h"
 #include "base/tensor_digest.h"
 
 namespace samestep {
 
 RowBatch::RowBatch(const PackingPlan& plan, std::span<const int64_t> rows)
-    : length_(plan.length()) {
-  rows_.reserve(rows.size());
-  for (const int64_t row : rows) {
-    rows_.push_back(plan.row(row));
-  }
-}
+    : length_(plan.length()),
+      rows_(transformed(rows, [&](int64_t row) { return plan.row(row); })) {}
 
 template <typename Value>
 at::Tensor RowBatch::column(const CopySegment<Value>& copy, Value padding) const {
@@ -122,10 +119,8 @@ PackingPlan plan_of(const TokenFiles& files, int64_t length, std::string_view st
   if (strategy == "concat" && too_long == "error") {
     return {documents, [files](int64_t document) { return files.start(document); }, length};
   }
-  std::vector<int64_t> lengths(static_cast<size_t>(documents));
-  for (int64_t document = 0; int64_t& own : lengths) {
-    own = files.length(document++);
-  }
+  const auto lengths = transformed(std::views::iota(int64_t{0}, documents),
+                                   [&](int64_t i) { return files.length(i); });
   return {lengths, length, strategy, too_long};
 }
 

@@ -107,13 +107,10 @@ void PackingPlan::fit_remainders(std::span<const int64_t> lengths) {
   }
   // Sort the remainders by the gap that each would leave in an empty row, so the longest are first.
   std::vector<int64_t> by_gap;
-  documents = group_by(
-      documents, static_cast<size_t>(length_),
-      [&](size_t i) {
-        return static_cast<size_t>(length_ -
-                                   (lengths[static_cast<size_t>(documents[i])] % length_));
-      },
-      by_gap);
+  const auto gap_of = [&](size_t i) {
+    return static_cast<size_t>(length_ - (lengths[static_cast<size_t>(documents[i])] % length_));
+  };
+  documents = group_by(documents, static_cast<size_t>(length_), gap_of, by_gap);
 
   // Each remainder goes into the fullest row that has room for it, or else starts a new row. Of
   // equally full rows it takes the one added to last, a choice that docs/formats.md fixes.

@@ -3,22 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <vector>
 
 #include "base/error.h"
 #include "base/record.h"
 
 namespace samestep {
 namespace {
-
-constexpr std::array<TokenType, 8> kTokenTypes{{{.name = "uint8", .bytes = 1},
-                                                {.name = "uint16", .bytes = 2},
-                                                {.name = "uint32", .bytes = 4},
-                                                {.name = "uint64", .bytes = 8},
-                                                {.name = "int8", .bytes = 1, .is_signed = true},
-                                                {.name = "int16", .bytes = 2, .is_signed = true},
-                                                {.name = "int32", .bytes = 4, .is_signed = true},
-                                                {.name = "int64", .bytes = 8, .is_signed = true}}};
 
 /// Item `i` of an array that need not be aligned.
 template <typename Number>
@@ -77,6 +67,19 @@ void widen(std::string_view data, int64_t first, int64_t count, int64_t* out) {
     out[i] = static_cast<int64_t>(item<Token>(data, first + i));
   }
 }
+
+template <typename Token>
+constexpr TokenType type_of(std::string_view name) {
+  return {.name = name,
+          .bytes = sizeof(Token),
+          .is_signed = std::is_signed_v<Token>,
+          .widen = widen<Token>};
+}
+
+constexpr std::array kTokenTypes{type_of<uint8_t>("uint8"),   type_of<uint16_t>("uint16"),
+                                 type_of<uint32_t>("uint32"), type_of<uint64_t>("uint64"),
+                                 type_of<int8_t>("int8"),     type_of<int16_t>("int16"),
+                                 type_of<int32_t>("int32"),   type_of<int64_t>("int64")};
 
 }  // namespace
 
@@ -235,22 +238,6 @@ int64_t TokenLayout::length(int64_t document) const {
     }
   }
   return start(document + 1) - start(document);
-}
-
-void TokenLayout::copy(int64_t first, int64_t count, int64_t* out) const {
-  switch (type_.bytes) {
-    case 1:
-      (type_.is_signed ? widen<int8_t> : widen<uint8_t>)(data_, first, count, out);
-      break;
-    case 2:
-      (type_.is_signed ? widen<int16_t> : widen<uint16_t>)(data_, first, count, out);
-      break;
-    case 4:
-      (type_.is_signed ? widen<int32_t> : widen<uint32_t>)(data_, first, count, out);
-      break;
-    default:
-      widen<int64_t>(data_, first, count, out);
-  }
 }
 
 }  // namespace samestep

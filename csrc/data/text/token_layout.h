@@ -3,8 +3,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
-#include <string>
 #include <string_view>
 #include <vector>
 
@@ -15,6 +13,8 @@ struct TokenType {
   std::string_view name;
   int64_t bytes = 1;
   bool is_signed = false;
+  /// Writes `count` tokens of this type, from number `first` of those in `data`.
+  void (*widen)(std::string_view data, int64_t first, int64_t count, int64_t* out) = nullptr;
 };
 
 /// The type of that name, such as "uint16". Throws std::invalid_argument if there is none.
@@ -49,7 +49,9 @@ class TokenLayout {
   /// The number of tokens in `document`, which is below documents().
   int64_t length(int64_t document) const;
   /// Writes `count` tokens from the file's token number `first`. They must exist.
-  void copy(int64_t first, int64_t count, int64_t* out) const;
+  void copy(int64_t first, int64_t count, int64_t* out) const {
+    type_.widen(data_, first, count, out);
+  }
 
  private:
   int64_t first_sequence(int64_t document) const;

@@ -1,7 +1,6 @@
 #include "determinism/guard/alerts.h"
 
 #include <algorithm>
-#include <unordered_map>
 
 namespace samestep {
 namespace {
@@ -118,26 +117,23 @@ std::vector<Alert> table() {
 
 }  // namespace
 
-const std::vector<Alert>& alerts() {
+const Alerts& alerts() {
   // The table is never destroyed, because ops may still run while the process exits.
   static const auto* const rows = [] {
-    auto* current = new std::vector<Alert>(table());
-    std::erase_if(*current, [](const Alert& alert) { return alert.until < kTorch; });
+    auto* current = new Alerts();
+    for (const Alert& alert : table()) {
+      if (alert.until >= kTorch) {
+        current->emplace(alert.op, alert);
+      }
+    }
     return current;
   }();
   return *rows;
 }
 
 const Alert* find_alert(std::string_view op) {
-  static const auto* const by_op = [] {
-    auto* map = new std::unordered_map<std::string_view, const Alert*>();
-    for (const Alert& alert : alerts()) {
-      map->emplace(alert.op, &alert);
-    }
-    return map;
-  }();
-  const auto found = by_op->find(op);
-  return found == by_op->end() ? nullptr : found->second;
+  const auto found = alerts().find(op);
+  return found == alerts().end() ? nullptr : &found->second;
 }
 
 }  // namespace samestep

@@ -6,7 +6,7 @@
 #include <torch/version.h>
 
 #include <string_view>
-#include <vector>
+#include <unordered_map>
 
 #include "determinism/kernels/stand_in.h"
 
@@ -40,8 +40,9 @@ struct Alert {
   bool python_avoids() const { return kTorch >= python_avoids_from; }
 };
 
-/// The rows that hold for the torch of this build.
-const std::vector<Alert>& alerts();
+/// The rows that hold for the torch of this build, by their ops.
+using Alerts = std::unordered_map<std::string_view, Alert>;
+const Alerts& alerts();
 
 /// The row for `op`, or null if it has none.
 const Alert* find_alert(std::string_view op);

@@ -13,7 +13,6 @@
 #include "base/lifetime.h"
 #include "base/threads.h"
 #include "determinism/guard/registry.h"
-#include "determinism/guard/watcher.h"
 
 namespace samestep {
 
@@ -56,7 +55,7 @@ void refresh(Registry& all) {
     audit = audit || guard->options.audit;
   }
   const bool on = !all.guards.empty();
-  guarded_threads() = on ? static_cast<int>(threads) : 0;
+  guarded_threads = on ? static_cast<int>(threads) : 0;
   use_threads(on ? static_cast<int>(threads) : std::exchange(all.threads, {}).value_or(1));
   // torch gives each stream a workspace of its own, so cuBLAS is deterministic at any size. The
   // size does choose among its kernels, and this one keeps the bits of runs that were made with it.
@@ -64,10 +63,11 @@ void refresh(Registry& all) {
   if (on && !started_gpu()) {
     setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*overwrite=*/0);
   }
-  if (!on) {
+  if (std::exchange(all.stand_ins, stand_ins) != stand_ins || !on) {
     all.overrides.reset();
-  } else if (!all.overrides || all.stand_ins() != stand_ins) {
-    all.overrides.emplace(stand_ins);
+  }
+  if (on && !all.overrides) {
+    all.overrides = override_kernels(stand_ins);
   }
   context.setDeterministicCuDNN(on || all.cudnn);
   context.setBenchmarkCuDNN(!on && all.benchmark);
@@ -136,9 +136,9 @@ TrainingGuard::TrainingGuard() {
     refresh(all);
   }
   // The program may have changed these since the guard began, or may train on another thread.
-  use_threads(guarded_threads());
+  use_threads(guarded_threads);
   all.apply_mode();
-  trained_threads() = guarded_threads().load();
+  trained_threads = guarded_threads.load();
 }
 
 TrainingGuard::~TrainingGuard() {

@@ -1,8 +1,10 @@
-#include "determinism/guard/overrides.h"
+// Puts other kernels in the place of torch's for the ops in the table of alerts. An op gets its
+// stand-in or, if its CUDA kernel is nondeterministic in silence, the alert that torch leaves out.
 
 #include <ATen/Context.h>
 
 #include "determinism/guard/alerts.h"
+#include "determinism/guard/registry.h"
 
 namespace samestep {
 namespace {
@@ -52,9 +54,8 @@ const std::vector<c10::OperatorName>& overloads() {
 
 }  // namespace
 
-Overrides::Overrides(StandIns stand_ins)
-    : stand_ins_(stand_ins),
-      library_(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__) {
+torch::Library override_kernels(StandIns stand_ins) {
+  torch::Library library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
   NoWarnings quiet;
   const c10::WarningUtils::WarningHandlerGuard handler(&quiet);
   for (const c10::OperatorName& name : overloads()) {
@@ -70,12 +71,12 @@ Overrides::Overrides(StandIns stand_ins)
       if ((replaced || (cuda && alert.silent())) && op.hasKernelForDispatchKey(key)) {
         auto kernel = std::make_unique<Override>(alert, replaced ? stand_in : nullptr,
                                                  op.getComputedKernelForDispatchKey(key));
-        library_.impl(
-            c10::toString(name).c_str(),
-            torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel))));
+        auto function = torch::CppFunction::makeFromBoxedFunctor(std::move(kernel));
+        library.impl(c10::toString(name).c_str(), torch::dispatch(key, std::move(function)));
       }
     }
   }
+  return library;
 }
 
 }  // namespace samestep

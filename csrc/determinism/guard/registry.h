@@ -1,14 +1,16 @@
-// What all guards of a process share, since torch's switches belong to the process.
+// What all guards of a process share, since torch's switches belong to the process. guard.cpp keeps
+// the registry, watcher.cpp watches the ops, and overrides.cpp replaces their kernels.
 #pragma once
 
 #include <ATen/record_function.h>
+#include <samestep/determinism/guard/guard.h>
+#include <torch/library.h>
 
 #include <atomic>
 #include <condition_variable>
 #include <mutex>
 
 #include "base/plain_scripts.h"
-#include "determinism/guard/overrides.h"
 
 namespace samestep {
 
@@ -31,18 +33,21 @@ struct Registry {
   /// Whether the newest guard allows any op. If not, ops outside the table of alerts
   /// skip the mutex.
   std::atomic<bool> any_allowed = false;
+  /// See note_nccl_group().
   std::atomic<bool> early_nccl_group = false;
   /// Whether the guards are Python's, whose torch.nn.functional avoids some ops on CUDA.
   std::atomic<bool> in_python = false;
   /// How many running ops, on all threads, need torch to be in warn-only mode, and how many need it
-  /// not to be. `turn` is notified when either count falls.
+  /// not to be; watcher.cpp tells why. `turn` is notified when either count falls.
   int lifts = 0;
   int strict_ops = 0;
   std::unique_ptr<std::condition_variable> turn = std::make_unique<std::condition_variable>();
   at::CallbackHandle callback = at::INVALID_CALLBACK_HANDLE;
   /// Whether `callback` is given the ops' arguments. That costs time, and only an audit needs them.
   bool sees_inputs = false;
-  std::optional<Overrides> overrides;
+  /// The result of override_kernels() while a guard is on, and the choice that it was made with.
+  std::optional<torch::Library> overrides;
+  StandIns stand_ins = StandIns::None;
   /// torch's switches as they were before the first guard.
   bool algorithms = false;
   bool warn_only = false;
@@ -54,7 +59,6 @@ struct Registry {
 
   /// Sets torch to throw or to warn, as the newest guard and the running ops require.
   void apply_mode() const;
-  StandIns stand_ins() const { return overrides ? overrides->stand_ins() : StandIns::None; }
 };
 
 /// While one lives, a guard is on: the program's, or else the default one. That has the default
@@ -72,5 +76,17 @@ Registry& registry();
 /// Call this when a NCCL group is made. If deterministic mode is off at that moment, every later
 /// guard lists the group as a finding, since NCCL reads that mode only once.
 void note_nccl_group();
+
+/// Starts to watch every op on every thread, until the handle is given to at::removeCallback(). An
+/// audit needs the ops' `inputs`.
+at::CallbackHandle watch_ops(bool inputs);
+
+/// In the child of a fork, where no other thread exists, takes their ops off the registry's counts.
+void forget_other_threads(Registry& all);
+
+/// Replaces torch's kernels for the ops in the table of alerts, until the result is destroyed. Only
+/// one result may live at a time. The dispatcher does not allow for an op that runs on another
+/// thread while its kernel changes.
+torch::Library override_kernels(StandIns stand_ins);
 
 }  // namespace samestep

@@ -9,7 +9,6 @@
 //
 // Attention is the one family of ops that acts on warn-only mode: it then chooses faster kernels,
 // which are not deterministic, and says so only once. It therefore takes turns with lifted ops.
-#include "determinism/guard/watcher.h"
 
 #include <algorithm>
 #include <span>
@@ -115,8 +114,7 @@ class Watcher final : public c10::WarningHandler {
   bool report(const std::string& kernel) {
     const Frame& frame = running().back();
     const std::scoped_lock lock(registry().mutex);
-    const bool offer =
-        find_stand_in(frame.op) != nullptr && registry().stand_ins() != StandIns::All;
+    const bool offer = find_stand_in(frame.op) != nullptr && registry().stand_ins != StandIns::All;
     const Finding finding{.op = frame.op,
                           .reason = text("{} has no deterministic implementation",
                                          kernel.empty() ? frame.op : kernel),
@@ -277,10 +275,7 @@ std::unique_ptr<at::ObserverContext> enter_op(const at::RecordFunction& call) {
 /// Called after every op. It undoes what enter_op() did.
 void leave_op(const at::RecordFunction& /*call*/, at::ObserverContext* /*context*/) {
   Watcher& own = watcher();
-  if (own.depth == 0) {
-    return;
-  }
-  if (--own.depth >= Watcher::kMaxDepth) {
+  if (own.depth == 0 || --own.depth >= Watcher::kMaxDepth) {
     return;
   }
   const Frame& frame = own.frames[own.depth];

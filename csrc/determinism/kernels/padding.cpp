@@ -1,6 +1,7 @@
 // The stand-in for the backward passes of reflection and replication padding.
 #include <ATen/ops/constant_pad_nd.h>
 
+#include "base/lists.h"
 #include "determinism/kernels/kernels.h"
 
 namespace samestep::stand_ins {
@@ -9,9 +10,7 @@ template <bool kReflects>
 Tensor pad_backward(const Tensor& grad, const Tensor& input, IntArrayRef padding) {
   // Negative padding crops. With zeros for what was cropped, the input lies whole in `sums`, which
   // is a copy in any case.
-  std::vector<int64_t> cropped(padding.size());
-  std::ranges::transform(padding, cropped.begin(),
-                         [](int64_t n) { return std::max<int64_t>(-n, 0); });
+  const auto cropped = transformed(padding, [](int64_t n) { return std::max<int64_t>(-n, 0); });
   Tensor sums = at::constant_pad_nd(widened(grad), cropped);
   // Each axis in turn has its borders folded into the part between them.
   for (size_t i = 0; i < padding.size(); i += 2) {

@@ -2,17 +2,16 @@
 
 #include <ATen/SequenceNumber.h>
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <ATen/record_function.h>
 
 #include <bit>
 #include <mutex>
-#include <ranges>
 #include <thread>
 
 #include "base/generators.h"
 #include "base/hash.h"
 #include "base/launch.h"
-#include "base/lifetime.h"
+#include "base/lists.h"
+#include "base/op_watch.h"
 #include "base/tensor_digest.h"
 #include "determinism/trace/digest_cache.h"
 #include "determinism/trace/recorder.h"
@@ -186,7 +185,7 @@ uint64_t generator_of(c10::ArrayRef<const c10::IValue> arguments) {
       device = argument.toTensor().device();
     }
   }
-  return generator_digest(default_generators(device).back());
+  return generator_digest(default_generator(device));
 }
 
 /// The Python line of the op that is starting, or null. For a forward op, it also remembers the
@@ -238,10 +237,8 @@ void describe_inputs(const at::RecordFunction& call, const OpInfo& info, Call& c
       shapes += (shapes.empty() ? "" : " ") + describe(arguments[i].toTensor());
     }
   }
-  for (const size_t i : info.written) {
-    context.written.push_back(arguments.at(i));
-  }
-  Record line;
+  context.written = transformed(info.written, [&](size_t i) { return arguments.at(i); });
+  Record& line = context.line;
   line.add("kind", "op").add("name", call.name());
   line.add("phase", backward_depth > 0 ? "backward" : "forward");
   line.add("shapes", std::move(shapes)).add("in", hex(hash));
@@ -254,7 +251,6 @@ void describe_inputs(const at::RecordFunction& call, const OpInfo& info, Call& c
   if (region.has("name")) {
     line.add("region", region.get("name"));
   }
-  context.line = std::move(line);
   context.keeps = observer().remembers && !info.prepares && !info.writes_unseen;
 }
 
@@ -264,10 +260,9 @@ void forget_written(const at::RecordFunction& call, const OpInfo& info) {
     observer().digests.clear();
   }
   for (const size_t i : info.written) {
-    fold(0, call.inputs()[i], [](const at::Tensor& one) {
-      observer().digests.forget(one);
-      return uint64_t{0};
-    });
+    for (const at::Tensor& tensor : tensors_in(call.inputs()[i])) {
+      observer().digests.forget(tensor);
+    }
   }
 }
 
@@ -358,10 +353,7 @@ uint64_t enter_region(const std::string& name, const std::string& source,
   }
   const at::RecordFunctionGuard unobserved(false);
   const uint64_t hash = fold(before, inputs, digest_as_stored) | 1;
-  std::string shapes;
-  for (const at::Tensor& input : inputs | std::views::take(8)) {
-    shapes += (shapes.empty() ? "" : " ") + describe(input);
-  }
+  const std::string shapes = joined(transformed(inputs | std::views::take(8), describe));
   region.add("kind", "op").add("name", name).add("phase", before == 0 ? "forward" : "backward");
   region.add("shapes", shapes + (inputs.size() > 8 ? " ..." : "")).add("in", hex(hash));
   region.add("source", source).add("compiled", 1);

@@ -7,7 +7,7 @@
 
 #include "base/generators.h"
 #include "base/gpus.h"
-#include "base/launch.h"
+#include "base/lists.h"
 #include "base/settings.h"
 #include "base/tensor_digest.h"
 #include "determinism/trace/op_observer.h"
@@ -60,36 +60,25 @@ Recorder& instance() {
   return *recorder;
 }
 
-/// Describes each tensor, and joins the results with spaces. An undefined tensor is "none".
-template <typename Describe>
-std::string join(const std::vector<at::Tensor>& tensors, Describe describe_one) {
-  std::string out;
-  for (const at::Tensor& tensor : tensors) {
-    out += (out.empty() ? "" : " ") + (tensor.defined() ? describe_one(tensor) : "none");
+/// Each tensor's digest as text. That of an undefined tensor is "none".
+std::vector<std::string> hex_digests(const std::vector<at::Tensor>& tensors) {
+  std::vector<std::string> texts = transformed(digest_each(tensors), hex);
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    texts[i] = tensors[i].defined() ? texts[i] : "none";
   }
-  return out;
-}
-
-std::string hex_digests(const std::vector<at::Tensor>& tensors) {
-  const std::vector<uint64_t> all = digest_each(tensors);
-  return join(tensors, [&](const at::Tensor& tensor) {
-    return hex(all[static_cast<size_t>(&tensor - tensors.data())]);
-  });
+  return texts;
 }
 
 /// A line of this `kind` with the digest of each tensor.
 Record digests(std::string kind, const std::vector<at::Tensor>& tensors) {
-  Record line;
-  line.add("kind", std::move(kind));
-  line.add("digests", hex_digests(tensors));
-  return line;
+  return Record().add("kind", std::move(kind)).add("digests", joined(hex_digests(tensors)));
 }
 
 /// Returns `others` with the digests of torch's default generators added.
 Record generator_digests(Record others) {
-  for (const at::Generator& generator : default_generators(started_gpu().value_or(at::kCPU))) {
-    others.add(generator.device().is_cpu() ? "torch" : "torch.cuda",
-               hex(generator_digest(generator)));
+  others.add("torch", hex(generator_digest(default_generator(at::kCPU))));
+  if (const auto gpu = started_gpu()) {
+    others.add("torch.cuda", hex(generator_digest(default_generator(*gpu))));
   }
   return others;
 }
@@ -104,7 +93,21 @@ void add(const Record& line) {
 
 }  // namespace
 
-std::shared_ptr<TraceFile> open(const TraceFileOptions& options, bool detect_steps) {
+std::shared_ptr<TraceFile> open(const std::optional<std::string>& folder, bool ops,
+                                const Launch& launch, bool detect_steps) {
+  const auto asked_step = [&](const char* name) {
+    return folder ? kNever : parse_integer<int64_t>(env(name).value_or("")).value_or(kNever);
+  };
+  const auto chosen = folder ? folder : env("SAMESTEP_TRACE");
+  if (!chosen) {
+    return nullptr;
+  }
+  const TraceFileOptions options{
+      .folder = *chosen,
+      .rank = launch.rank,
+      .ranks = launch.ranks,
+      .ops_from = folder && ops ? 0 : asked_step("SAMESTEP_TRACE_OPS_FROM"),
+      .stop_after = asked_step("SAMESTEP_TRACE_STEPS")};
   auto file = std::make_shared<TraceFile>(options, settings());
   Recorder& all = instance();
   const std::scoped_lock lock(all.mutex);
@@ -124,36 +127,19 @@ void close(const std::shared_ptr<TraceFile>& file, bool whole, const std::vector
     return;
   }
   finish_detected_update();
-  std::string finals = hex_digests(take_last_tensors());
-  for (const uint64_t digest : last) {
-    finals += (finals.empty() ? "" : " ") + hex(digest);
-  }
+  std::vector<std::string> finals = hex_digests(take_last_tensors());
+  append(finals, transformed(last, hex));
   Recorder& all = instance();
   const std::scoped_lock lock(all.mutex);
   if (std::erase(all.files, file) > 0) {
     all.refresh();
     if (whole) {
-      file->add(Record().add("kind", "final").add("digests", finals).json());
+      file->add(Record().add("kind", "final").add("digests", joined(finals)).json());
       file->end();
     } else {
       file->add(Record().add("kind", "broken").json());
     }
   }
-}
-
-std::optional<TraceFileOptions> requested(int64_t rank, int64_t ranks) {
-  const auto folder = env("SAMESTEP_TRACE");
-  if (!folder) {
-    return std::nullopt;
-  }
-  const auto step = [](const char* name) {
-    return parse_integer<int64_t>(env(name).value_or("")).value_or(kNever);
-  };
-  return TraceFileOptions{.folder = *folder,
-                          .rank = rank,
-                          .ranks = ranks,
-                          .ops_from = step("SAMESTEP_TRACE_OPS_FROM"),
-                          .stop_after = step("SAMESTEP_TRACE_STEPS")};
 }
 
 bool active() {
@@ -207,7 +193,8 @@ void begin_update(const std::vector<at::Tensor>& weights, const std::vector<at::
   }
   for (const auto& file : all.files) {
     if (file->at_first_step()) {
-      Record line = digests("initial", weights).add("shapes", join(weights, describe));
+      Record line =
+          digests("initial", weights).add("shapes", joined(transformed(weights, describe)));
       file->add((sharded ? line.add("sharded", "yes") : line).json());
     }
   }

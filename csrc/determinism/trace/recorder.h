@@ -8,23 +8,24 @@
 #include <string_view>
 #include <vector>
 
+#include "base/launch.h"
 #include "determinism/trace/trace_file.h"
 #include "order/progress.h"
 
 namespace samestep::recorder {
 
-/// Starts a trace. With `detect_steps`, optimizer steps are found by watching ops. Otherwise the
-/// caller reports them with begin_update() and end_update(). Throws std::invalid_argument if the
-/// file cannot be made.
-std::shared_ptr<TraceFile> open(const TraceFileOptions& options, bool detect_steps);
+/// Starts a trace in `folder`, which records each op too if `ops` is set. Without a folder, it
+/// starts the trace that `samestep check` asks for through the environment, or returns null if none
+/// is asked for. Throws std::invalid_argument if the file cannot be made.
+///
+/// With `detect_steps`, optimizer steps are found by watching ops. Otherwise the caller reports
+/// them with begin_update() and end_update().
+std::shared_ptr<TraceFile> open(const std::optional<std::string>& folder, bool ops,
+                                const Launch& launch, bool detect_steps);
 /// Ends a trace. If the run is `whole`, the trace gets the digests of its `last` tensors and an
 /// end. Otherwise it is left as a kill would leave it. A file that is null or already closed is
 /// ignored.
 void close(const std::shared_ptr<TraceFile>& file, bool whole, const std::vector<uint64_t>& last);
-
-/// The trace that `samestep check` asks of this process through the environment, if it
-/// asks for one.
-std::optional<TraceFileOptions> requested(int64_t rank, int64_t ranks);
 
 /// Whether any trace is open.
 bool active();

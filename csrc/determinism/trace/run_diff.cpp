@@ -64,10 +64,10 @@ Explanation explain(Cause cause) {
 
 /// A difference, with the step and rank at which it was found.
 struct Located {
-  Difference difference;
+  Difference difference = {};
   int64_t step = 0;
   int64_t rank = 0;
-  std::string last_batch;
+  std::string last_batch = {};
 };
 
 /// The verdict for runs that part at `found`. All text from the traces is made safe to print.
@@ -114,10 +114,10 @@ bool has_shards(const TracedRun& run) {
 
 /// Goes through the common steps of two runs. Step 0 of `late` is step `offset` of `early`.
 /// `swapped` says that the user named `late` first, so that messages can keep the user's sequence.
-class Walk {
+class RunComparison {
  public:
-  Walk(const TracedRun& early, const TracedRun& late, size_t offset, bool swapped,
-       Coverage& coverage)
+  RunComparison(const TracedRun& early, const TracedRun& late, size_t offset, bool swapped,
+                Coverage& coverage)
       : early_(early), late_(late), offset_(offset), swapped_(swapped), coverage_(coverage) {
     coverage.offset = std::max(coverage.offset, offset);
     const auto end = [](const TracedRun& run) { return std::ssize(run.at(0)); };
@@ -158,8 +158,7 @@ class Walk {
             text("one run has {} and the other {}", counted(count(early_), "step"), count(late_));
         return different({.difference = {.cause = Cause::Length, .what = what},
                           .step = std::min(count(early_), count(late_)),
-                          .rank = rank,
-                          .last_batch = {}},
+                          .rank = rank},
                          compared_);
       }
     }
@@ -213,11 +212,9 @@ class Walk {
         std::swap(a, b);
       }
       const bool one_resumed = (a->initial == nullptr) != (b->initial == nullptr);
-      const auto found = judge(*a, *b, !same_ranks || one_resumed,
-                               {.difference = {},
-                                .step = static_cast<int64_t>(offset_ + i),
-                                .rank = rank,
-                                .last_batch = a->last_batch});
+      const Located here{
+          .step = static_cast<int64_t>(offset_ + i), .rank = rank, .last_batch = a->last_batch};
+      const auto found = judge(*a, *b, !same_ranks || one_resumed, here);
       if (found && (!best || found->difference.cause < best->difference.cause)) {
         best = found;
       }
@@ -302,15 +299,15 @@ Verdict compare_runs(const TracedRun& a, const TracedRun& b, bool rerun, Coverag
   // If neither start is found in the other run but the positions match, the runs start together
   // from different weights.
   if (b_in_a == 0 || (!b_in_a && !a_in_b && first_a.last_batch == first_b.last_batch)) {
-    return Walk(a, b, 0, false, coverage).verdict(rerun);
+    return RunComparison(a, b, 0, false, coverage).verdict(rerun);
   }
   require(!rerun && (b_in_a || a_in_b), "the runs start at different positions ({}; {}), {}",
           start_of(first_a, a_in_b), start_of(first_b, b_in_a),
           rerun ? "as when the second resumes from the first one's checkpoint. Put {run} in the "
                   "command's output path, so that each run gets a fresh folder"
                 : "and have no step in common");
-  return b_in_a ? Walk(a, b, *b_in_a, false, coverage).verdict(false)
-                : Walk(b, a, a_in_b.value_or(0), true, coverage).verdict(false);
+  return b_in_a ? RunComparison(a, b, *b_in_a, false, coverage).verdict(false)
+                : RunComparison(b, a, a_in_b.value_or(0), true, coverage).verdict(false);
 }
 
 }  // namespace samestep

@@ -1,10 +1,9 @@
 #include "determinism/trace/step_diff.h"
 
 #include <algorithm>
-#include <iterator>
-#include <sstream>
 
 #include "base/error.h"
+#include "base/lists.h"
 
 namespace samestep {
 namespace {
@@ -21,17 +20,12 @@ Lines of_kind(const std::vector<Record>& lines, std::initializer_list<std::strin
   return out;
 }
 
-std::vector<std::string> split(const std::string& words) {
-  std::istringstream in(words);
-  return {std::istream_iterator<std::string>(in), {}};
-}
-
 /// Tells how two lines of digests differ, such as "3 of 8 tensors, first parameter 2". `names` are
 /// those of the tensors, as far as they are known.
 std::string which_tensors(const Record& a, const Record& b, std::string_view noun = "parameter",
                           const std::vector<std::string>& names = {}) {
-  const auto left = split(a.get("digests"));
-  const auto right = split(b.get("digests"));
+  const auto left = words_of(a.get("digests"));
+  const auto right = words_of(b.get("digests"));
   if (left.size() != right.size()) {
     return text("{} tensors against {}", left.size(), right.size());
   }
@@ -95,7 +89,7 @@ std::optional<Difference> compare_state(const std::vector<Record>& a, const std:
     return Difference{
         .cause = Cause::Buffers,
         .what = text("the buffers differ ({})",
-                     which_tensors(pair->first, pair->second, "buffer", split(names)))};
+                     which_tensors(pair->first, pair->second, "buffer", words_of(names)))};
   }
   if (const auto pair = first_mismatch(a, b, "final");
       pair && pair->first.has("kind") && pair->second.has("kind")) {
@@ -204,17 +198,17 @@ StepComparison compare_steps(const TracedStep& a, const TracedStep& b, bool resu
 }
 
 std::optional<Difference> compare_settings(const Record& a, const Record& b) {
-  std::string changes;
+  std::vector<std::string> changes;
   for (const Record::Field& field : a.fields()) {
     if (b.has(field.name) && field.value != b.get(field.name)) {
-      changes += text("{}{} is {} and {}", changes.empty() ? "" : "; ", field.name, field.value,
-                      b.get(field.name));
+      changes.push_back(text("{} is {} and {}", field.name, field.value, b.get(field.name)));
     }
   }
   if (changes.empty()) {
     return std::nullopt;
   }
-  return Difference{.cause = Cause::Settings, .what = "the settings differ: " + changes};
+  return Difference{.cause = Cause::Settings,
+                    .what = "the settings differ: " + joined(changes, "; ")};
 }
 
 }  // namespace samestep

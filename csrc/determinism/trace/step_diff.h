@@ -1,7 +1,6 @@
 // Compares one rank's step in two runs.
 #pragma once
 
-#include <samestep/determinism/trace/trace_diff.h>
 
 #include <optional>
 

@@ -6,7 +6,6 @@
 
 #include <iostream>
 
-#include "base/launch.h"
 #include "base/lifetime.h"
 #include "base/tensor_digest.h"
 #include "determinism/trace/recorder.h"
@@ -25,14 +24,8 @@ void close_quietly(const std::shared_ptr<TraceFile>& file) noexcept {
 
 /// The trace that `samestep check` asks of a program that makes none itself.
 struct RequestedTrace : NotCopyable {
-  std::shared_ptr<TraceFile> file;
-
-  RequestedTrace() {
-    const Launch launch = guess_launch();
-    if (const auto options = recorder::requested(launch.rank, launch.ranks)) {
-      file = recorder::open(*options, /*detect_steps=*/true);
-    }
-  }
+  std::shared_ptr<TraceFile> file =
+      recorder::open({}, false, guess_launch(), /*detect_steps=*/true);
   ~RequestedTrace() { close_quietly(file); }
 };
 
@@ -65,14 +58,9 @@ __attribute__((constructor)) void trace_if_requested() {
 
 }  // namespace
 
-Trace::Trace(const std::filesystem::path& folder, TraceLevel level) {
-  const Launch launch = find_launch().value_or(Launch{});
-  file_ = recorder::open({.folder = folder,
-                          .rank = launch.rank,
-                          .ranks = launch.ranks,
-                          .ops_from = level == TraceLevel::Op ? 0 : kNever},
-                         /*detect_steps=*/true);
-}
+Trace::Trace(const std::filesystem::path& folder, TraceLevel level)
+    : file_(recorder::open(folder, level == TraceLevel::Op, find_launch().value_or(Launch{}),
+                           /*detect_steps=*/true)) {}
 
 Trace::~Trace() {
   close_quietly(file_);

@@ -128,9 +128,8 @@ Verdict compare_folders(TracedFolder a, const TracedFolder& b, bool rerun) {
       verdict.summary = printable(text("No verdict: {}.", reason.what()));
     }
     if (verdict.outcome == Outcome::Different && partners.size() > 1) {
-      verdict.summary +=
-          printable(text(" That is in the process that wrote {}.",
-                         printable(a.runs[i].at(0).front().file->filename().string())));
+      const std::string file = a.runs[i].at(0).front().file->filename();
+      verdict.summary += text(" That is in the process that wrote {}.", printable(file));
     }
     verdict.steps_compared += total.steps_compared;
     verdict.processes = total.processes + all.processes;

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <fstream>
 #include <span>
-#include <sstream>
 #include <utility>
 
 #include "base/error.h"
+#include "base/lists.h"
 #include "determinism/trace/trace_file.h"
 
 namespace samestep {
@@ -63,8 +63,7 @@ void summarize(const Record& line, TracedStep& step) {
   if (kind == "gradients" || kind == "weights" || kind == "buffers") {
     step.results += hash_text(line.json());
   } else if (kind == "final") {
-    std::istringstream digests(line.get("digests"));
-    for (std::string digest; digests >> digest;) {
+    for (const std::string& digest : words_of(line.get("digests"))) {
       step.results += hash_text(digest);
     }
   }
@@ -73,10 +72,11 @@ void summarize(const Record& line, TracedStep& step) {
   step.contents = kind == "op" ? step.contents : absorb(step.contents, hash_text(line.json()));
 }
 
-/// Appends the file's steps to `steps`. If it throws, `number` is that of the line at fault.
-/// `began` is set if the process had begun to train, but has neither a step nor an end.
-void read_steps(const std::filesystem::path& path, int64_t& number, std::vector<TracedStep>& steps,
-                bool& began) {
+/// Does the work of read_trace_file(). If it throws, `number` is that of the line at fault.
+std::vector<TracedStep> read_steps(const std::filesystem::path& path, int64_t& number,
+                                   bool* broke_off) {
+  std::vector<TracedStep> steps;
+  bool began = false;
   std::ifstream in(path, std::ios::binary);
   require(in.is_open(), "it cannot be opened");
   TracedStep step;
@@ -114,9 +114,12 @@ void read_steps(const std::filesystem::path& path, int64_t& number, std::vector<
     step.contents = step.results = 0;
     step.events = 0;
   }
-  began = began && steps.empty();
   require(steps.empty() || !steps.back().epilogue || checksum.value() == Hasher().value(),
           "lines follow its end");
+  if (broke_off != nullptr) {
+    *broke_off = began && steps.empty();
+  }
+  return steps;
 }
 
 using Files = std::map<int64_t, std::map<int64_t, std::filesystem::path>>;
@@ -206,18 +209,12 @@ std::vector<Record> TracedStep::lines() const {
 }
 
 std::vector<TracedStep> read_trace_file(const std::filesystem::path& path, bool* broke_off) {
-  bool began = false;
-  std::vector<TracedStep> steps;
   int64_t number = 0;
   try {
-    read_steps(path, number, steps, began);
+    return read_steps(path, number, broke_off);
   } catch (const std::invalid_argument& reason) {
     fail("{} is damaged at line {}: {}", printable(path.string()), number, reason.what());
   }
-  if (broke_off != nullptr) {
-    *broke_off = began;
-  }
-  return steps;
 }
 
 std::optional<size_t> find_start(const std::vector<TracedStep>& steps, const TracedStep& first) {

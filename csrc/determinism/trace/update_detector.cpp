@@ -2,10 +2,10 @@
 
 #include <c10/core/GradMode.h>
 
-#include <mutex>
 #include <unordered_set>
 
-#include "base/lifetime.h"
+#include "base/lists.h"
+#include "base/op_watch.h"
 #include "determinism/trace/recorder.h"
 
 namespace samestep {
@@ -39,7 +39,6 @@ struct SeenTensors {
 };
 
 struct Detector {
-  std::recursive_mutex mutex;
   SeenTensors parameters;
   SeenTensors buffers;
   /// The parameters under update; empty at other times.
@@ -50,44 +49,28 @@ struct Detector {
   std::vector<at::Tensor> last;
 };
 
-constexpr auto& detector = immortal<Detector>;
-
-/// Calls `visit` on the value if it is a tensor, or on each item if it is a list of tensors.
-template <typename Visit>
-void for_each_tensor(const c10::IValue& value, Visit visit) {
-  if (value.isTensor() && value.toTensor().defined()) {
-    visit(value.toTensor());
-  } else if (value.isTensorList()) {
-    std::ranges::for_each(value.toTensorVector(), visit);
-  }
-}
-
 }  // namespace
 
 void note_parameter(const at::Tensor& parameter) {
   if (parameter.requires_grad() && parameter.is_leaf()) {
-    const std::scoped_lock lock(detector().mutex);
-    detector().parameters.add(parameter);
+    Locked<Detector>()->parameters.add(parameter);
   }
 }
 
 void note_buffer(const at::Tensor& buffer) {
-  const std::scoped_lock lock(detector().mutex);
-  detector().buffers.add(buffer);
+  Locked<Detector>()->buffers.add(buffer);
 }
 
 std::vector<at::Tensor> take_last_tensors() {
-  const std::scoped_lock lock(detector().mutex);
-  return std::exchange(detector().last, {});
+  return std::exchange(Locked<Detector>()->last, {});
 }
 
 void finish_detected_update() {
-  const std::scoped_lock lock(detector().mutex);
-  if (Detector& own = detector(); !own.updating.empty()) {
-    const std::vector<at::Tensor> weights = std::exchange(own.updating, {});
-    const std::vector<at::Tensor> buffers = std::exchange(own.its_buffers, {});
-    own.last = weights;
-    own.last.insert(own.last.end(), buffers.begin(), buffers.end());
+  if (const Locked<Detector> own; !own->updating.empty()) {
+    const std::vector<at::Tensor> weights = std::exchange(own->updating, {});
+    const std::vector<at::Tensor> buffers = std::exchange(own->its_buffers, {});
+    own->last = weights;
+    append(own->last, buffers);
     recorder::end_update(weights, buffers, "", {});
   }
 }
@@ -96,40 +79,33 @@ void detect_update(std::string_view op, c10::ArrayRef<const c10::IValue> argumen
   if (c10::GradMode::is_enabled()) {
     finish_detected_update();
     for (const c10::IValue& argument : arguments) {
-      for_each_tensor(argument, note_parameter);
+      std::ranges::for_each(tensors_in(argument), note_parameter);
     }
     // These two take the running mean and variance after the input, the weight and the bias.
     if (op == "aten::batch_norm" || op == "aten::instance_norm") {
-      for_each_tensor(arguments.at(3), note_buffer);
-      for_each_tensor(arguments.at(4), note_buffer);
+      std::ranges::for_each(tensors_in(arguments.at(3)), note_buffer);
+      std::ranges::for_each(tensors_in(arguments.at(4)), note_buffer);
     }
     return;
   }
-  Detector& own = detector();
-  const std::scoped_lock lock(own.mutex);
+  const Locked<Detector> own;
   // Only an in-place op can start an update. Its name ends in "_", and it writes
   // its first argument.
-  if (!own.updating.empty() || !op.ends_with('_') || arguments.empty()) {
+  if (!own->updating.empty() || !op.ends_with('_') || arguments.empty()) {
     return;
   }
-  std::vector<at::Tensor> weights = own.parameters.living();
-  bool found = false;
-  for_each_tensor(arguments[0], [&](const at::Tensor& written) {
-    found = found || std::ranges::any_of(weights, [&](const at::Tensor& weight) {
-              return weight.has_storage() && written.has_storage() && weight.is_alias_of(written) &&
-                     weight.grad().defined();
-            });
-  });
-  if (found) {
+  const auto is_trained = [&](const at::Tensor& written) {
+    return std::ranges::any_of(own->parameters.living(), [&](const at::Tensor& weight) {
+      return weight.has_storage() && weight.is_alias_of(written) && weight.grad().defined();
+    });
+  };
+  if (std::ranges::any_of(tensors_in(arguments[0]), is_trained)) {
     // A model that only `last` has kept alive is not part of this update.
-    weights.clear();
-    own.last.clear();
-    weights = own.parameters.living();
-    own.its_buffers = own.buffers.living();
-    std::vector<at::Tensor> gradients(weights.size());
-    std::ranges::transform(weights, gradients.begin(), &at::Tensor::grad);
-    recorder::begin_update(weights, gradients);
-    own.updating = std::move(weights);
+    own->last.clear();
+    std::vector<at::Tensor> weights = own->parameters.living();
+    own->its_buffers = own->buffers.living();
+    recorder::begin_update(weights, transformed(weights, &at::Tensor::grad));
+    own->updating = std::move(weights);
   }
 }
 

@@ -114,19 +114,6 @@ std::function<void()> plan_loader(Entries& entries, const std::string& name, Loa
   return [state, size = record.integer("global_batch"), &core] { core.load(state, size); };
 }
 
-/// Returns the function that gives a scripted module the numbers that its forward pass had changed.
-std::function<void()> plan_numbers(const Entries& entries, const std::string& name,
-                                   const torch::jit::Module& module) {
-  const std::string prefix = text("{}{}/", kNumbers, name);
-  std::map<std::string, std::string> numbers;
-  for (const auto& [entry, json] : entries.texts) {
-    if (entry.starts_with(prefix)) {
-      numbers[entry.substr(prefix.size())] = Record::parse(json).get("number");
-    }
-  }
-  return [numbers, module] { set_numbers(module, numbers); };
-}
-
 /// Checks that the checkpoint fits the object, apart from any values of a Saveable, and returns the
 /// function that restores it.
 std::function<void()> plan_object(Entries& entries, const std::string& name, const Stateful& object,
@@ -216,10 +203,9 @@ void save_now(const std::filesystem::path& path, const Group& group, const Objec
 void save_checkpoint(const std::filesystem::path& path, const Group& group, const Objects& objects,
                      const Values& values) {
   check_objects("save_checkpoint", objects);
-  std::vector<const Progress*> loaders;
-  for (const auto& [name, loader] : loaders_among(objects)) {
-    loaders.push_back(loader->progress.get());
-  }
+  const auto loaders = transformed(
+      loaders_among(objects),
+      [](const auto& named) -> const Progress* { return named.second->progress.get(); });
   if (OpenStep* step = OpenStep::find(loaders)) {
     step->save(path.string(), [=] { save_now(path, group, objects, values); });
   } else {
@@ -243,7 +229,11 @@ Values load_checkpoint(const std::filesystem::path& path, const Group& group,
     for (const auto& [name, object] : objects) {
       restores.push_back(plan_object(entries, name, object, warnings));
       if (const auto* scripted = std::get_if<torch::jit::Module*>(&object)) {
-        restores.push_back(plan_numbers(entries, name, **scripted));
+        auto numbers = entries_below(entries.texts, text("{}{}/", kNumbers, name));
+        for (auto& [key, json] : numbers) {
+          json = Record::parse(json).get("number");
+        }
+        restores.emplace_back([numbers, module = *scripted] { set_numbers(*module, numbers); });
       }
       names.insert(name);
       has_optimizer = has_optimizer || std::holds_alternative<torch::optim::Optimizer*>(object);
@@ -252,7 +242,7 @@ Values load_checkpoint(const std::filesystem::path& path, const Group& group,
       require_whole(entries, names);
     }
     values = values_below(entries, kValues);
-    std::ranges::copy(changed_settings(entries), std::back_inserter(warnings));
+    append(warnings, changed_settings(entries));
     generators = loaders.empty() ? GeneratorStates() : saved_generators(entries);
   });
   // The caller's own code may refuse a state halfway, so it goes first, where it can be undone.

@@ -10,57 +10,28 @@
 namespace samestep {
 namespace {
 
-/// Rank 0's part of a save. It holds the lock of the main file from the start, so that no other job
-/// writes or removes shards meanwhile.
-class MainFile {
- public:
-  MainFile(const std::filesystem::path& path, Entries entries, const Pieces& pieces)
-      : path_(path),
-        entries_(std::move(entries)),
-        writer_(
-            path,
-            entries_.texts.size() + entries_.tensors.size() + 1 + ShardFolder::entries_for(pieces),
-            pieces.empty() ? Role::Whole : Role::Main) {
-    writer_.lock_partial();
-    folder_ = std::make_unique<ShardFolder>(path);
+/// Fills the main file, but for its list of shards.
+void add_entries(EntryWriter& writer, const Entries& entries) {
+  Record run = entries.settings;
+  run.add(kLanguage, entries.language);
+  if (buffers_have_varied) {
+    run.add(kVaryingBuffers, "yes");
   }
-
-  /// Writes the file, and returns its checksum. `reports` are those of the ranks' shards.
-  uint64_t write(const Pieces& pieces, const std::vector<std::string>& reports) {
-    Record run = entries_.settings;
-    run.add(kLanguage, entries_.language);
-    if (buffers_have_varied()) {
-      run.add(kVaryingBuffers, "yes");
-    }
-    add_text(writer_, "run", run.json());
-    for (const auto& [name, json] : entries_.texts) {
-      add_text(writer_, name, json);
-    }
-    for (const auto& [name, tensor] : entries_.tensors) {
-      require(!entries_.texts.contains(name),
-              "save_checkpoint: a tensor needs a name of its own; {} has none. Rename it.", name);
-      add_tensor(writer_, name, tensor);
-    }
-    if (!pieces.empty()) {
-      folder_->list(writer_, pieces, reports);
-    }
-    const uint64_t checksum = writer_.commit();
-    folder_->commit();
-    remove_journal(path_);
-    return checksum;
+  add_text(writer, "run", run.json());
+  for (const auto& [name, json] : entries.texts) {
+    add_text(writer, name, json);
   }
-
- private:
-  std::filesystem::path path_;
-  Entries entries_;
-  EntryWriter writer_;
-  std::unique_ptr<ShardFolder> folder_;
-};
+  for (const auto& [name, tensor] : entries.tensors) {
+    require(!entries.texts.contains(name),
+            "save_checkpoint: a tensor needs a name of its own; {} has none. Rename it.", name);
+    add_tensor(writer, name, tensor);
+  }
+}
 
 uint64_t digest_of_pieces(const Pieces& pieces) {
   uint64_t hash = 0;
   for (const auto& [name, piece] : pieces) {
-    hash = absorb(hash, hash_bytes(name.data(), name.size()));
+    hash = absorb(hash, hash_text(name));
     hash = absorb(hash, hash_bytes(piece.shape.data(), piece.shape.size() * 8));
   }
   return hash;
@@ -126,24 +97,41 @@ uint64_t write_together(const Group& group, const std::filesystem::path& path,
   // then fails without having replaced the earlier checkpoint.
   agree(group, kWho, Record().add("the sharded tensors", hex(digest_of_pieces(pieces))),
         "Save the same sharded objects on every rank.");
-  std::optional<MainFile> main;
-  std::vector<std::string> reports;
+  // Only rank 0 has these. It locks the main file first, so that no other job writes or removes
+  // shards meanwhile.
+  Entries entries;
+  std::optional<EntryWriter> main;
+  std::optional<ShardFolder> folder;
   together(group, kWho, [&] {
     if (group.rank() == 0) {
-      main.emplace(path, collect(), pieces);
+      entries = collect();
+      const size_t count = 1 + entries.texts.size() + entries.tensors.size();
+      main.emplace(path, count + ShardFolder::entries_for(pieces),
+                   pieces.empty() ? Role::Whole : Role::Main);
+      main->lock_partial();
+      folder.emplace(path);
     }
   });
+
+  std::vector<ShardReport> reports;
   if (!pieces.empty()) {
-    std::string report;
-    together(group, kWho, [&] { report = write_shard(path, group.rank(), pieces); });
-    reports = gather_messages(group, report);
+    ShardReport own;
+    together(group, kWho, [&] { own = write_shard(path, group.rank(), pieces); });
+    reports = gather_values(group, kWho, own);
   }
+
   uint64_t checksum = 0;
   together(group, kWho, [&] {
-    if (main) {
-      checksum = main->write(pieces, reports);
-      main.reset();
+    if (main && folder) {
+      add_entries(*main, entries);
+      folder->list(*main, pieces, reports);
+      checksum = main->commit();
+      folder->commit();
+      remove_journal(path);
     }
+    // The old shards and the lock must be gone by the time that any rank returns.
+    folder.reset();
+    main.reset();
   });
   return checksum;
 }

@@ -12,7 +12,7 @@
 
 namespace samestep {
 
-/// The field of the entry "run" that records buffers_have_varied().
+/// The field of the entry "run" that records buffers_have_varied.
 inline constexpr const char* kVaryingBuffers = "varying_buffers";
 /// The field that records Entries::language.
 inline constexpr const char* kLanguage = "language";

@@ -7,8 +7,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <cstring>
-#include <fstream>
 #include <set>
 #include <tuple>
 
@@ -21,13 +19,6 @@ constexpr std::string_view kMagic = "SAMESTEP";
 constexpr uint64_t kNewestVersion = 2;
 constexpr uint64_t kMaxDimensions = 64;
 
-[[noreturn]] void fail_to_read(const std::filesystem::path& path, int code) {
-  throw FileError(text("load_checkpoint: cannot read {}: {}. Check the path, which every rank must "
-                       "be able to read.",
-                       printable(path.string()), std::generic_category().message(code)),
-                  code);
-}
-
 /// Reads a file from start to end, and keeps a checksum of what it has read. Reading past the end
 /// throws std::invalid_argument with a reason, which EntryFile turns into a whole message.
 class Reader {
@@ -35,15 +26,16 @@ class Reader {
   Reader(std::ifstream& in, const std::filesystem::path& path) : in_(in) {
     std::error_code error;
     // Check that the path is a regular file before opening it, because opening a pipe would block.
-    // file_size() reports an error for anything else.
-    if (!in_.is_open()) {
-      static_cast<void>(std::filesystem::file_size(path, error));
-    }
-    if (!in_.is_open() && !error) {
+    // file_size() gives -1 and an error for anything else.
+    if (!in_.is_open() && std::filesystem::file_size(path, error) != static_cast<uintmax_t>(-1)) {
       in_.open(path, std::ios::binary);
     }
     if (!in_.is_open()) {
-      fail_to_read(path, error ? error.value() : errno);
+      const int code = error ? error.value() : errno;
+      throw FileError(text("load_checkpoint: cannot read {}: {}. Check the path, which every rank "
+                           "must be able to read.",
+                           printable(path.string()), std::generic_category().message(code)),
+                      code);
     }
     left_ = static_cast<uint64_t>(in_.seekg(0, std::ios::end).tellg());
     in_.seekg(0);

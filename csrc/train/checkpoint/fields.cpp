@@ -73,9 +73,9 @@ Value get_value(const Entries& entries, const std::string& name) {
 Values values_below(const Entries& entries, const std::string& prefix) {
   Values values;
   const auto collect = [&](const auto& named) {
-    for (const auto& [name, contents] : named) {
-      if (name.starts_with(prefix) && name.find('/', prefix.size()) == std::string::npos) {
-        values[name.substr(prefix.size())] = get_value(entries, name);
+    for (const auto& [key, contents] : entries_below(named, prefix)) {
+      if (key.find('/') == std::string::npos) {
+        values[key] = get_value(entries, prefix + key);
       }
     }
   };

@@ -109,9 +109,7 @@ class Fields {
   void expect(const std::string& name, const Plain& own) {
     Plain saved = own;
     (*this)(name, saved);
-    if (saved != own) {
-      check(false, name, c10::str("is ", saved, ", and this run's is ", own));
-    }
+    check(saved == own, name, text("is {}, and this run's is {}", saved, own));
   }
 
   /// Throws std::invalid_argument unless `fits`. `problem` completes a sentence about the field.

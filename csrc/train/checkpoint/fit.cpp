@@ -1,9 +1,7 @@
 // Compares a checkpoint's names, shapes and settings with this run's, and words the errors.
 #include "train/checkpoint/fit.h"
 
-#include <fmt/ranges.h>
-
-#include "base/error.h"
+#include "base/lists.h"
 #include "base/threads.h"
 #include "order/identity.h"
 #include "train/model_state/model_state.h"
@@ -21,34 +19,28 @@ void check_name(std::string_view who, const std::string& name) {
 }
 
 std::vector<std::string> object_names(const Entries& entries) {
-  constexpr std::string_view kPrefix = "objects/";
   std::vector<std::string> names;
-  for (const auto& [entry, json] : entries.texts) {
-    if (entry.starts_with(kPrefix) && entry.find('/', kPrefix.size()) == std::string::npos) {
-      names.push_back(entry.substr(kPrefix.size()));
+  for (const auto& [name, json] : entries_below(entries.texts, "objects/")) {
+    if (name.find('/') == std::string::npos) {
+      names.push_back(name);
     }
   }
   return names;
 }
 
 std::string object_entry(const Entries& entries, const std::string& name) {
-  const std::string prefix = "objects/";
-  std::string saved;
-  for (const std::string& one : object_names(entries)) {
-    saved += (saved.empty() ? "" : ", ") + printable(one);
-  }
-  require(entries.texts.contains(prefix + name),
+  require(entries.texts.contains("objects/" + name),
           "load_checkpoint: the checkpoint has no object named {}, only [{}]. Pass the objects "
           "under the names that they were saved with.",
-          name, saved);
-  return prefix + name;
+          name, printable(joined(object_names(entries), ", ")));
+  return "objects/" + name;
 }
 
 void check_module(const std::string& name, const Shapes& saved, const Shapes& own) {
   const auto described = [](const Shapes& parts) {
     std::map<std::string, std::string> texts;
     for (const auto& [part, shape] : parts) {
-      texts[part] = shape ? fmt::format("of shape ({})", fmt::join(*shape, ", ")) : "present";
+      texts[part] = shape ? text("of shape ({})", joined(*shape, ", ")) : "present";
     }
     return texts;
   };
@@ -81,7 +73,7 @@ void note_loader(Entries& entries, const std::string& name, const ShardRules& ru
 bool takes_buffer_shapes(const Entries& entries) {
   const bool varied = saved_run(entries).has(kVaryingBuffers);
   if (varied) {
-    buffers_have_varied() = true;
+    buffers_have_varied = true;
   }
   return varied;
 }
@@ -95,8 +87,8 @@ std::vector<std::string> changed_settings(const Entries& entries) {
   std::vector<std::string> warnings;
   for (const auto& [name, value, quoted] : entries.settings.fields()) {
     // A program that has yet to make its guard or its reducer is going to train on one thread.
-    const bool undecided = name == "threads" && saved.get(name) == "1" && guarded_threads() == 0 &&
-                           trained_threads() == 0;
+    const bool undecided =
+        name == "threads" && saved.get(name) == "1" && guarded_threads == 0 && trained_threads == 0;
     if (saved.has(name) && saved.get(name) != value && !undecided) {
       warnings.push_back(changed_setting(name, saved.get(name), value));
     }

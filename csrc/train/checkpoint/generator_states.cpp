@@ -1,12 +1,9 @@
 #include "train/checkpoint/generator_states.h"
 
-#include <ATen/CPUGeneratorImpl.h>
-#include <ATen/Context.h>
 #include <ATen/ops/zeros.h>
 
 #include "base/generators.h"
 #include "base/gpus.h"
-#include "base/message.h"
 #include "base/tensor_digest.h"
 #include "base/unobserved.h"
 #include "distributed/agreement.h"
@@ -20,13 +17,13 @@ constexpr std::string_view kTorch = "torch.";
 /// torch's default generators, by the names that a checkpoint has for them. With `in_use`, it
 /// leaves out the GPUs that this process has not touched.
 std::map<std::string, at::Generator> torch_generators(at::Device own, bool in_use) {
-  std::map<std::string, at::Generator> all{{"torch.cpu", at::detail::getDefaultCPUGenerator()}};
+  std::map<std::string, at::Generator> all{{"torch.cpu", default_generator(at::kCPU)}};
   // A loader may leave its batches on the CPU while the model is on a GPU.
   own = own.is_cpu() ? started_gpu().value_or(own) : own;
   for (int64_t distance = 0; const at::Device device : devices_from(own)) {
     if (!in_use || distance == 0 || is_started(device)) {
       all.emplace(text("{}{}.{}", kTorch, c10::DeviceTypeName(device.type(), true), distance),
-                  at::globalContext().defaultGenerator(device));
+                  default_generator(device));
     }
     ++distance;
   }
@@ -63,27 +60,19 @@ bool set_state(at::Generator generator, const at::Tensor& state) try {
 GeneratorStates gather_generators(const Group& group, at::Device device,
                                   const OtherGenerators& others) {
   const Unobserved unobserved;
-  Message own;
+  std::map<std::string, std::string> own = others;
   for (auto& [name, generator] : torch_generators(device, /*in_use=*/true)) {
     const std::scoped_lock lock(generator.mutex());
-    own.put(name).put(bytes_in(generator.get_state()));
+    own[name] = bytes_in(generator.get_state());
   }
-  for (const auto& [name, state] : others) {
-    own.put(name).put(state);
-  }
-  std::vector<std::string> messages = agree(group, "save_checkpoint", {}, "", own.bytes);
-  std::map<std::string, std::vector<std::string>> rows;
-  for (size_t rank = 0; rank < messages.size(); ++rank) {
-    for (Message message{.bytes = std::move(messages[rank])};
-         message.taken < message.bytes.size();) {
-      std::vector<std::string>& of_one = rows[message.take()];
-      of_one.resize(messages.size());
-      of_one[rank] = message.take();
-    }
-  }
+  const auto ranks = gather_values(group, "save_checkpoint", own);
+
   GeneratorStates states;
-  for (auto& [name, of_one] : rows) {
-    states[name] = matrix_of(std::move(of_one));
+  for (const std::string& name : ranks | std::views::join | std::views::keys) {
+    if (!states.contains(name)) {
+      states[name] = matrix_of(transformed(
+          ranks, [&](const auto& one) { return one.contains(name) ? one.at(name) : ""; }));
+    }
   }
   return states;
 }

@@ -2,7 +2,7 @@
 
 #include <ATen/MemoryOverlap.h>
 
-#include "base/error.h"
+#include "base/lists.h"
 #include "base/tensor_digest.h"
 #include "train/checkpoint/fit.h"
 
@@ -11,13 +11,9 @@ namespace {
 
 /// The shapes of the tensors whose names start with `prefix`.
 Shapes shapes_of(const std::map<std::string, at::Tensor>& tensors, const std::string& prefix) {
-  Shapes shapes;
-  for (const auto& [name, tensor] : tensors) {
-    if (name.starts_with(prefix)) {
-      shapes.emplace_back(name.substr(prefix.size()), tensor.sizes().vec());
-    }
-  }
-  return shapes;
+  return transformed(entries_below(tensors, prefix), [](const auto& entry) {
+    return Shapes::value_type(entry.first, entry.second.sizes().vec());
+  });
 }
 
 bool is_expanded(const at::Tensor& tensor) {

@@ -1,8 +1,6 @@
 #include "train/checkpoint/optimizer_exchange.h"
 
-#include <fmt/ranges.h>
-
-#include "base/error.h"
+#include "base/lists.h"
 #include "train/checkpoint/fields.h"
 
 namespace samestep {
@@ -29,7 +27,7 @@ CommonFields common_fields(bool adam) {
 
 /// Returns the nodes in the node of a list, a tuple or a dict, which for a dict are its pairs.
 std::vector<std::string> inner_nodes(std::string_view node) {
-  const Record outer = Record::parse_outer(node);
+  const Record outer = Record::parse(node, /*nested=*/true);
   require(!outer.fields().empty(), "a value is missing");
   const auto items = parse_items(outer.fields()[0].value);
   return {items.begin(), items.end()};
@@ -42,14 +40,14 @@ class DictNode {
     for (const std::string& pair : inner_nodes(node)) {
       const auto both = parse_items(pair);
       require(both.size() == 2, "a dict is damaged");
-      const Record key = Record::parse_outer(both[0]);
+      const Record key = Record::parse(both[0], /*nested=*/true);
       items_[key.get(key.has("int") ? "int" : "str")] = both[1];
     }
   }
 
   /// Whether the key is there, with another value than None.
   bool has(const std::string& key) const {
-    return items_.contains(key) && !Record::parse_outer(items_.at(key)).has("none");
+    return items_.contains(key) && !Record::parse(items_.at(key), /*nested=*/true).has("none");
   }
 
   const std::string& at(const std::string& key) const {
@@ -93,7 +91,7 @@ void add_parameter_fields(Entries& entries, const std::string& prefix, const Dic
     put_value(entries, prefix + name + "/present", state.has(name));
     put_value(entries, prefix + name + "/sparse", false);
     if (state.has(name)) {
-      const std::string stored = Record::parse_outer(state.at(name)).get("tensor");
+      const std::string stored = Record::parse(state.at(name), /*nested=*/true).get("tensor");
       require(entries.tensors.contains(stored) && !entries.aliases.contains(stored) &&
                   !entries.tensors.contains(prefix + name),
               "its {} is no dense tensor", name);
@@ -135,7 +133,7 @@ const char* add_group_fields(Entries& entries, const std::string& prefix, const 
 using NodeTexts = std::vector<std::string>;
 
 std::string node_of(std::string_view tag, const NodeTexts& items) {
-  return fmt::format(R"({{"{}":[{}]}})", tag, fmt::join(items, ","));
+  return text(R"({{"{}":[{}]}})", tag, joined(items, ","));
 }
 
 std::string pair_node(const std::string& key, const std::string& value) {
@@ -176,7 +174,7 @@ NodeTexts parameter_pairs(Entries& entries, const std::string& prefix, bool adam
 
 void add_libtorch_fields(Entries& entries, const std::string& entry) try {
   const std::string node = entries.texts.at(entry);
-  if (Record::parse_outer(node).has(kLibTorchOptimizer)) {
+  if (Record::parse(node, /*nested=*/true).has(kLibTorchOptimizer)) {
     return;
   }
   const DictNode whole(node);

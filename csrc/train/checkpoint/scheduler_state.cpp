@@ -4,7 +4,7 @@
 #include <samestep/train/checkpoint/plateau_scheduler.h>
 #include <torch/optim/schedulers/step_lr.h>
 
-#include "base/error.h"
+#include "base/lists.h"
 #include "train/checkpoint/fields.h"
 
 namespace samestep {
@@ -63,10 +63,8 @@ void ReduceLROnPlateauScheduler::load_state_dict(const Values& state) {
   }
   // A new scheduler goes through the metrics again. The rates that it sets on the way must not
   // stay.
-  std::vector<double> rates;
-  for (const auto& group : optimizer_->param_groups()) {
-    rates.push_back(group.options().get_lr());
-  }
+  const auto rates =
+      transformed(optimizer_->param_groups(), [](auto& group) { return group.options().get_lr(); });
   scheduler_ = make_();
   for (const float metric : metrics_) {
     scheduler_->step(metric);

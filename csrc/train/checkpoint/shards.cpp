@@ -7,15 +7,15 @@
 #include <regex>
 
 #include "base/links.h"
-#include "base/message.h"
+#include "base/lists.h"
 
 namespace samestep {
 namespace {
 
 // The entries of the main file; see docs/formats.md.
 constexpr const char* kShardList = "shards";
-constexpr std::string_view kTables = "pieces/";
-constexpr std::string_view kForms = "forms/";
+constexpr const char* kTables = "pieces/";
+constexpr const char* kForms = "forms/";
 
 /// A process may have as few as 1,024 descriptors.
 constexpr size_t kMostOpen = 256;
@@ -116,25 +116,24 @@ at::Tensor box_of(at::Tensor whole, at::IntArrayRef offsets, at::IntArrayRef siz
   return whole;
 }
 
-std::string write_shard(const std::filesystem::path& path, int64_t rank, const Pieces& pieces) {
+ShardReport write_shard(const std::filesystem::path& path, int64_t rank, const Pieces& pieces) {
   const auto count = std::ranges::count_if(pieces, is_written, &Pieces::value_type::second);
+  ShardReport report;
   if (count == 0) {
-    return "";
+    return report;
   }
   EntryWriter writer(folder_of(path) / std::to_string(rank), static_cast<uint64_t>(count),
                      Role::Shard, path);
-  Message boxes;
   for (const auto& [name, piece] : pieces) {
-    std::vector<int64_t> row;
     if (is_written(piece)) {
       add_tensor(writer, name, piece.contents);
-      row = {rank};
-      row.insert(row.end(), piece.offsets.begin(), piece.offsets.end());
-      row.insert(row.end(), piece.contents.sizes().begin(), piece.contents.sizes().end());
+      std::vector<int64_t>& row = report.rows[name] = {rank};
+      append(row, piece.offsets);
+      append(row, piece.contents.sizes());
     }
-    boxes.put(row);
   }
-  return Message().put(std::vector{writer.commit()}).bytes + boxes.bytes;
+  report.checksum = writer.commit();
+  return report;
 }
 
 ShardFolder::ShardFolder(const std::filesystem::path& path)
@@ -156,12 +155,19 @@ ShardFolder::~ShardFolder() try {
 }
 
 void ShardFolder::list(EntryWriter& writer, const Pieces& pieces,
-                       const std::vector<std::string>& reports) {
-  std::vector<Message> messages;
+                       const std::vector<ShardReport>& reports) {
+  if (pieces.empty()) {
+    return;
+  }
   std::vector<int64_t> files;
-  for (int64_t rank = 0; rank < std::ssize(reports); ++rank) {
-    messages.push_back({.bytes = reports[static_cast<size_t>(rank)]});
-    for (const int64_t checksum : messages.back().take<std::vector<int64_t>>()) {
+  std::map<std::string, std::vector<int64_t>> tables;
+  for (const ShardReport& report : reports) {
+    for (const auto& [name, row] : report.rows) {
+      append(tables[name], row);
+    }
+    if (!report.rows.empty()) {
+      const int64_t rank = &report - reports.data();
+      const auto checksum = static_cast<int64_t>(report.checksum);
       files.insert(files.end(), {rank, checksum});
       const std::filesystem::path file = shard_of(folder_, rank, checksum);
       require(std::filesystem::exists(file),
@@ -173,20 +179,15 @@ void ShardFolder::list(EntryWriter& writer, const Pieces& pieces,
   }
   add_tensor(writer, kShardList, table_of(files, 2));
   for (const auto& [name, piece] : pieces) {
-    std::vector<int64_t> rows;
-    for (Message& message : messages) {
-      std::ranges::copy(message.take<std::vector<int64_t>>(), std::back_inserter(rows));
-    }
-    const at::Tensor table = table_of(rows, 1 + (2 * std::ssize(piece.shape)));
+    const at::Tensor table = table_of(tables[name], 1 + (2 * std::ssize(piece.shape)));
     require(covers(table, piece.shape),
             "save_checkpoint: the ranks' shards of {} do not add up to its shape {}. Shard it in "
             "the same way on every rank.",
             name, c10::str(at::IntArrayRef(piece.shape)));
-    add_tensor(writer, std::string(kTables) + name, table);
+    add_tensor(writer, kTables + name, table);
     std::vector<int64_t> form = piece.shape;
     form.insert(form.begin(), 0);
-    add_tensor(writer, std::string(kForms) + name,
-               at::empty(form, piece.contents.options().device(at::kCPU)));
+    add_tensor(writer, kForms + name, at::empty(form, piece.contents.options().device(at::kCPU)));
   }
 }
 
@@ -213,18 +214,15 @@ Shards::Shards(const std::filesystem::path& path, TensorFile& main,
     }
     files_[row[0]] = {file, static_cast<uint64_t>(row[1])};
   }
-  for (const auto& [entry, form] : main.forms) {
-    if (entry.starts_with(kForms)) {
-      const std::string name = entry.substr(kForms.size());
-      check(form.dim() > 0 && forms.erase(std::string(kTables) + name) == 1);
-      const at::Tensor table = tables_[name] = main.read(std::string(kTables) + name);
-      check(covers(table, form.sizes().slice(1)));
-      for (int64_t i = 0; i < table.size(0); ++i) {
-        check(files_.contains(Box(table, i).rank));
-      }
-      forms.erase(entry);
-      forms[name] = at::empty(form.sizes().slice(1), form.options());
+  for (const auto& [name, form] : entries_below(main.forms, kForms)) {
+    check(form.dim() > 0 && forms.erase(kTables + name) == 1);
+    const at::Tensor table = tables_[name] = main.read(kTables + name);
+    check(covers(table, form.sizes().slice(1)));
+    for (int64_t i = 0; i < table.size(0); ++i) {
+      check(files_.contains(Box(table, i).rank));
     }
+    forms.erase(kForms + name);
+    forms[name] = at::empty(form.sizes().slice(1), form.options());
   }
 }
 

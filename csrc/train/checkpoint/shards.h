@@ -26,9 +26,17 @@ using Pieces = std::map<std::string, Piece>;
 /// The part of `whole` that starts at `offsets` and has `sizes`.
 at::Tensor box_of(at::Tensor whole, at::IntArrayRef offsets, at::IntArrayRef sizes);
 
-/// Writes this rank's shard for the checkpoint `path`, unless it would be empty. Returns what
-/// ShardFolder::list() must know of it, as bytes.
-std::string write_shard(const std::filesystem::path& path, int64_t rank, const Pieces& pieces);
+/// What a rank has written to its shard.
+struct ShardReport {
+  uint64_t checksum = 0;
+  /// For each tensor of which it has a piece: the rank, the piece's offsets, and its sizes.
+  std::map<std::string, std::vector<int64_t>> rows;
+
+  auto fields() { return std::tie(checksum, rows); }
+};
+
+/// Writes this rank's shard for the checkpoint `path`, unless it would be empty.
+ShardReport write_shard(const std::filesystem::path& path, int64_t rank, const Pieces& pieces);
 
 /// The folder of a checkpoint's shards during a save. Make it while the main file is locked, and
 /// before any rank writes.
@@ -43,9 +51,10 @@ class ShardFolder : NotCopyable {
   static size_t entries_for(const Pieces& pieces) {
     return pieces.empty() ? 0 : 1 + (2 * pieces.size());
   }
-  /// Appends to the main file where the pieces are. `reports` are all ranks' from write_shard().
-  /// Throws std::invalid_argument if a tensor is not covered, or a shard cannot be seen from here.
-  void list(EntryWriter& writer, const Pieces& pieces, const std::vector<std::string>& reports);
+  /// Appends to the main file where the pieces are, if any. `reports` are all ranks' from
+  /// write_shard(). Throws std::invalid_argument if a tensor is not covered, or a shard cannot be
+  /// seen from here.
+  void list(EntryWriter& writer, const Pieces& pieces, const std::vector<ShardReport>& reports);
   /// Tells that the new main file is in place.
   void commit() { committed_ = true; }
 

@@ -7,6 +7,19 @@
 
 namespace samestep {
 
+/// The entries whose names start with `prefix`, under the rest of their names.
+template <typename Entry>
+std::map<std::string, Entry> entries_below(const std::map<std::string, Entry>& all,
+                                           std::string_view prefix) {
+  std::map<std::string, Entry> found;
+  for (const auto& [name, entry] : all) {
+    if (name.starts_with(prefix)) {
+      found.emplace(name.substr(prefix.size()), entry);
+    }
+  }
+  return found;
+}
+
 void add_text(EntryWriter& writer, const std::string& name, const std::string& json);
 
 /// Appends a tensor, which is copied to the CPU only for the time of this call. Throws

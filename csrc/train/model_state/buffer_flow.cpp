@@ -5,31 +5,12 @@
 namespace samestep {
 namespace {
 
-/// torch takes only a plain function as a callback, which finds this thread's flow here.
-thread_local BufferFlow* active_flow = nullptr;
-
-struct InputMarks final : at::ObserverContext {
-  explicit InputMarks(uint64_t own) : marks(own) {}
-  uint64_t marks;
-};
-
+/// The marks of "was multiplied" lie this many bits above those of "follows from".
 constexpr size_t kHalf = 32;
 
 /// Buffers beyond the 32nd share their bits with earlier ones.
 uint64_t bit_of(size_t number) {
   return uint64_t{1} << (number % kHalf);
-}
-
-/// The tensors in an op's argument or result that have memory of their own.
-std::vector<at::Tensor> tensors_in(const c10::IValue& value) {
-  std::vector<at::Tensor> tensors;
-  if (value.isTensorList()) {
-    tensors = value.toTensorVector();
-  } else if (value.isTensor()) {
-    tensors.push_back(value.toTensor());
-  }
-  std::erase_if(tensors, [](const at::Tensor& t) { return !t.defined() || !t.has_storage(); });
-  return tensors;
 }
 
 /// How many of an op's first arguments give it values. The others give only a shape or a dtype.
@@ -52,12 +33,7 @@ bool multiplies(std::string_view op) {
 
 }  // namespace
 
-BufferFlow::BufferFlow(const std::vector<at::Tensor>& buffers)
-    : outer_(std::exchange(active_flow, this)),
-      handle_(at::addThreadLocalCallback(at::RecordFunctionCallback(before_op, after_op)
-                                             .needsInputs(true)
-                                             .needsOutputs(true)
-                                             .scopes({at::RecordScope::FUNCTION}))) {
+BufferFlow::BufferFlow(const std::vector<at::Tensor>& buffers) {
   for (const at::Tensor& buffer : buffers) {
     Memory& memory = memory_of(buffer);
     memory.marks |= bit_of(buffers_.size());
@@ -66,16 +42,9 @@ BufferFlow::BufferFlow(const std::vector<at::Tensor>& buffers)
   }
 }
 
-BufferFlow::~BufferFlow() {
-  at::removeCallback(handle_);
-  active_flow = outer_;
-}
-
 BufferFlow::Memory& BufferFlow::memory_of(const at::Tensor& tensor) {
-  return memories_
-      .try_emplace(tensor.storage().unsafeGetStorageImpl(),
-                   Memory{.storage = tensor.storage().getWeakStorageImpl()})
-      .first->second;
+  const Memory fresh{.storage = tensor.storage().getWeakStorageImpl()};
+  return memories_.try_emplace(tensor.storage().unsafeGetStorageImpl(), fresh).first->second;
 }
 
 uint64_t BufferFlow::marks_of(const c10::IValue& value) const {
@@ -107,52 +76,40 @@ void BufferFlow::write(const at::Tensor& target, uint64_t marks, bool replaces) 
   }
 }
 
-std::unique_ptr<at::ObserverContext> BufferFlow::before_op(const at::RecordFunction& call) {
+void BufferFlow::before_op(const at::RecordFunction& call) {
   static const std::set<std::string_view> replacing{
       "aten::copy_",          "aten::fill_",         "aten::zero_",      "aten::normal_",
       "aten::uniform_",       "aten::random_",       "aten::bernoulli_", "aten::set_",
       "aten::_foreach_copy_", "aten::_foreach_zero_"};
   const auto arguments = call.inputs();
   const std::string_view op = call.name();
-  if (active_flow == nullptr || arguments.empty() || op == "aten::detach_" ||
-      op == "aten::requires_grad_" || op == "aten::resize_") {
-    return nullptr;
-  }
-  BufferFlow& flow = *active_flow;
-  // An op in place writes its first argument, and one with `out` its last.
-  const bool in_place = op.ends_with('_');
-  const bool out = !in_place && std::string_view(call.overload_name()).ends_with("out");
-  const bool replaces = out || replacing.contains(op);
-  const size_t written = in_place ? 0 : arguments.size() - 1;
+  // resize_() keeps the elements that it had, so it is taken for an op that returns its input.
+  const c10::IValue* written = op == "aten::resize_" ? nullptr : written_argument(call);
+  const bool replaces = !op.ends_with('_') || replacing.contains(op);
   uint64_t marks = 0;
   for (size_t i = 0; i < valued_arguments(op, arguments.size()); ++i) {
-    marks |= replaces && i == written ? 0 : flow.marks_of(arguments[i]);
+    marks |= replaces && &arguments[i] == written ? 0 : marks_of(arguments[i]);
   }
   for (size_t i = 1; marks != 0 && keeps_statistics(op) && i < arguments.size(); ++i) {
     for (const at::Tensor& tensor : tensors_in(arguments[i])) {
-      if (auto& fate = flow.memory_of(tensor).fate) {
+      if (auto& fate = memory_of(tensor).fate) {
         fate->statistics = true;
       }
     }
   }
   marks |= multiplies(op) ? marks << kHalf : 0;
-  if (!in_place && !out) {
-    return marks == 0 ? nullptr : std::make_unique<InputMarks>(marks);
+  pending_.push_back(written == nullptr ? marks : 0);
+  for (const at::Tensor& target : tensors_in(written == nullptr ? c10::IValue() : *written)) {
+    write(target, marks, replaces);
   }
-  for (const at::Tensor& target : tensors_in(arguments[written])) {
-    flow.write(target, marks, replaces);
-  }
-  return nullptr;
 }
 
-void BufferFlow::after_op(const at::RecordFunction& call, at::ObserverContext* context) {
-  const auto* inputs = dynamic_cast<const InputMarks*>(context);
-  if (inputs == nullptr || active_flow == nullptr) {
-    return;
-  }
-  for (const c10::IValue& output : call.outputs()) {
-    for (const at::Tensor& tensor : tensors_in(output)) {
-      active_flow->memory_of(tensor).marks |= inputs->marks;
+void BufferFlow::after_op(const at::RecordFunction& call) {
+  const uint64_t marks = pending_.back();
+  pending_.pop_back();
+  for (size_t i = 0; marks != 0 && i < call.outputs().size(); ++i) {
+    for (const at::Tensor& tensor : tensors_in(call.outputs()[i])) {
+      memory_of(tensor).marks |= marks;
     }
   }
 }

@@ -2,12 +2,9 @@
 // is added to, such as a count or a queue, from a cache that is overwritten.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-#include <ATen/record_function.h>
-
 #include <unordered_map>
 
-#include "base/lifetime.h"
+#include "base/op_watch.h"
 
 namespace samestep {
 
@@ -28,10 +25,12 @@ struct BufferFate {
 
 /// While it lives, it watches this thread's ops. A tensor that is computed from a buffer is marked
 /// with that buffer, and passes the mark on.
-class BufferFlow : NotCopyable {
+class BufferFlow {
  public:
   explicit BufferFlow(const std::vector<at::Tensor>& buffers);
-  ~BufferFlow();
+  /// For the OpWatch.
+  void before_op(const at::RecordFunction& call);
+  void after_op(const at::RecordFunction& call);
 
   void note_loss(const at::Tensor& loss) { loss_marks_ |= marks_of(loss); }
   /// The fate of the buffer with this number, whose value is now in `now`.
@@ -49,8 +48,6 @@ class BufferFlow : NotCopyable {
     bool written = false;
   };
 
-  static std::unique_ptr<at::ObserverContext> before_op(const at::RecordFunction& call);
-  static void after_op(const at::RecordFunction& call, at::ObserverContext* context);
   Memory& memory_of(const at::Tensor& tensor);
   uint64_t marks_of(const c10::IValue& value) const;
   void write(const at::Tensor& target, uint64_t marks, bool replaces);
@@ -58,8 +55,9 @@ class BufferFlow : NotCopyable {
   std::unordered_map<const c10::StorageImpl*, Memory> memories_;
   std::vector<const c10::StorageImpl*> buffers_;
   uint64_t loss_marks_ = 0;
-  BufferFlow* outer_;
-  at::CallbackHandle handle_;
+  /// For each op that is running, the marks that its results get.
+  std::vector<uint64_t> pending_;
+  OpWatch<BufferFlow> watch_{*this};
 };
 
 }  // namespace samestep

@@ -1,11 +1,9 @@
 #include "train/model_state/buffer_writes.h"
 
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/stack.h>
 #include <fnmatch.h>
 
-#include "base/message.h"
 #include "base/tensor_digest.h"
 #include "distributed/agreement.h"
 
@@ -24,21 +22,11 @@ at::Tensor widened(const at::Tensor& tensor) {
   return tensor.to(tensor.is_floating_point() ? at::kDouble : at::kLong);
 }
 
-/// An undefined tensor stands for a slot without a micro-batch.
-at::Tensor plus_changes(const at::Tensor& left, const at::Tensor& right) {
-  if (!left.defined() || !right.defined()) {
-    return left.defined() ? left : right;
-  }
-  return left + right;
-}
-
 /// Collective. The sum of all ranks' nodes along the tree. `like` has a change's form.
 at::Tensor total_change(const Group& group, Tree<at::Tensor>& own, const at::Tensor& like,
                         const std::vector<std::vector<int64_t>>& slots, int64_t count) {
-  std::vector<at::Tensor> values;
-  for (const auto& node : own.nodes()) {
-    values.push_back(node.value.reshape(-1));
-  }
+  const auto values =
+      transformed(own.nodes(), [](const auto& node) { return node.value.reshape(-1); });
   const at::Tensor rows = gather_rows(
       group, "backward", values.empty() ? like.new_empty({0, like.numel()}) : at::stack(values));
   std::map<int64_t, std::pair<SlotRange, at::Tensor>> nodes;
@@ -52,14 +40,11 @@ at::Tensor total_change(const Group& group, Tree<at::Tensor>& own, const at::Ten
       nodes[node.range.begin] = {node.range, row};
     }
   }
-  Tree<at::Tensor> all(count);
-  for (int64_t slot = 0; slot < count;) {
-    const auto found =
-        nodes.try_emplace(slot, SlotRange{.begin = slot, .end = slot + 1}, at::Tensor()).first;
-    all.add(found->second.first, found->second.second, plus_changes);
-    slot = found->second.first.end;
+  NodeSum sum(count);
+  for (const auto& [range, row] : nodes | std::views::values) {
+    sum.add(range, row);
   }
-  const at::Tensor total = all.nodes().at(0).value;
+  const at::Tensor total = sum.take_root();
   return total.defined() ? total.view(like.sizes()) : like.new_zeros(like.sizes());
 }
 
@@ -118,12 +103,8 @@ void BufferWrites::begin(StepState& state, std::optional<int64_t> own, int64_t s
 
 void BufferWrites::enter() {
   if (own_ && !followed_.empty()) {
-    std::vector<at::Tensor> buffers;
-    buffers.reserve(followed_.size());
-    for (const int64_t number : followed_) {
-      buffers.push_back(state_->cells().at({*own_, number}).tensor);
-    }
-    flow_.emplace(buffers);
+    const auto tensor = [&](int64_t number) { return state_->cells().at({*own_, number}).tensor; };
+    flow_.emplace(transformed(followed_, tensor));
   }
 }
 
@@ -148,7 +129,7 @@ void BufferWrites::leave(std::optional<int64_t> slot) {
             printable(cell.name));
     at::Tensor change = widened(cell.tensor) - widened(cell.initial);
     if (slot) {
-      tree.add({.begin = *slot, .end = *slot + 1}, std::move(change), plus_changes);
+      tree.add({.begin = *slot, .end = *slot + 1}, std::move(change), add_nodes);
     } else {
       joint_changes_[address] = change;
     }
@@ -182,34 +163,23 @@ void BufferWrites::note_writes() {
   }
   const std::vector<uint64_t> digests = digest_each(values);
   for (size_t i = 0; i < numbers.size(); ++i) {
-    Note note{.number = numbers[i], .digest = digests[(2 * i) + 1]};
+    Note note{.digest = digests[(2 * i) + 1]};
     if (note.digest == digests[2 * i]) {
       continue;
     }
-    const auto followed = std::ranges::find(followed_, note.number);
+    const auto followed = std::ranges::find(followed_, numbers[i]);
     if (flow_ && followed != followed_.end()) {
       note.fate =
           flow_->fate(static_cast<size_t>(followed - followed_.begin()), values[(2 * i) + 1]);
     }
-    notes_.try_emplace(note.number, note).first->second.add(note);
+    notes_.try_emplace(numbers[i], note).first->second.add(note);
   }
 }
 
-std::string BufferWrites::report() const {
-  std::vector<Note> notes;
-  notes.reserve(notes_.size());
-  for (const auto& [number, note] : notes_) {
-    notes.push_back(note);
-  }
-  return Message().put(notes).bytes;
-}
-
-std::optional<std::string> BufferWrites::judge(const std::vector<std::string>& reports) {
-  std::map<int64_t, Note> all;
-  for (const std::string& report : reports) {
-    for (const Note& note : Message{.bytes = report}.take<std::vector<Note>>()) {
-      all.try_emplace(note.number, note).first->second.add(note);
-    }
+std::optional<std::string> BufferWrites::judge(const std::vector<Notes>& reports) {
+  Notes all;
+  for (const auto& [number, note] : reports | std::views::join) {
+    all.try_emplace(number, note).first->second.add(note);
   }
   std::vector<std::string> lossy;
   for (const auto& [number, note] : all) {
@@ -240,10 +210,7 @@ std::optional<std::string> BufferWrites::judge(const std::vector<std::string>& r
 }
 
 void BufferWrites::combine(const Group& group, const std::vector<std::vector<int64_t>>& slots) {
-  int64_t count = 0;
-  for (const std::vector<int64_t>& of_one : slots) {
-    count += std::ssize(of_one);
-  }
+  const int64_t count = std::ranges::distance(slots | std::views::join);
   for (auto& [address, tree] : changes_) {
     if (!state_->is_on_all_ranks(address.first)) {
       continue;
@@ -254,7 +221,7 @@ void BufferWrites::combine(const Group& group, const std::vector<std::vector<int
     if (cell.rule == Combine::Mean && count > 0) {
       change = initial.scalar_type() == at::kLong ? change.div(count, "trunc") : change / count;
     }
-    cell.home.copy_(initial + plus_changes(joint_changes_[address], change));
+    cell.home.copy_(initial + add_nodes(joint_changes_[address], change));
   }
 }
 

@@ -7,18 +7,19 @@
 #include <unordered_set>
 
 #include "base/hash.h"
-#include "base/message.h"
 #include "base/tensor_digest.h"
+#include "base/unobserved.h"
 #include "distributed/agreement.h"
 
 namespace samestep {
 namespace {
 
 /// Whether the tensor can be copied into. Expanded and sparse ones cannot, and are taken to be
-/// constants such as position numbers and adjacency matrices. Nor can one made in inference mode.
+/// constants such as position numbers and adjacency matrices. Nor can one made in inference mode,
+/// or one on the meta device.
 bool is_writable(const at::Tensor& tensor) {
   return tensor.defined() && tensor.layout() == at::kStrided && !tensor.is_inference() &&
-         at::has_internal_overlap(tensor) != at::MemOverlap::Yes;
+         !tensor.is_meta() && at::has_internal_overlap(tensor) != at::MemOverlap::Yes;
 }
 
 bool same_form(const at::Tensor& a, const at::Tensor& b) {
@@ -49,23 +50,18 @@ uint64_t shapes_digest(const std::vector<at::Tensor>& tensors) {
 
 int64_t adopt_rank_0(const Group& group, std::vector<at::Tensor> parameters,
                      const std::vector<at::Tensor>& buffers) {
-  parameters.insert(parameters.end(), buffers.begin(), buffers.end());
+  append(parameters, buffers);
   std::vector<at::Tensor> all = distinct(parameters);
   std::erase_if(all, std::not_fn(is_writable));
   // The id is random because reducers of different groups take theirs from different processes. No
   // result depends on it.
   std::random_device chance;
   const auto id = static_cast<int64_t>((uint64_t{chance()} << 31) ^ chance());
+  const Record fields = Record().add("the model's shapes", hex(shapes_digest(all)));
   const auto ids =
-      agree(group, "GradientReducer", Record().add("the model's shapes", hex(shapes_digest(all))),
-            "Build the same model on every rank.", std::to_string(id));
+      gather_values(group, "GradientReducer", id, fields, "Build the same model on every rank.");
   broadcast_all(group, all, 0);
-  return std::stoll(ids[0]);
-}
-
-std::atomic<bool>& buffers_have_varied() {
-  static std::atomic<bool> varied = false;
-  return varied;
+  return ids[0];
 }
 
 bool StepState::Cell::moved() const {
@@ -84,18 +80,17 @@ bool StepState::Cell::differs() const {
   return !same_form(tensor, initial) || !bytes_of(tensor).equal(bytes_of(initial));
 }
 
-void StepState::begin(const std::vector<Model>& models, at::Device device) {
+void StepState::begin(const std::vector<ModelTensors>& models, at::Device device) {
   device_ = device;
   // A tensor that several models share belongs to the own one, or else to that with the lowest id,
   // which is the same on every rank.
-  std::vector<const Model*> sorted(models.size());
-  std::ranges::transform(models, sorted.begin(), [](const Model& model) { return &model; });
-  std::ranges::sort(sorted.begin() + 1, sorted.end(), {}, &Model::id);
+  auto sorted = transformed(models, [](const ModelTensors& model) { return &model; });
+  std::ranges::sort(sorted.begin() + 1, sorted.end(), {}, &ModelTensors::id);
   // A write by compiled code is not announced. So in a first step, all parameters that fit into so
   // many bytes are copied in any case.
   size_t room = models[0].trained ? 0 : size_t{16} << 20;
   std::unordered_set<const c10::TensorImpl*> seen;
-  for (const Model* model : sorted) {
+  for (const ModelTensors* model : sorted) {
     std::vector<at::Tensor> listed;
     for (const auto* tensors : {&model->buffers, &model->parameters}) {
       const bool parameter = tensors == &model->parameters;
@@ -117,7 +112,7 @@ void StepState::begin(const std::vector<Model>& models, at::Device device) {
                                         .home = tensor.variable_data(),
                                         .version = tensor._version()};
         // Batch norm writes its statistics without any sign, so a buffer always counts as written.
-        if (!parameter || cell.rule != Combine::Unnamed || elusive_.contains(address)) {
+        if (!parameter || cell.rule != Combine::Unnamed || written_unseen_.contains(address)) {
           cell.initial = tensor.clone();
           cell.written = cell.always_written = true;
         } else if (tensor.nbytes() < room) {
@@ -133,22 +128,24 @@ void StepState::begin(const std::vector<Model>& models, at::Device device) {
   }
 }
 
-void StepState::before_write(const at::Tensor& tensor) {
-  if (!tensor.defined() || !tensor.has_storage()) {
+void StepState::before_op(const at::RecordFunction& call) {
+  const c10::IValue* written = written_argument(call);
+  if (written == nullptr) {
     return;
   }
-  const auto [first, last] = by_memory_.equal_range(tensor.storage().unsafeGetStorageImpl());
-  for (auto found = first; found != last; ++found) {
-    Cell& cell = *found->second;
-    if (!cell.initial.defined()) {
-      cell.initial = cell.home.clone();
+  const Unobserved unobserved;
+  for (const at::Tensor& tensor : tensors_in(*written)) {
+    const auto [first, last] = by_memory_.equal_range(tensor.storage().unsafeGetStorageImpl());
+    for (const auto& [memory, cell] : std::ranges::subrange(first, last)) {
+      cell->initial = cell->initial.defined() ? cell->initial : cell->home.clone();
+      cell->written = cell->announced = true;
+      saw_write_ = saw_write_ || !cell->always_written;
     }
-    cell.written = cell.announced = true;
-    saw_write_ = saw_write_ || !cell.always_written;
   }
 }
 
 bool StepState::changed(const std::vector<at::Tensor>& tensors) const {
+  const Unobserved unobserved;
   std::unordered_set<const c10::TensorImpl*> asked;
   for (const at::Tensor& tensor : tensors) {
     asked.insert(tensor.unsafeGetTensorImpl());
@@ -194,7 +191,7 @@ std::optional<std::string> StepState::reset() {
   std::optional<std::string> refusal;
   for (auto& [address, cell] : cells_) {
     if (!cell.written && !cell.moved() && cell.touched()) {
-      elusive_.insert(address);
+      written_unseen_.insert(address);
       cell.written = cell.initial.defined();
       if (!cell.written) {
         refusal = text(
@@ -236,68 +233,46 @@ std::vector<std::pair<at::Tensor, at::Tensor>> StepState::initial_values() const
   return values;
 }
 
-std::string StepState::report() const {
-  // Buffers that keep their form are the usual case, and are not listed.
-  std::vector<Address> listed;
-  Message forms;
+StepState::Report StepState::report() const {
+  Report report{.models = models_, .notes = kept_.notes};
   for (const auto& [address, cell] : cells_) {
     if (cell.kept.defined() && (cell.parameter || !same_form(cell.kept, cell.home))) {
-      listed.push_back(address);
-      forms.put(form_of(cell.kept));
+      report.forms[address] = form_of(cell.kept);
     }
   }
-  for (const auto& [name, note] : kept_.notes) {
-    const auto tensor = kept_.tensors.find(name);
-    forms.put(name).put(note).put(std::string(tensor == kept_.tensors.end() ? "" : "tensor"));
-    if (tensor != kept_.tensors.end()) {
-      forms.put(form_of(tensor->second));
-    }
+  for (const auto& [name, tensor] : kept_.tensors) {
+    report.tensors[name] = form_of(tensor);
   }
-  return Message().put(models_).put(listed).bytes + forms.bytes;
+  return report;
 }
 
-Bindings StepState::share(const Group& group, const std::vector<std::string>& reports,
-                          size_t root) {
-  using Models = std::vector<std::pair<int64_t, uint64_t>>;
+Bindings StepState::share(const Group& group, const std::vector<Report>& reports, size_t root) {
   // A reducer may live on some ranks only, for an evaluation, say. Its model is left as it was.
   std::map<std::pair<int64_t, uint64_t>, size_t> holders;
-  for (const std::string& report : reports) {
-    for (const auto& model : Message{.bytes = report}.take<Models>()) {
-      ++holders[model];
+  for (const Report& report : reports) {
+    for (const auto& model : report.models) {
+      if (++holders[model] == reports.size()) {
+        common_.insert(model.first);
+      }
     }
   }
-  for (const auto& [model, count] : holders) {
-    if (count == reports.size()) {
-      common_.insert(model.first);
-    }
-  }
+
   const bool sends = std::cmp_equal(root, group.rank());
-  Message message{.bytes = reports[root]};
-  message.take();
-  const auto listed = message.take<std::vector<Address>>();
+  const Report& kept = reports[root];
   std::map<Address, at::Tensor> values;
-  Bindings bindings = sends ? kept_ : Bindings();
+  Bindings bindings{.notes = kept.notes};
   const auto make_room = [&] {
-    for (const Address& address : listed) {
-      const bool shared = common_.contains(address.first);
-      if (sends || !shared) {
-        message.take();
-      }
-      if (shared) {
+    for (const auto& [address, form] : kept.forms) {
+      if (common_.contains(address.first)) {
         const Cell& cell = cells_.at(address);
-        values[address] =
-            sends ? cell.kept : empty_of_form(message.take<TensorForm>(), cell.home.device());
+        values[address] = sends ? cell.kept : empty_of_form(form, cell.home.device());
       }
     }
-    while (!sends && message.taken < message.bytes.size()) {
-      const std::string name = message.take();
-      bindings.notes[name] = message.take();
-      if (!message.take().empty()) {
-        bindings.tensors[name] = empty_of_form(message.take<TensorForm>(), device_);
-      }
+    for (const auto& [name, form] : kept.tensors) {
+      bindings.tensors[name] = sends ? kept_.tensors.at(name) : empty_of_form(form, device_);
     }
   };
-  if (message.taken < message.bytes.size()) {
+  if (!kept.forms.empty() || !kept.tensors.empty()) {
     together(group, "backward", make_room);
   }
   for (auto& [address, cell] : cells_) {
@@ -305,21 +280,17 @@ Bindings StepState::share(const Group& group, const std::vector<std::string>& re
       values.emplace(address, sends && cell.kept.defined() ? cell.kept : cell.home);
     }
   }
-  std::vector<at::Tensor> all;
-  all.reserve(values.size() + bindings.tensors.size());
-  for (const auto& [address, value] : values) {
-    all.push_back(value);
-  }
+  auto all = transformed(values, [](const auto& entry) { return entry.second; });
   for (const auto& [name, tensor] : bindings.tensors) {
     all.push_back(tensor);
-    buffers_have_varied() = true;
+    buffers_have_varied = true;
   }
   broadcast_all(group, all, static_cast<int64_t>(root));
   for (const auto& [address, value] : values) {
     const Cell& cell = cells_.at(address);
     if (!same_form(value, cell.home)) {
       cell.tensor.set_data(value.contiguous());
-      buffers_have_varied() = true;
+      buffers_have_varied = true;
     } else if (!value.is_same(cell.home)) {
       cell.home.copy_(value);
     }

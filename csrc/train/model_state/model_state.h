@@ -7,6 +7,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "base/op_watch.h"
 #include "distributed/collectives.h"
 
 namespace samestep {
@@ -25,14 +26,14 @@ int64_t adopt_rank_0(const Group& group, std::vector<at::Tensor> parameters,
 
 /// Whether any step of this process has left a buffer with another shape, or a new one. A
 /// checkpoint records it, since its buffers may then not fit a model that has just been built.
-std::atomic<bool>& buffers_have_varied();
+inline std::atomic<bool> buffers_have_varied = false;
 
 /// What a step makes of its micro-batches' writes to one tensor. Without a rule it keeps the first
 /// micro-batch's, and buffer_writes.h checks that this loses nothing.
 enum class Combine : uint8_t { Unnamed, First, Sum, Mean };
 
 /// What one reducer covers, as it is when a step begins.
-struct Model {
+struct ModelTensors {
   /// What adopt_rank_0() returned.
   int64_t id = 0;
   std::vector<at::Tensor> parameters;
@@ -57,14 +58,29 @@ struct Bindings {
 /// The tensors of all models during one step.
 class StepState {
  public:
+  /// A tensor's model, and its number in that model.
+  using Address = std::pair<int64_t, int64_t>;
+
+  /// What the other ranks must know in order to take part in share().
+  struct Report {
+    /// The id of each model, and a digest of its tensors' dtypes and shapes.
+    std::vector<std::pair<int64_t, uint64_t>> models;
+    /// The kept values, but for buffers that have the form that they had, which is the usual case.
+    std::map<Address, TensorForm> forms = {};
+    /// The kept Bindings.
+    std::map<std::string, TensorForm> tensors = {};
+    std::map<std::string, std::string> notes;
+
+    auto fields() { return std::tie(models, forms, tensors, notes); }
+  };
   /// Starts a step. `models[0]` is the reducer's own. `device` takes the new tensors that another
   /// rank did not make on its CPU.
-  void begin(const std::vector<Model>& models, at::Device device);
-  /// Call this before an op writes to `tensor`. If it shares a parameter's memory, the parameter is
-  /// copied first. Buffers are always copied, but for all parameters there may be no room.
-  void before_write(const at::Tensor& tensor);
+  void begin(const std::vector<ModelTensors>& models, at::Device device);
+  /// For an OpWatch. If the op writes to a parameter's memory, the parameter is copied first.
+  /// Buffers are always copied, but for all parameters there may be no room.
+  void before_op(const at::RecordFunction& call);
   /// Whether a parameter has been written in this step or an earlier one.
-  bool writes_parameters() const { return saw_write_ || !elusive_.empty(); }
+  bool writes_parameters() const { return saw_write_ || !written_unseen_.empty(); }
   /// Whether any of these parameters and buffers differs from its initial value.
   bool changed(const std::vector<at::Tensor>& tensors) const;
 
@@ -84,19 +100,16 @@ class StepState {
 
   /// A digest of the dtypes and shapes of the own model's buffers.
   uint64_t own_shapes() const { return own_shapes_; }
-  /// What the other ranks must know in order to take part in share(), as bytes.
-  std::string report() const;
+  Report report() const;
   /// Collective. Gives every rank what rank `root` has kept. `reports` has each rank's report().
   /// Returns the bindings that the caller must make.
-  Bindings share(const Group& group, const std::vector<std::string>& reports, size_t root);
+  Bindings share(const Group& group, const std::vector<Report>& reports, size_t root);
   /// Whether share() has found that all ranks have the model with this id.
   bool is_on_all_ranks(int64_t model) const { return common_.contains(model); }
   /// Lets go of all tensors.
   void release();
 
-  /// A tensor's model, and its number in that model.
-  using Address = std::pair<int64_t, int64_t>;
-
+  /// One parameter or buffer during the step.
   struct Cell {
     at::Tensor tensor;
     bool parameter = false;
@@ -111,8 +124,9 @@ class StepState {
     at::Tensor kept = {};
     /// Whether the elements of `home` may have changed since the last reset().
     bool written = false;
+    /// Whether it counts as written in every micro-batch, since its writes may leave no sign.
     bool always_written = false;
-    /// Whether before_write() has been told of it since then.
+    /// Whether before_op() has seen a write to it since then.
     bool announced = false;
     /// How many micro-batches have written the parameter, and whether the first was among them.
     int64_t writes = 0;
@@ -133,6 +147,7 @@ class StepState {
  private:
   std::map<Address, Cell> cells_;
   std::unordered_multimap<const c10::StorageImpl*, Cell*> by_memory_;
+  /// The ids of the models that all ranks have.
   std::set<int64_t> common_;
   /// The id of each model, and a digest of its tensors' dtypes and shapes.
   std::vector<std::pair<int64_t, uint64_t>> models_;
@@ -141,8 +156,8 @@ class StepState {
   Bindings kept_;
   int64_t resets_ = 0;
   bool saw_write_ = false;
-  /// The parameters that have ever been written unseen.
-  std::set<Address> elusive_;
+  /// The parameters that have ever been written without before_op() seeing it.
+  std::set<Address> written_unseen_;
 };
 
 }  // namespace samestep

@@ -3,7 +3,6 @@
 #include <ATen/ops/cat.h>
 
 #include "base/hash.h"
-#include "base/message.h"
 #include "base/tensor_digest.h"
 #include "base/unobserved.h"
 #include "distributed/agreement.h"
@@ -17,7 +16,7 @@ constexpr std::string_view kSameUpdate =
 
 }  // namespace
 
-WeightSample::WeightSample(const Model& model) {
+WeightSample::WeightSample(const ModelTensors& model) {
   constexpr int64_t kElements = 16;
   std::map<std::pair<c10::DeviceIndex, at::ScalarType>, size_t> kinds;
   std::vector<std::vector<at::Tensor>> views;
@@ -36,15 +35,13 @@ WeightSample::WeightSample(const Model& model) {
     views[kind].push_back(own.as_strided({count}, {stride}));
     parts_[kind].emplace_back(model.names.at(i), count);
   }
-  for (const std::vector<at::Tensor>& of_one : views) {
-    values_.push_back(at::cat(of_one).to(at::kDouble));
-  }
+  values_ = transformed(views, [](const auto& of_one) { return at::cat(of_one).to(at::kDouble); });
 }
 
-std::vector<uint32_t> WeightSample::digests() const {
+std::vector<uint32_t> WeightSample::digests(const std::vector<at::Tensor>& on_host) const {
   std::vector<uint32_t> all;
   for (size_t kind = 0; kind < parts_.size(); ++kind) {
-    const auto* next = values_[kind].const_data_ptr<double>();
+    const auto* next = on_host[kind].const_data_ptr<double>();
     for (const auto& [name, count] : parts_[kind]) {
       all.push_back(static_cast<uint32_t>(hash_bytes(next, static_cast<size_t>(count) * 8)));
       next += count;
@@ -60,17 +57,14 @@ std::optional<std::string> WeightSample::compare(
     if (ranks[rank] == ranks[0] || ranks[rank].size() != ranks[0].size()) {
       continue;
     }
-    size_t number = 0;
-    for (const auto& of_one : parts_) {
-      for (const auto& [name, count] : of_one) {
-        if (ranks[rank].at(number) != ranks[0].at(number)) {
-          return text(
-              "backward: ranks 0 and {} have different values in {}, so they no longer train one "
-              "model. {}. Or accept this with the reducer's {}.",
-              rank, printable(name), kSameUpdate, kCheckOff);
-        }
-        ++number;
+    for (size_t number = 0; const auto& [name, count] : parts_ | std::views::join) {
+      if (ranks[rank].at(number) != ranks[0].at(number)) {
+        return text(
+            "backward: ranks 0 and {} have different values in {}, so they no longer train one "
+            "model. {}. Or accept this with the reducer's {}.",
+            rank, printable(name), kSameUpdate, kCheckOff);
       }
+      ++number;
     }
   }
   return std::nullopt;
@@ -82,32 +76,24 @@ std::optional<std::string> compare_models(const Group& group,
     return std::nullopt;
   }
   const Unobserved unobserved;
-  std::vector<uint64_t> names;
-  std::vector<at::Tensor> values;
-  for (const auto& [name, tensor] : tensors) {
-    names.push_back(hash_text(name));
-    values.push_back(tensor);
+  const auto digests =
+      digest_each(transformed(tensors, [](const auto& one) { return one.second; }));
+  // Names travel as hashes, since a model may have thousands.
+  std::map<uint64_t, uint64_t> own;
+  for (size_t i = 0; const auto& [name, tensor] : tensors) {
+    own[hash_text(name)] = digests[i++];
   }
-  std::map<uint64_t, uint64_t> first;
-  std::map<uint64_t, size_t> differing;
-  std::vector<std::string> all =
-      agree(group, "save_checkpoint", {}, "", Message().put(names).put(digest_each(values)).bytes);
-  for (size_t rank = 0; rank < all.size(); ++rank) {
-    Message message{.bytes = std::move(all[rank])};
-    const auto theirs = message.take<std::vector<uint64_t>>();
-    const auto digests = message.take<std::vector<uint64_t>>();
-    for (size_t i = 0; i < theirs.size(); ++i) {
-      if (first.try_emplace(theirs[i], digests[i]).first->second != digests[i]) {
-        differing.try_emplace(theirs[i], rank);
+  const auto all = gather_values(group, "save_checkpoint", own);
+  for (const auto& [name, tensor] : tensors) {
+    std::set<uint64_t> seen;
+    for (size_t rank = 0; rank < all.size(); ++rank) {
+      const auto found = all[rank].find(hash_text(name));
+      if (found != all[rank].end() && seen.insert(found->second).second && seen.size() > 1) {
+        return text(
+            "samestep: ranks 0 and {} have different values in {}, so they do not hold one model, "
+            "and the checkpoint has rank 0's. {}.",
+            rank, printable(name), kSameUpdate);
       }
-    }
-  }
-  for (const auto& [name, tensor] : tensors) {
-    if (const auto found = differing.find(hash_text(name)); found != differing.end()) {
-      return text(
-          "samestep: ranks 0 and {} have different values in {}, so they do not hold one model, "
-          "and the checkpoint has rank 0's. {}.",
-          found->second, printable(name), kSameUpdate);
     }
   }
   return std::nullopt;

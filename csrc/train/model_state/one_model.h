@@ -10,13 +10,13 @@ namespace samestep {
 class WeightSample {
  public:
   WeightSample() = default;
-  explicit WeightSample(const Model& model);
+  explicit WeightSample(const ModelTensors& model);
 
-  /// The elements, as a float64 vector for each device and dtype. The caller moves them to the CPU,
-  /// together with whatever else it must wait for.
-  std::vector<at::Tensor>& values() { return values_; }
-  /// A digest for each parameter, once the values are on the CPU.
-  std::vector<uint32_t> digests() const;
+  /// The elements, as a float64 vector for each device and dtype.
+  const std::vector<at::Tensor>& values() const { return values_; }
+  /// A digest for each parameter. `on_host` begins with copies of values() on the CPU, which the
+  /// caller makes together with whatever else it must wait for.
+  std::vector<uint32_t> digests(const std::vector<at::Tensor>& on_host) const;
   /// Takes all ranks' digests, and returns a refusal that names a parameter if they differ.
   std::optional<std::string> compare(const std::vector<std::vector<uint32_t>>& ranks) const;
 

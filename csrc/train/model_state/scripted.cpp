@@ -3,7 +3,7 @@
 #include <samestep/train/reduce/gradient_reducer.h>
 
 #include "base/error.h"
-#include "base/lifetime.h"
+#include "base/lists.h"
 #include "base/record.h"
 #include "base/unobserved.h"
 
@@ -46,12 +46,10 @@ std::string number_text(const c10::IValue& value) {
   return value.isBool() ? text("{}", value.toBool()) : text("{}", value.toInt());
 }
 
+using WeakObject = c10::weak_intrusive_ptr<c10::ivalue::Object>;
 /// The attributes that set_number() has set. The weak pointers keep their owners' addresses from
 /// being used again.
-struct ChangedNumbers {
-  std::mutex mutex;
-  std::set<std::pair<c10::weak_intrusive_ptr<c10::ivalue::Object>, size_t>> all;
-};
+using ChangedNumbers = Locked<std::set<std::pair<WeakObject, size_t>>>;
 
 void set_number(const ScriptObject& owner, size_t index, const std::string& number) {
   const c10::IValue& before = owner->getSlot(index);
@@ -62,24 +60,17 @@ void set_number(const ScriptObject& owner, size_t index, const std::string& numb
   } else if (before.isBool()) {
     owner->setSlot(index, number == "true");
   }
-  auto& changed = immortal<ChangedNumbers>();
-  const std::scoped_lock lock(changed.mutex);
-  changed.all.emplace(c10::weak_intrusive_ptr<c10::ivalue::Object>(owner), index);
+  ChangedNumbers()->emplace(WeakObject(owner), index);
 }
 
 }  // namespace
 
 std::vector<at::Tensor> parameters_of(const torch::jit::Module& module) {
-  std::vector<at::Tensor> all;
-  for (const at::Tensor& parameter : module.parameters()) {
-    all.push_back(parameter);
-  }
-  return distinct(all);
+  return distinct(transformed(module.parameters(), std::identity()));
 }
 
-void add_scripted(const torch::jit::Module& module,
-                  std::vector<std::pair<std::string, at::Tensor>>& parameters,
-                  std::vector<std::pair<std::string, at::Tensor>>& buffers) {
+void add_scripted(const torch::jit::Module& module, NamedTensors& parameters,
+                  NamedTensors& buffers) {
   for (const auto& [name, parameter] : module.named_parameters()) {
     parameters.emplace_back(name, parameter);
   }
@@ -92,11 +83,8 @@ void add_scripted(const torch::jit::Module& module,
 
 std::map<std::string, std::string> changed_numbers(const torch::jit::Module& module) {
   std::map<std::string, std::string> numbers;
-  auto& changed = immortal<ChangedNumbers>();
-  const std::scoped_lock lock(changed.mutex);
   for_each_slot(module, [&](const ScriptObject& owner, size_t i, const std::string& name) {
-    if (is_number(owner->getSlot(i)) &&
-        changed.all.contains({c10::weak_intrusive_ptr<c10::ivalue::Object>(owner), i})) {
+    if (is_number(owner->getSlot(i)) && ChangedNumbers()->contains({WeakObject(owner), i})) {
       numbers[name] = number_text(owner->getSlot(i));
     }
   });

@@ -7,10 +7,12 @@
 
 namespace samestep {
 
+using NamedTensor = std::pair<std::string, at::Tensor>;
+using NamedTensors = std::vector<NamedTensor>;
+
 /// Adds the module's parameters to `parameters`, and all its other tensors to `buffers`, by name.
-void add_scripted(const torch::jit::Module& module,
-                  std::vector<std::pair<std::string, at::Tensor>>& parameters,
-                  std::vector<std::pair<std::string, at::Tensor>>& buffers);
+void add_scripted(const torch::jit::Module& module, NamedTensors& parameters,
+                  NamedTensors& buffers);
 
 /// The numbers and flags of a module that a forward pass has changed, by name, as text.
 std::map<std::string, std::string> changed_numbers(const torch::jit::Module& module);

@@ -1,10 +1,12 @@
 #include "train/reduce/arrivals.h"
 
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include <cstring>
 #include <unordered_set>
+
+#include "base/lists.h"
+#include "base/streams.h"
 
 namespace samestep {
 namespace {
@@ -32,8 +34,7 @@ class ArrivalHook final : public autograd::FunctionPostHook {
 
 /// The stream on which this thread works with the tensor, or 0 on the CPU.
 c10::StreamId stream_of(const at::Tensor& tensor) {
-  const at::Device device = tensor.device();
-  return device.is_cpu() ? 0 : c10::impl::VirtualGuardImpl(device.type()).getStream(device).id();
+  return tensor.is_cpu() ? 0 : current_stream(tensor.device()).id();
 }
 
 }  // namespace
@@ -78,8 +79,7 @@ Arrivals::Graph Arrivals::expect(const at::Tensor& loss, const std::vector<at::T
     }
   }
   parameters_ = parameters;
-  marks_.resize(parameters.size());
-  std::ranges::transform(parameters, marks_.begin(), mark_of);
+  marks_ = transformed(parameters, mark_of);
   seen_.assign(parameters.size(), false);
   sequence_.clear();
   if (trusted_ && std::ranges::includes(known_kinds_, kinds_)) {

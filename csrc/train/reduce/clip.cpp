@@ -8,6 +8,7 @@
 #include <ATen/ops/full.h>
 #include <ATen/ops/maximum.h>
 #include <ATen/ops/stack.h>
+#include <ATen/ops/tensor.h>
 #include <ATen/ops/view_as_real.h>
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros.h>
@@ -66,10 +67,7 @@ at::Tensor digit_sums_on_cpu(const at::Tensor& piece, double scale, bool squares
       all_low += low;
     });
   });
-  const at::Tensor sums = at::zeros({2}, piece.options().dtype(at::kLong));
-  sums.data_ptr<int64_t>()[0] = all_high;
-  sums.data_ptr<int64_t>()[1] = all_low;
-  return sums;
+  return at::tensor({all_high.load(), all_low.load()}, piece.options().dtype(at::kLong));
 }
 
 /// digit_sums_on_cpu() for any piece. `scale` is a float64 scalar.

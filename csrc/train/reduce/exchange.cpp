@@ -1,15 +1,11 @@
-// Each rank has summed its own slots as far as the tree allows. Rank r then receives slice r of
-// every rank's nodes, completes the tree on that slice, and shares the result. So the collectives
-// only move bytes, and no backend chooses the sequence of an addition.
 #include "train/reduce/exchange.h"
 
-#include <ATen/ops/div.h>
-#include <ATen/ops/empty.h>
 #include <c10/core/StreamGuard.h>
 
 #include "base/streams.h"
 #include "base/threads.h"
 #include "base/unobserved.h"
+#include "train/reduce/peers.h"
 
 namespace samestep {
 
@@ -17,8 +13,8 @@ Exchange::Exchange(Group group, int64_t slots, const std::vector<const TreeSum*>
     : group_(std::move(group)), slots_(slots) {
   int64_t nodes = 0;
   for (int64_t rank = 0; rank < group_.size(); ++rank) {
-    nodes +=
-        std::ssize(ranges_.emplace_back(node_ranges(slots, slots_of(slots, group_.size(), rank))));
+    ranges_.push_back(node_ranges(slots, slots_of(slots, group_.size(), rank)));
+    nodes += std::ssize(ranges_.back());
   }
   for (const TreeSum* sum : buckets) {
     const at::TensorOptions& options = sum->options();
@@ -122,6 +118,7 @@ void Exchange::exchange(size_t index) {
     return;
   }
   const size_t channel = index % kChannels;
+  const Peers peers{.group = group_, .channel = static_cast<int>(channel)};
   for (int64_t begin = 0; begin < bucket.length; begin += place.stretch) {
     const int64_t length = std::min(place.stretch, bucket.length - begin);
     const auto cut = [&](const at::Tensor& whole) {
@@ -130,51 +127,11 @@ void Exchange::exchange(size_t index) {
     };
     std::vector<at::Tensor> nodes = bucket.nodes;
     nodes.resize(ranges_[static_cast<size_t>(group_.rank())].size());
-    std::ranges::transform(nodes, nodes.begin(), cut);
-    const at::Tensor result = cut(bucket.result);
-    std::vector<at::Tensor> slices = result.tensor_split(group_.size());
-    at::Tensor own = slices[static_cast<size_t>(group_.rank())];
-    at::div_out(own, sum_own_slice(place, channel, nodes, own.numel()), divisor);
-    all_to_all(group_, std::vector(slices.size(), own), slices, static_cast<int>(channel));
-    bytes_sent_ += static_cast<int64_t>(own.nbytes()) * (group_.size() - 1);
+    NodeSum sum(slots_);
+    bytes_sent_ += peers.add_slices(sum, ranges_, transformed(nodes, cut), length, place.options,
+                                    place.landings[channel]);
+    bytes_sent_ += peers.share_mean(sum, divisor, cut(bucket.result));
   }
-}
-
-at::Tensor Exchange::sum_own_slice(const Place& place, size_t channel,
-                                   const std::vector<at::Tensor>& nodes, int64_t length) {
-  const auto rank = static_cast<size_t>(group_.rank());
-  const std::vector<at::Tensor> nothing(ranges_.size(), place.junk[0].narrow(0, 0, 0));
-  size_t rounds = 0;
-  for (const auto& ranges : ranges_) {
-    rounds = std::max(rounds, ranges.size());
-  }
-  // In round i every rank sends its node i, if it has one. received[i][r] is this rank's slice of
-  // rank r's node i.
-  std::vector<std::vector<at::Tensor>> received(rounds, nothing);
-  int64_t row = 0;
-  for (size_t i = 0; i < rounds; ++i) {
-    const auto outgoing = i < nodes.size() ? nodes[i].tensor_split(group_.size()) : nothing;
-    for (size_t r = 0; r < ranges_.size(); ++r) {
-      if (r == rank) {
-        received[i][r] = outgoing[r];
-        continue;
-      }
-      bytes_sent_ += static_cast<int64_t>(outgoing[r].nbytes());
-      if (i < ranges_[r].size()) {
-        received[i][r] = place.landings[channel][row++].narrow(0, 0, length);
-      }
-    }
-    all_to_all(group_, outgoing, received[i], static_cast<int>(channel));
-  }
-  // The ranks' ranges follow each other, so going rank by rank gives the nodes from left to right.
-  Tree<at::Tensor> whole(slots_);
-  for (size_t r = 0; r < ranges_.size(); ++r) {
-    for (size_t i = 0; i < ranges_[r].size(); ++i) {
-      whole.add(ranges_[r][i], received[i][r],
-                [](const at::Tensor& left, const at::Tensor& right) { return left.add_(right); });
-    }
-  }
-  return whole.nodes().at(0).value;
 }
 
 void Exchange::finish() {

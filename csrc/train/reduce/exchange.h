@@ -6,7 +6,6 @@
 
 #include <condition_variable>
 #include <future>
-#include <mutex>
 
 #include "base/lifetime.h"
 #include "distributed/collectives.h"
@@ -78,10 +77,6 @@ class Exchange : NotCopyable {
   void serve(size_t channel);
   /// Exchanges a bucket, a stretch at a time.
   void exchange(size_t index);
-  /// Sends each rank its slice of a stretch of this rank's nodes, and receives this rank's slice of
-  /// theirs, which has `length` elements. Returns that slice of the root.
-  at::Tensor sum_own_slice(const Place& place, size_t channel, const std::vector<at::Tensor>& nodes,
-                           int64_t length);
   /// Ends the threads, each after the bucket that it is at.
   void stop();
 

@@ -1,6 +1,6 @@
 #include "train/reduce/flat.h"
 
-#include <ATen/ops/empty_like.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/view_as_complex.h>
 #include <ATen/ops/view_as_real.h>
 
@@ -9,11 +9,8 @@
 namespace samestep {
 
 std::vector<int64_t> strides_of(const at::Tensor& parameter) {
-  return parameter.is_non_overlapping_and_dense()
-             ? parameter.strides().vec()
-             : at::empty_like(parameter, at::device(at::kMeta), at::MemoryFormat::Contiguous)
-                   .strides()
-                   .vec();
+  const bool dense = parameter.is_non_overlapping_and_dense();
+  return (dense ? parameter : at::empty(parameter.sizes(), at::device(at::kMeta))).strides().vec();
 }
 
 at::Tensor flatten(at::Tensor gradient, const at::Tensor& parameter, at::ScalarType dtype) {

@@ -6,6 +6,7 @@
 #include <map>
 
 #include "base/hash.h"
+#include "base/lists.h"
 
 namespace samestep {
 namespace {
@@ -59,13 +60,11 @@ std::vector<at::Tensor> digest_gradients(const std::vector<at::Tensor>& gradient
       sums[c10::str(real.device(), real.scalar_type())].add(real.reshape(-1));
     }
   }
-  std::vector<at::Tensor> digests;
-  digests.reserve(sums.size());
-  for (auto& [kind, sum] : sums) {
-    digests.push_back(
-        sum.total().bitwise_and_((int64_t{1} << kGradientDigestBits) - 1).to(at::kDouble));
-  }
-  return digests;
+  return transformed(sums, [](auto entry) {
+    return entry.second.total()
+        .bitwise_and_((int64_t{1} << kGradientDigestBits) - 1)
+        .to(at::kDouble);
+  });
 }
 
 }  // namespace samestep

@@ -24,26 +24,25 @@ struct ReducerCore {
         reduction(given.overlap, given.check, /*sees_optimizers=*/false) {}
 
   /// The parts' tensors as they are now. With `strict`, it checks the option `combine`.
-  Model model(bool strict = false) const {
-    std::vector<std::pair<std::string, at::Tensor>> parameters;
-    std::vector<std::pair<std::string, at::Tensor>> buffers;
+  ModelTensors model(bool strict = false) const {
+    NamedTensors parameters;
+    NamedTensors buffers;
     for (const Trainable& part : parts) {
       if (part.scripted) {
         add_scripted(*part.scripted, parameters, buffers);
       } else if (part.module == nullptr) {
         parameters.emplace_back(text("item {}", &part - parts.data()), part.parameter);
       } else {
-        std::ranges::move(part.module->named_parameters().pairs(), std::back_inserter(parameters));
-        std::ranges::move(part.module->named_buffers().pairs(), std::back_inserter(buffers));
+        append(parameters, part.module->named_parameters().pairs());
+        append(buffers, part.module->named_buffers().pairs());
       }
     }
-    Model now{.id = id, .parameters = {}, .buffers = {}, .trained = reduction.trained()};
-    for (auto* named : {&parameters, &buffers}) {
-      for (auto& [name, tensor] : *named) {
-        (named == &buffers ? now.buffers : now.parameters).push_back(std::move(tensor));
-        now.names.push_back(std::move(name));
-      }
-    }
+    ModelTensors now{.id = id,
+                     .parameters = transformed(parameters, &NamedTensor::second),
+                     .buffers = transformed(buffers, &NamedTensor::second),
+                     .trained = reduction.trained()};
+    append(parameters, buffers);
+    now.names = transformed(parameters, &NamedTensor::first);
     // Batch norm's count is the same in every micro-batch, and looking at it would wait for a GPU.
     now.rules = combine_rules(options.combine, now.names, strict);
     for (size_t i = 0; i < now.names.size(); ++i) {
@@ -69,17 +68,14 @@ struct ReducerCore {
 
 namespace {
 
-struct LiveReducers {
-  std::mutex mutex;
-  std::vector<std::weak_ptr<detail::ReducerCore>> all;
-};
+using LiveReducers = Locked<std::vector<std::weak_ptr<detail::ReducerCore>>>;
 
 /// The model of `own`, and then those of this thread's other reducers. It also has `own` remember
 /// their scripted attributes.
-std::vector<Model> live_models(detail::ReducerCore& own) {
+std::vector<ModelTensors> live_models(detail::ReducerCore& own) {
   own.thread = std::this_thread::get_id();
   own.attributes.forget();
-  std::vector<Model> models;
+  std::vector<ModelTensors> models;
   const auto add = [&](const detail::ReducerCore& core) {
     models.push_back(core.model());
     for (const Trainable& part : core.parts) {
@@ -89,9 +85,7 @@ std::vector<Model> live_models(detail::ReducerCore& own) {
     }
   };
   add(own);
-  auto& live = immortal<LiveReducers>();
-  const std::scoped_lock lock(live.mutex);
-  for (const auto& weak : live.all) {
+  for (const LiveReducers live; const auto& weak : *live) {
     if (const auto core = weak.lock();
         core && core.get() != &own && core->thread == std::this_thread::get_id()) {
       add(*core);
@@ -100,12 +94,8 @@ std::vector<Model> live_models(detail::ReducerCore& own) {
   return models;
 }
 
-size_t count_buffers(const Model& model) {
+size_t count_buffers(const ModelTensors& model) {
   return static_cast<size_t>(std::ranges::count_if(model.buffers, &at::Tensor::defined));
-}
-
-Score score_of(const detail::Returned& returned) {
-  return make_score(returned.form, returned.tensors, returned.numbers);
 }
 
 }  // namespace
@@ -126,22 +116,19 @@ GradientReducer::GradientReducer(std::vector<Trainable> parts, const Group& grou
         "GradientReducer: a part must be a module or a parameter; got a null pointer, or a tensor "
         "that is undefined or computed from others. Pass the tensor that the optimizer has.");
   }
-  const Model model = core_->model(/*strict=*/true);
+  const ModelTensors model = core_->model(/*strict=*/true);
   core_->id = adopt_rank_0(group, model.parameters, model.buffers);
-  auto& live = immortal<LiveReducers>();
-  const std::scoped_lock lock(live.mutex);
-  std::erase_if(live.all, [](const auto& weak) { return weak.expired(); });
-  live.all.push_back(core_);
+  const LiveReducers live;
+  std::erase_if(*live, [](const auto& weak) { return weak.expired(); });
+  live->push_back(core_);
 }
 
 std::set<const c10::TensorImpl*> reduced_tensors(const Group& group) {
   std::set<const c10::TensorImpl*> all;
-  auto& live = immortal<LiveReducers>();
-  const std::scoped_lock lock(live.mutex);
-  for (const auto& weak : live.all) {
+  for (const LiveReducers live; const auto& weak : *live) {
     if (const auto core = weak.lock();
         core && core->options.check && core->group.size() == group.size()) {
-      const Model model = core->model();
+      const ModelTensors model = core->model();
       for (const auto* tensors : {&model.parameters, &model.buffers}) {
         std::ranges::transform(*tensors, std::inserter(all, all.end()),
                                &at::Tensor::unsafeGetTensorImpl);
@@ -169,7 +156,7 @@ StepRun::StepRun(std::shared_ptr<ReducerCore> core, const StepInfo& step, int64_
   core_->open_step =
       std::make_unique<OpenStep>(core_->reduction, loader ? loader->progress.get() : nullptr);
   guarded([&] {
-    const std::vector<Model> models = live_models(*core_);
+    const std::vector<ModelTensors> models = live_models(*core_);
     buffers_ = count_buffers(models[0]);
     core_->reduction.begin(core_->group, step, models,
                            {.draw = draw, .joint = joint, .digest = digest});
@@ -211,8 +198,7 @@ void StepRun::leave() {
     if (const auto changed = core_->attributes.rebind(bindings)) {
       core_->reduction.refuse(
           text("backward: a forward pass has changed the scripted module's attribute {}. Each rank "
-               "would "
-               "keep its own, and no checkpoint holds it. Keep it in a buffer.",
+               "would keep its own, and no checkpoint holds it. Keep it in a buffer.",
                printable(*changed)));
     }
     core_->reduction.leave(bindings);
@@ -233,7 +219,7 @@ bool StepRun::next() {
 
 void StepRun::backward(const Returned& returned) {
   guarded([&] {
-    if (core_->reduction.submit(score_of(returned))) {
+    if (core_->reduction.submit(make_score(returned.form, returned.tensors, returned.numbers))) {
       returned.tensors.at("loss").backward();
     }
     core_->reduction.collect();
@@ -260,11 +246,11 @@ Metrics StepRun::finish() {
   core_->attributes.redo(result.bindings);
   if (const auto loader = step_.loader.lock()) {
     loader->progress->end_step({.epoch = step_.epoch, .position = step_.position});
-    const JournalVerdict verdict = loader->progress->note_step({.epoch = step_.epoch,
-                                                                .position = step_.position,
-                                                                .loss = result.loss,
-                                                                .gradients = result.digest},
-                                                               step_.slots);
+    const TrainedStep trained{.epoch = step_.epoch,
+                              .position = step_.position,
+                              .loss = result.loss,
+                              .gradients = result.digest};
+    const JournalVerdict verdict = loader->progress->note_step(trained, step_.slots);
     if (verdict.verified && step_.rank == 0) {
       std::clog << *verdict.verified << '\n';
     }

@@ -169,8 +169,7 @@ void Gradients::require_none_left() const {
 }
 
 void Gradients::prepare_exchange(const Group& group) {
-  std::vector<const TreeSum*> sums(buckets_.size());
-  std::ranges::transform(buckets_, sums.begin(), [](const Bucket& bucket) { return &bucket.sum; });
+  const auto sums = transformed(buckets_, [](const Bucket& bucket) { return &bucket.sum; });
   exchange_ = std::make_unique<Exchange>(group, slots_, sums);
 }
 
@@ -210,8 +209,7 @@ void Gradients::abandon() {
   buckets_.clear();
   sequence_.clear();
   stale_ = true;
-  if (const std::unique_ptr<Exchange> exchange = std::move(exchange_);
-      exchange && exchange->started()) {
+  if (const auto exchange = std::move(exchange_); exchange && exchange->started()) {
     exchange->finish();
   }
 }

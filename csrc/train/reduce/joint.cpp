@@ -5,7 +5,6 @@
 #include <ATen/ops/real.h>
 #include <ATen/ops/zeros.h>
 
-#include "base/message.h"
 #include "base/tensor_digest.h"
 
 namespace samestep {
@@ -13,11 +12,8 @@ namespace {
 
 /// Describes an encoding apart from its numbers of rows, such as "float32[0,8] int64[0]".
 std::string form_without_rows(const std::vector<at::Tensor>& encoding) {
-  std::string form;
-  for (const at::Tensor& tensor : encoding) {
-    form += (form.empty() ? "" : " ") + describe(tensor.narrow(0, 0, 0));
-  }
-  return form;
+  return joined(
+      transformed(encoding, [](const auto& part) { return describe(part.narrow(0, 0, 0)); }));
 }
 
 void require_same_form(const std::string& first, const std::string& other) {
@@ -30,7 +26,7 @@ void require_same_form(const std::string& first, const std::string& other) {
 
 }  // namespace
 
-void Joint::hold(int64_t slot, const std::vector<at::Tensor>& encoding) {
+void JointEncodings::hold(int64_t slot, const std::vector<at::Tensor>& encoding) {
   require(!encoding.empty(), "backward_joint: encode returned no tensor. Return the embeddings.");
   for (const at::Tensor& tensor : encoding) {
     if (!is_dense(tensor) || tensor.dim() == 0) {
@@ -52,16 +48,17 @@ void Joint::hold(int64_t slot, const std::vector<at::Tensor>& encoding) {
   }
 }
 
-std::vector<at::Tensor> Joint::join(const Group& group, const Record& fields,
-                                    std::string_view remedy, at::Device device) {
-  // A rank without a micro-batch learns from the others what an encoding looks like.
+std::vector<at::Tensor> JointEncodings::join(const Group& group, const Record& fields,
+                                             std::string_view remedy, at::Device device) {
   std::vector<at::Tensor> own;
-  Message message;
+  std::vector<Column> columns;
   try {
     for (size_t i = 0; i < trainable_.size(); ++i) {
-      std::vector<at::Tensor> pieces(held_.size());
-      std::ranges::transform(held_, pieces.begin(), [&](const auto& one) { return one[i]; });
-      own.push_back(at::cat(pieces));
+      own.push_back(at::cat(transformed(held_, [&](const auto& one) { return one[i]; })));
+      columns.push_back({.form = form_of(own[i]), .trainable = trainable_[i], .rows = {}});
+      for (size_t j = 0; j < held_.size(); ++j) {
+        columns[i].rows.push_back({.slot = slots_[j], .count = held_[j][i].size(0)});
+      }
     }
   } catch (const std::exception& error) {
     if (group.size() > 1) {
@@ -69,38 +66,26 @@ std::vector<at::Tensor> Joint::join(const Group& group, const Record& fields,
     }
     throw;
   }
-  message.put(form_without_rows(own)).put(trainable_);
-  for (size_t i = 0; i < own.size(); ++i) {
-    std::vector<Rows> rows(held_.size());
-    for (size_t j = 0; j < held_.size(); ++j) {
-      rows[j] = {.slot = slots_[j], .count = held_[j][i].size(0)};
-    }
-    message.put(form_of(own[i])).put(rows);
-  }
-  const auto reports = agree(group, "backward", fields, remedy, message.bytes);
+
   std::string first;
   std::vector<std::vector<Rows>> listed;
-  for (const std::string& report : reports) {
-    Message other{.bytes = report};
-    const std::string form = other.take();
-    if (form.empty()) {
-      continue;
-    }
+  const std::pair report(form_without_rows(own), columns);
+  for (auto& [form, theirs] : gather_values(group, "backward", report, fields, remedy)) {
     first = first.empty() ? form : first;
-    require_same_form(first, form);
-    const auto trainable = other.take<std::vector<int64_t>>();
-    trainable_.resize(trainable.size());
-    listed.resize(trainable.size());
-    for (size_t i = 0; i < trainable.size(); ++i) {
-      auto sizes = other.take<TensorForm>();
-      trainable_[i] |= trainable[i];
-      std::ranges::copy(other.take<std::vector<Rows>>(), std::back_inserter(listed[i]));
+    require_same_form(first, form.empty() ? first : form);
+    for (size_t i = 0; i < theirs.size(); ++i) {
+      trainable_.resize(theirs.size());
+      listed.resize(theirs.size());
+      trainable_[i] |= theirs[i].trainable;
+      append(listed[i], theirs[i].rows);
+      // A rank without a micro-batch learns here what an encoding looks like.
       if (own.size() == i) {
-        sizes[0] = 0;
-        own.push_back(empty_of_form(sizes, device));
+        theirs[i].form[0] = 0;
+        own.push_back(empty_of_form(theirs[i].form, device));
       }
     }
   }
+
   for (size_t i = 0; i < own.size(); ++i) {
     add_joined(gather_rows(group, "backward", own[i]), listed[i]);
     joined_[i].requires_grad_(trainable_[i] != 0);
@@ -109,7 +94,7 @@ std::vector<at::Tensor> Joint::join(const Group& group, const Record& fields,
   return joined_;
 }
 
-void Joint::add_joined(const at::Tensor& rows, const std::vector<Rows>& listed) {
+void JointEncodings::add_joined(const at::Tensor& rows, const std::vector<Rows>& listed) {
   std::map<int64_t, at::Tensor> by_slot;
   int64_t row = 0;
   for (const auto& [slot, count] : listed) {
@@ -127,7 +112,7 @@ void Joint::add_joined(const at::Tensor& rows, const std::vector<Rows>& listed) 
   joined_.push_back((in_sequence ? rows : at::cat(pieces)).contiguous());
 }
 
-at::Tensor Joint::second_loss(size_t index, const std::vector<at::Tensor>& encoding) {
+at::Tensor JointEncodings::second_loss(size_t index, const std::vector<at::Tensor>& encoding) {
   const std::vector<at::Tensor> first = std::move(held_.at(index));
   require(std::ranges::equal(first, encoding, {}, describe, describe),
           "backward_joint: encode gave other shapes when it was called again for the same "

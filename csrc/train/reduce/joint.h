@@ -14,7 +14,7 @@ namespace samestep {
 
 /// One step's encodings. An encoding is a list of tensors, each with a row for each sample or the
 /// like.
-class Joint {
+class JointEncodings {
  public:
   /// Keeps the first encoding of this rank's next micro-batch, which has `slot`. Throws
   /// std::invalid_argument if a tensor has no rows, or the encoding differs from the earlier ones
@@ -40,6 +40,15 @@ class Joint {
   struct Rows {
     int64_t slot = 0;
     int64_t count = 0;
+  };
+
+  /// What a rank tells the others about one tensor of its encodings.
+  struct Column {
+    TensorForm form;
+    int64_t trainable = 0;
+    std::vector<Rows> rows;
+
+    auto fields() { return std::tie(form, trainable, rows); }
   };
 
   /// Puts rows that were joined rank by rank, as `listed`, into the sequence of their slots.

@@ -5,34 +5,20 @@
 #include <ranges>
 
 namespace samestep {
-namespace {
-
-struct OpenSteps {
-  std::mutex mutex;
-  std::vector<OpenStep*> all;
-};
-
-}  // namespace
+using OpenSteps = Locked<std::vector<OpenStep*>>;
 
 OpenStep::OpenStep(Reduction& reduction, const Progress* progress)
     : reduction_(reduction), progress_(progress) {
-  auto& open = immortal<OpenSteps>();
-  const std::scoped_lock lock(open.mutex);
-  open.all.push_back(this);
+  OpenSteps()->push_back(this);
 }
 
 OpenStep::~OpenStep() {
-  auto& open = immortal<OpenSteps>();
-  const std::scoped_lock lock(open.mutex);
-  std::erase(open.all, this);
+  std::erase(*OpenSteps(), this);
 }
 
 OpenStep* OpenStep::find(const std::vector<const Progress*>& loaders) {
-  auto& open = immortal<OpenSteps>();
-  const std::scoped_lock lock(open.mutex);
-  // On a GPU, a hook of the backward pass runs on another thread, and only the loader gives it
-  // away.
-  for (OpenStep* step : open.all | std::views::reverse) {
+  // On a GPU, a hook of the backward pass runs on another thread. Its step is found by the loader.
+  for (const OpenSteps open; OpenStep* step : *open | std::views::reverse) {
     if (step->thread_ == std::this_thread::get_id() ||
         std::ranges::count(loaders, step->progress_) > 0) {
       return step;

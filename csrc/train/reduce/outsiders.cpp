@@ -3,6 +3,7 @@
 #include <ATen/ops/linalg_vector_norm.h>
 
 #include "base/error.h"
+#include "base/lists.h"
 #include "base/tensor_digest.h"
 #include "base/unobserved.h"
 
@@ -23,14 +24,11 @@ struct Suspect {
 };
 
 struct Suspects {
-  std::mutex mutex;
   std::unordered_map<const c10::TensorImpl*, Suspect> all;
 
   Suspect& of(const at::Tensor& tensor) {
-    return all
-        .try_emplace(tensor.unsafeGetTensorImpl(),
-                     Suspect{.tensor = WeakTensor(tensor.getIntrusivePtr())})
-        .first->second;
+    const Suspect fresh{.tensor = WeakTensor(tensor.getIntrusivePtr())};
+    return all.try_emplace(tensor.unsafeGetTensorImpl(), fresh).first->second;
   }
 
   /// Returns the suspects that still exist and are not covered, and forgets the others.
@@ -48,15 +46,12 @@ struct Suspects {
   }
 };
 
-constexpr auto& suspects = immortal<Suspects>;
-
 std::string outsider_refusal(const at::Tensor& tensor) {
   return text(
       "samestep: a tensor ({}) is being trained with the gradient that it got in a reducer's "
       "backward, but it belongs to no reducer. It has only this rank's part of the gradient, so "
       "the ranks drift apart. Give it to the GradientReducer, in one list with the model, or "
-      "accept "
-      "this with the reducer's {}.",
+      "accept this with the reducer's {}.",
       describe(tensor), kCheckOff);
 }
 
@@ -72,21 +67,18 @@ void OutsiderWatch::begin(std::vector<at::Tensor> in_graph,
                           const std::function<bool(const at::Tensor&)>& covered) {
   std::erase_if(in_graph, covered);
   // The graph does not show what a reentrant checkpoint uses, so optimizers' tensors are added.
-  const std::scoped_lock lock(suspects().mutex);
-  std::ranges::copy(suspects().uncovered(covered), std::back_inserter(in_graph));
-  marks_.clear();
-  for (const at::Tensor& tensor : in_graph) {
-    marks_.emplace_back(tensor, mark_of(tensor));
-  }
+  append(in_graph, Locked<Suspects>()->uncovered(covered));
+  marks_ =
+      transformed(in_graph, [](const auto& tensor) { return std::pair(tensor, mark_of(tensor)); });
 }
 
 void OutsiderWatch::end(bool fingerprints) {
   // The tensors are let go of after the lock, since that may have to wait for Python.
   const auto marks = std::exchange(marks_, {});
-  const std::scoped_lock lock(suspects().mutex);
+  const Locked<Suspects> suspects;
   for (const auto& [tensor, mark] : marks) {
     if (mark_of(tensor) != mark && tensor.grad().defined()) {
-      Suspect& suspect = suspects().of(tensor);
+      Suspect& suspect = suspects->of(tensor);
       suspect.gradient.emplace(tensor.grad().getIntrusivePtr());
       if (fingerprints && !suspect.fingerprint.defined() && is_dense(tensor)) {
         suspect.fingerprint = fingerprint_of(tensor);
@@ -96,17 +88,17 @@ void OutsiderWatch::end(bool fingerprints) {
 }
 
 std::optional<std::string> stepped_outsider(const std::vector<at::Tensor>& tensors) {
-  const std::scoped_lock lock(suspects().mutex);
+  const Locked<Suspects> suspects;
   for (const at::Tensor& tensor : tensors) {
     if (!tensor.is_leaf() || !tensor.grad().defined()) {
       continue;
     }
     // Module.to() swaps a sharded parameter for a new one, which a weak pointer would prevent.
     if (tensor.key_set().has(c10::DispatchKey::Python) &&
-        !suspects().all.contains(tensor.unsafeGetTensorImpl())) {
+        !suspects->all.contains(tensor.unsafeGetTensorImpl())) {
       continue;
     }
-    const Suspect& suspect = suspects().of(tensor);
+    const Suspect& suspect = suspects->of(tensor);
     if (suspect.gradient &&
         suspect.gradient->_unsafe_get_target() == tensor.grad().unsafeGetTensorImpl()) {
       return outsider_refusal(tensor);
@@ -116,9 +108,9 @@ std::optional<std::string> stepped_outsider(const std::vector<at::Tensor>& tenso
 }
 
 std::optional<std::string> changed_outsider(const std::function<bool(const at::Tensor&)>& covered) {
-  const std::scoped_lock lock(suspects().mutex);
-  for (const at::Tensor& tensor : suspects().uncovered(covered)) {
-    Suspect& suspect = suspects().of(tensor);
+  const Locked<Suspects> suspects;
+  for (const at::Tensor& tensor : suspects->uncovered(covered)) {
+    Suspect& suspect = suspects->of(tensor);
     // The tensor is read ever more rarely, so that a large one that never changes costs little.
     if (suspect.fingerprint.defined() && std::has_single_bit(++suspect.steps) &&
         digest(fingerprint_of(tensor)) != digest(suspect.fingerprint)) {

@@ -6,9 +6,6 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include <numeric>
-#include <ranges>
-
 #include "base/gpus.h"
 #include "base/threads.h"
 #include "base/unobserved.h"
@@ -53,7 +50,7 @@ at::Tensor total_weight(const Group& group, const Scores& scores, const Layout& 
 
 /// The devices other than the CPU that hold a part of the model, in the sequence in which its
 /// tensors first name them. That sequence, unlike the GPUs' indices, is the same on every rank.
-std::vector<at::Device> devices_of(const Model& model, const std::vector<Unit>& units) {
+std::vector<at::Device> devices_of(const ModelTensors& model, const std::vector<Unit>& units) {
   std::vector<at::Device> devices;
   const auto note = [&](at::Device device) {
     if (!device.is_cpu() && !device.is_meta() && std::ranges::count(devices, device) == 0) {
@@ -71,12 +68,11 @@ std::vector<at::Device> devices_of(const Model& model, const std::vector<Unit>& 
 
 /// What chooses the kernels that run on these devices.
 std::string hardware_of(const std::vector<at::Device>& devices) {
-  std::string names = devices.empty() ? "a CPU with " + at::get_cpu_capability() : "";
-  for (const at::Device device : devices) {
-    names += (names.empty() ? "" : " and ") +
-             (device.is_cuda() ? gpu_model(device) : c10::DeviceTypeName(device.type()));
-  }
-  return names;
+  const auto name = [](at::Device one) {
+    return one.is_cuda() ? gpu_model(one) : c10::DeviceTypeName(one.type());
+  };
+  return devices.empty() ? "a CPU with " + at::get_cpu_capability()
+                         : joined(transformed(devices, name), " and ");
 }
 
 /// A warning if two ranks, whose hardware_of() these are, would round a micro-batch differently.
@@ -96,7 +92,7 @@ std::optional<std::string> compare_hardware(const std::vector<std::string>& rank
 
 Reduction::Reduction(bool overlap, bool checks, bool sees_optimizers)
     : checks_(checks), sees_optimizers_(sees_optimizers), gradients_(overlap) {
-  trained_threads() = std::max(guarded_threads().load(), 1);
+  trained_threads = std::max(guarded_threads.load(), 1);
 }
 
 template <typename Collective>
@@ -128,7 +124,7 @@ void Reduction::require_idle() const {
                             "backward: this reducer is already in a step. End that one first.");
 }
 
-void Reduction::begin(const Group& group, StepInfo step, const std::vector<Model>& models,
+void Reduction::begin(const Group& group, StepInfo step, const std::vector<ModelTensors>& models,
                       const StepOptions& options) {
   require(step.ranks == group.size() && step.rank == group.rank(),
           "backward: the step must be sharded for the reducer's group; got rank {} of {}, and the "
@@ -167,7 +163,7 @@ void Reduction::begin(const Group& group, StepInfo step, const std::vector<Model
   shield(models);
   if (!sees_optimizers_ && group.size() > 1) {
     std::set<const c10::TensorImpl*> known;
-    for (const Model& model : models) {
+    for (const ModelTensors& model : models) {
       for (const at::Tensor& parameter : model.parameters) {
         known.insert(parameter.unsafeGetTensorImpl());
       }
@@ -184,8 +180,8 @@ void Reduction::begin(const Group& group, StepInfo step, const std::vector<Model
   }
 }
 
-void Reduction::shield(const std::vector<Model>& models) {
-  for (const Model& model : models | std::views::drop(1)) {
+void Reduction::shield(const std::vector<ModelTensors>& models) {
+  for (const ModelTensors& model : models | std::views::drop(1)) {
     for (const at::Tensor& parameter : model.parameters) {
       // A reducer that has never made a step has no gradient to protect, and may never make one.
       // Its parameters count as outsiders.
@@ -206,7 +202,7 @@ void Reduction::watch_writes() {
   // The watch slows down every op by about half a microsecond. A model that writes parameters all
   // but always shows it in its first step, or in the first micro-batch of a later one.
   if (!trained_ || entered_ <= 1 || stage_ == Stage::JointLoss || state_.writes_parameters()) {
-    writes_.emplace([this](const at::Tensor& tensor) { state_.before_write(tensor); });
+    writes_.emplace(state_);
   }
 }
 
@@ -294,14 +290,6 @@ void Reduction::drop_gradients() {
   rounds_.clear();
 }
 
-bool Reduction::offer(int64_t unit, const std::vector<std::optional<at::Tensor>>& gradients,
-                      bool last) {
-  std::vector<at::Tensor> plain(gradients.size());
-  std::ranges::transform(gradients, plain.begin(),
-                         [](const auto& gradient) { return gradient.value_or(at::Tensor()); });
-  return rounds_.offer(static_cast<size_t>(unit), plain, last);
-}
-
 std::vector<int64_t> Reduction::meet(std::optional<int64_t> wanted, bool done) {
   // A call outside the rounds fails before it communicates, so the others must still be told.
   const auto meeting = [&] { return rounds_.meet(wanted, done); };
@@ -356,11 +344,6 @@ void Reduction::leave(const Bindings& bindings) {
   }
 }
 
-bool Reduction::changed(const std::vector<at::Tensor>& tensors) const {
-  const Unobserved unobserved;
-  return state_.changed(tensors);
-}
-
 void Reduction::hold(const std::vector<at::Tensor>& encoding) {
   const Unobserved unobserved;
   joint_.hold(step_.micro_batches.at(entered_ - 1).slot, encoding);
@@ -406,38 +389,26 @@ void Reduction::show_start(bool shown) {
   }
 }
 
-std::vector<at::Tensor> Reduction::own_digests() const {
-  if (!options_.digest || (!interleaved_ && group_.rank() > 0)) {
-    return {};
-  }
-  return digest_gradients(interleaved_ ? rounds_.distinct_means() : gradients_.means());
-}
-
 std::vector<StepReport> Reduction::exchange_reports() {
-  std::vector<at::Tensor> riders = weights_.values();
-  std::ranges::copy(own_digests(), std::back_inserter(riders));
-  const std::vector<int64_t> counted = scores_.fetch(riders);
-  const auto digests = riders.begin() + std::ssize(weights_.values());
-  weights_.values().assign(riders.begin(), digests);
+  // The samples of the weights, and the parts of the digest, reach the host in the losses' copy.
+  std::vector<at::Tensor> values = weights_.values();
+  if (options_.digest && (interleaved_ || group_.rank() == 0)) {
+    append(values, digest_gradients(interleaved_ ? rounds_.distinct_means() : gradients_.means()));
+  }
+  const std::vector<int64_t> counted = scores_.fetch(values);
   StepReport own{.scores = scores_.report(),
                  .state = state_.report(),
+                 .writes = buffer_writes_.report(),
                  .reached = interleaved_ ? rounds_.reached(counted) : gradients_.reached(counted),
                  .arrivals = gradients_.arrival_sequence(),
-                 .slots = std::vector<int64_t>(entered_),
+                 .slots = transformed(step_.micro_batches, &MicroBatch::slot),
                  .hardware = trained_ ? "" : hardware_of(devices_),
-                 .digests = {},
-                 .weights = weights_.digests(),
-                 .writes = buffer_writes_.report(),
+                 .weights = weights_.digests(values),
                  .refusal = refusal_.value_or("")};
-  for (const at::Tensor& part : std::ranges::subrange(digests, riders.end())) {
-    own.digests.push_back(static_cast<uint64_t>(part.item<double>()));
+  for (const at::Tensor& part : values | std::views::drop(weights_.values().size())) {
+    own.digest += static_cast<uint64_t>(part.item<double>());
   }
-  std::ranges::transform(step_.micro_batches, own.slots.begin(), &MicroBatch::slot);
-  std::vector<StepReport> all;
-  for (std::string& bytes :
-       with_others([&] { return agree(group_, "backward", {}, "", own.encode()); })) {
-    all.push_back(StepReport::decode(std::move(bytes)));
-  }
+  auto all = with_others([&] { return gather_values(group_, "backward", own); });
   awaited_ = false;
   return all;
 }
@@ -447,8 +418,8 @@ void Reduction::judge(const std::vector<StepReport>& reports, const Scores::Mean
   for (const StepReport& report : reports) {
     refuse(report.refusal.empty() ? std::nullopt : std::optional(report.refusal));
   }
-  refuse(weights_.compare(of_each(reports, &StepReport::weights)));
-  refuse(buffer_writes_.judge(of_each(reports, &StepReport::writes)));
+  refuse(weights_.compare(transformed(reports, &StepReport::weights)));
+  refuse(buffer_writes_.judge(transformed(reports, &StepReport::writes)));
   refuse(means.refusal);
   if (means.values.contains(kDiffered) && means.values.at(kDiffered) > 0) {
     refuse(
@@ -478,7 +449,7 @@ StepResult Reduction::finish(bool keep_start) {
   }
   refuse(trained_ ? std::nullopt : state_.written_once());
   const std::vector<StepReport> reports = exchange_reports();
-  Scores::Means means = Scores::combine(of_each(reports, &StepReport::scores), step_.slots);
+  Scores::Means means = Scores::combine(transformed(reports, &StepReport::scores), step_.slots);
   judge(reports, means);
   means.values.erase(kDiffered);
   // The step keeps the state of its first micro-batch. That is not in slot 0 once lane 0 has ended.
@@ -491,10 +462,10 @@ StepResult Reduction::finish(bool keep_start) {
   for (const StepReport& report : reports) {
     arrivals = arrivals.empty() ? report.arrivals : arrivals;
     std::ranges::transform(reached, report.reached, reached.begin(), std::ranges::max);
-    digest = std::accumulate(report.digests.begin(), report.digests.end(), digest);
+    digest += report.digest;
   }
   StepResult result;
-  result.warning = compare_hardware(of_each(reports, &StepReport::hardware));
+  result.warning = compare_hardware(transformed(reports, &StepReport::hardware));
   // Without any gradient, the means are whatever a division by the weight 0 has left.
   if (options_.digest && std::ranges::count(reached, Reach::None) < std::ssize(reached)) {
     constexpr uint64_t kTaken = uint64_t{1} << kGradientDigestBits;
@@ -503,9 +474,9 @@ StepResult Reduction::finish(bool keep_start) {
   if (keep_start) {
     start_ = state_.initial_values();
   }
-  result.bindings = state_.share(group_, of_each(reports, &StepReport::state),
+  result.bindings = state_.share(group_, transformed(reports, &StepReport::state),
                                  static_cast<size_t>(root - reports.begin()));
-  buffer_writes_.combine(group_, of_each(reports, &StepReport::slots));
+  buffer_writes_.combine(group_, transformed(reports, &StepReport::slots));
   gradients_.assign(reached);
   if (interleaved_) {
     result.shards = rounds_.take_means(reached);

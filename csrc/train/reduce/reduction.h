@@ -7,14 +7,11 @@
 #include "base/generators.h"
 #include "base/plain_scripts.h"
 #include "train/model_state/buffer_writes.h"
-#include "train/model_state/model_state.h"
 #include "train/model_state/one_model.h"
-#include "train/model_state/write_watch.h"
 #include "train/reduce/gradients.h"
 #include "train/reduce/joint.h"
 #include "train/reduce/outsiders.h"
 #include "train/reduce/scores.h"
-#include "train/reduce/step_report.h"
 #include "train/sharded/rounds.h"
 
 namespace samestep {
@@ -49,6 +46,31 @@ struct StepResult {
   uint64_t digest = 0;
 };
 
+/// What each rank tells the others at the end of a step.
+struct StepReport {
+  std::vector<Scores::Entry> scores;
+  StepState::Report state;
+  BufferWrites::Notes writes;
+  /// What the rank's micro-batches gave each parameter, and the sequence in which those arrived.
+  std::vector<Reach> reached;
+  std::vector<size_t> arrivals;
+  /// The slots of the rank's micro-batches.
+  std::vector<int64_t> slots;
+  /// The GPU model or the instruction set that the rank computes with, in its first step only.
+  std::string hardware;
+  /// The rank's part of the digest of the gradients, if the step has one.
+  uint64_t digest = 0;
+  /// WeightSample::digests().
+  std::vector<uint32_t> weights;
+  /// Why the rank refuses the step. It is empty if it does not.
+  std::string refusal;
+
+  auto fields() {
+    return std::tie(scores, state, writes, reached, arrivals, slots, hardware, digest, weights,
+                    refusal);
+  }
+};
+
 /// A step goes like this:
 ///
 ///     begin()
@@ -81,7 +103,7 @@ class Reduction {
   /// Starts a step, and clears the gradients. `models` are this reducer's own, and then those of
   /// the other live reducers. Throws std::invalid_argument if the step was sharded for another
   /// group.
-  void begin(const Group& group, StepInfo step, const std::vector<Model>& models,
+  void begin(const Group& group, StepInfo step, const std::vector<ModelTensors>& models,
              const StepOptions& options);
   /// Keys torch's generators for this rank's next micro-batch.
   void enter();
@@ -99,7 +121,7 @@ class Reduction {
   /// checks. Of several, the first counts.
   void refuse(const std::optional<std::string>& reason);
   /// See StepState::changed().
-  bool changed(const std::vector<at::Tensor>& tensors) const;
+  bool changed(const std::vector<at::Tensor>& tensors) const { return state_.changed(tensors); }
 
   /// Keeps a micro-batch's first encoding.
   void hold(const std::vector<at::Tensor>& encoding);
@@ -109,8 +131,10 @@ class Reduction {
   /// one. It is collective for this rank's last micro-batch.
   std::optional<at::Tensor> resubmit(const std::vector<at::Tensor>& encoding);
 
-  /// See Rounds.
-  bool offer(int64_t unit, const std::vector<std::optional<at::Tensor>>& gradients, bool last);
+  /// See RoundSums.
+  bool offer(size_t unit, const std::vector<at::Tensor>& gradients, bool last) {
+    return rounds_.offer(unit, gradients, last);
+  }
   std::vector<int64_t> meet(std::optional<int64_t> wanted, bool done);
   /// Whether a round must end before this rank's next micro-batch, or else before the stage does.
   bool owes_round() const;
@@ -154,13 +178,13 @@ class Reduction {
   void start_exchange();
   /// Collective. What the sum of the leaves is divided by, as a float64 scalar.
   at::Tensor divisor() const;
-  /// This rank's parts of the digest of the gradients; see gradient_digest.h.
-  std::vector<at::Tensor> own_digests() const;
   /// Drops the gradients of the present micro-batch.
   void drop_gradients();
   /// Sets aside the gradients of other reducers' parameters, which this step must not add to.
-  void shield(const std::vector<Model>& models);
+  void shield(const std::vector<ModelTensors>& models);
+  /// Whether the tensor is a parameter of this reducer, or one that shield() has set aside.
   bool covered(const at::Tensor& tensor) const;
+  /// Has `state_` see this thread's ops, if they may write a parameter.
   void watch_writes();
   /// Collective. Exchanges what the ranks must know of each other's part of the step.
   std::vector<StepReport> exchange_reports();
@@ -175,7 +199,7 @@ class Reduction {
   /// An interleaved step gives all its parameters to `rounds_`, and any other to `gradients_`.
   bool interleaved_ = false;
   Gradients gradients_;
-  Rounds rounds_;
+  RoundSums rounds_;
   StepState state_;
   BufferWrites buffer_writes_;
   WeightSample weights_;
@@ -198,12 +222,12 @@ class Reduction {
   uint64_t key_ = 0;
   std::optional<KeyedGenerators> generators_;
   std::optional<PlainScripts> plain_scripts_;
-  std::optional<WriteWatch> writes_;
+  std::optional<OpWatch<StepState>> writes_;
   OutsiderWatch outsiders_;
   /// Each parameter of another reducer, with its gradient.
   std::unordered_map<const c10::TensorImpl*, std::pair<at::Tensor, at::Tensor>> shielded_;
   Scores scores_;
-  Joint joint_;
+  JointEncodings joint_;
   /// The joint loss, which the step's first micro-batch reports as its own.
   Score joint_score_;
   std::optional<std::string> refusal_;

@@ -8,14 +8,14 @@
 
 #include <cmath>
 
-#include "base/message.h"
+#include "base/error.h"
 #include "base/tensor_digest.h"
 #include "base/unobserved.h"
 
 namespace samestep {
 namespace {
 
-constexpr std::string_view kWeight = "weight";
+constexpr const char* kWeight = "weight";
 
 std::atomic<bool> cpu_weights_wait = false;
 
@@ -79,7 +79,7 @@ Score make_score(Score::Form form, Metrics tensors, const std::map<std::string, 
          printable(name), found);
   }
   Score score{.form = form, .values = std::move(tensors)};
-  if (const auto given = score.values.extract(std::string(kWeight))) {
+  if (const auto given = score.values.extract(kWeight)) {
     const at::Tensor& weight = given.mapped();
     if (weight.is_cpu() && (!cpu_weights_wait || numbers.contains(given.key()))) {
       const auto value = weight.item<double>();
@@ -103,31 +103,20 @@ at::Tensor tree_total(at::Tensor values) {
   return values.reshape({});
 }
 
-void Scores::put(int64_t slot, const std::string& name, int32_t form, double value,
-                 at::Tensor tensor) {
-  auto known = std::ranges::find(names_, name);
-  if (known == names_.end()) {
-    known = names_.insert(known, name);
-  }
-  entries_.push_back({.slot = slot,
-                      .name = static_cast<int32_t>(known - names_.begin()),
-                      .form = form,
-                      .value = value});
-  waiting_.push_back(std::move(tensor));
-}
-
 void Scores::add(int64_t slot, const Score& score, const Weight& weight) {
-  const auto form = static_cast<int32_t>(score.form);
-  put(slot, std::string(kWeight), score.weight ? form : -1, weight.value, weight.on_device);
+  const Score::Form form = score.weight ? score.form : Score::Form::Loss;
+  entries_.push_back({.slot = slot, .name = kWeight, .form = form, .value = weight.value});
+  waiting_.push_back(weight.on_device);
   for (const auto& [name, value] : score.values) {
-    put(slot, name, form, 0, scalar_copy(value));
+    entries_.push_back({.slot = slot, .name = name, .form = score.form});
+    waiting_.push_back(scalar_copy(value));
   }
 }
 
 at::Tensor Scores::weights(Share share, at::Device device) const {
   at::Tensor all = at::zeros({share.count}, at::dtype(at::kDouble).device(device));
   for (size_t i = 0; i < entries_.size(); ++i) {
-    if (names_[static_cast<size_t>(entries_[i].name)] == kWeight) {
+    if (entries_[i].name == kWeight) {
       const at::Tensor own = all[(entries_[i].slot - share.first) / share.stride];
       waiting_[i].defined() ? own.copy_(waiting_[i]) : own.fill_(entries_[i].value);
     }
@@ -135,9 +124,9 @@ at::Tensor Scores::weights(Share share, at::Device device) const {
   return all;
 }
 
-std::vector<int64_t> Scores::fetch(std::vector<at::Tensor>& riders) {
+std::vector<int64_t> Scores::fetch(std::vector<at::Tensor>& others) {
   std::vector<at::Tensor> all = waiting_;
-  all.insert(all.end(), riders.begin(), riders.end());
+  append(all, others);
   std::map<std::string, std::vector<size_t>> by_device;
   for (size_t i = 0; i < all.size(); ++i) {
     if (all[i].defined()) {
@@ -145,21 +134,20 @@ std::vector<int64_t> Scores::fetch(std::vector<at::Tensor>& riders) {
     }
   }
   for (const auto& [device, indices] : by_device) {
-    std::vector<at::Tensor> tensors(indices.size());
-    std::ranges::transform(indices, tensors.begin(), [&](size_t i) { return all[i].view(-1); });
-    const at::Tensor values = at::cat(tensors).cpu();
+    const at::Tensor values =
+        at::cat(transformed(indices, [&](size_t i) { return all[i].view(-1); })).cpu();
     for (int64_t next = 0; const size_t i : indices) {
       if (i < entries_.size()) {
         entries_[i].value = values.const_data_ptr<double>()[next];
       } else {
-        riders[i - entries_.size()] = values.narrow(0, next, all[i].numel());
+        others[i - entries_.size()] = values.narrow(0, next, all[i].numel());
       }
       next += all[i].numel();
     }
   }
   std::vector<int64_t> slots;
   for (const Entry& entry : entries_) {
-    if (names_[static_cast<size_t>(entry.name)] == kWeight) {
+    if (entry.name == kWeight) {
       check_weight(entry.value);
       if (entry.value > 0) {
         slots.push_back(entry.slot);
@@ -169,41 +157,24 @@ std::vector<int64_t> Scores::fetch(std::vector<at::Tensor>& riders) {
   return slots;
 }
 
-std::string Scores::report() const {
-  Message message;
-  message.put(entries_);
-  for (const std::string& name : names_) {
-    message.put(name);
-  }
-  return message.bytes;
-}
-
-Scores::Means Scores::combine(const std::vector<std::string>& reports, int64_t slots) {
-  std::map<std::string, std::vector<Entry>, std::less<>> by_name{{"loss", {}}};
+Scores::Means Scores::combine(const std::vector<std::vector<Entry>>& reports, int64_t slots) {
+  std::map<std::string, std::vector<Entry>> by_name{{"loss", {}}};
   Means means;
-  for (const std::string& report : reports) {
-    Message message{.bytes = report};
-    const auto entries = message.take<std::vector<Entry>>();
-    std::vector<std::string> names;
-    while (message.taken < message.bytes.size()) {
-      names.push_back(message.take());
-    }
-    for (const Entry& entry : entries) {
-      by_name[names.at(static_cast<size_t>(entry.name))].push_back(entry);
-      means.named = means.named || entry.form == static_cast<int32_t>(Score::Form::Named);
-    }
+  for (const Entry& entry : reports | std::views::join) {
+    by_name[entry.name].push_back(entry);
+    means.named = means.named || entry.form == Score::Form::Named;
   }
   std::vector<double> weights(static_cast<size_t>(slots));
   std::vector<double> seconds;
   bool weight_named = false;
-  for (const Entry& entry : by_name[std::string(kWeight)]) {
+  for (const Entry& entry : by_name[kWeight]) {
     weights.at(static_cast<size_t>(entry.slot)) = entry.value;
-    weight_named = weight_named || entry.form == static_cast<int32_t>(Score::Form::Named);
-    if (entry.form == static_cast<int32_t>(Score::Form::Pair)) {
+    weight_named = weight_named || entry.form == Score::Form::Named;
+    if (entry.form == Score::Form::Pair) {
       seconds.push_back(entry.value);
     }
   }
-  by_name.erase(std::string(kWeight));
+  by_name.erase(kWeight);
   if (weight_named) {
     means.values.emplace(kWeight, tree_sum(weights));
   }

@@ -33,16 +33,26 @@ at::Tensor tree_total(at::Tensor values);
 /// Collects this rank's scores of one step.
 class Scores {
  public:
+  /// One value of one micro-batch. The weight is the value of the name "weight".
+  struct Entry {
+    int64_t slot = 0;
+    std::string name;
+    /// The form of the result that gave it. A default weight counts as given by a lone loss.
+    Score::Form form = Score::Form::Loss;
+    double value = 0;
+
+    auto fields() { return std::tie(slot, name, form, value); }
+  };
   /// Adds a micro-batch. `weight` is the score's own or the default.
   void add(int64_t slot, const Score& score, const Weight& weight);
   /// The weights of the slots of `share`, as a float64 vector on `device`.
   at::Tensor weights(Share share, at::Device device) const;
   /// Copies all values to the host, which is the one time in a step that it waits for a GPU.
   /// Returns the slots whose weight is above 0. Throws std::invalid_argument if a weight is out of
-  /// range. `riders` are further float64 tensors, which are replaced by copies on the host.
-  std::vector<int64_t> fetch(std::vector<at::Tensor>& riders);
-  /// What the other ranks must know, as bytes. Call it after fetch().
-  std::string report() const;
+  /// range. `others` are further float64 tensors, which are replaced by copies on the host.
+  std::vector<int64_t> fetch(std::vector<at::Tensor>& others);
+  /// What the other ranks must know. Call it after fetch().
+  const std::vector<Entry>& report() const { return entries_; }
 
   struct Means {
     /// For each name, the weighted mean over the micro-batches that gave it, or 0 if they have no
@@ -54,22 +64,9 @@ class Scores {
     std::optional<std::string> refusal;
   };
   /// Combines all ranks' reports of a step with this many slots.
-  static Means combine(const std::vector<std::string>& reports, int64_t slots);
+  static Means combine(const std::vector<std::vector<Entry>>& reports, int64_t slots);
 
  private:
-  /// One value of one micro-batch, as it travels. The weight is the value of the name "weight".
-  struct Entry {
-    int64_t slot = 0;
-    /// An index into `names_`.
-    int32_t name = 0;
-    /// The Score::Form of the result that gave it, or -1 for a default weight.
-    int32_t form = 0;
-    double value = 0;
-  };
-
-  void put(int64_t slot, const std::string& name, int32_t form, double value, at::Tensor tensor);
-
-  std::vector<std::string> names_;
   std::vector<Entry> entries_;
   /// For each entry, a float64 scalar that holds its value until fetch(), or nothing.
   std::vector<at::Tensor> waiting_;

@@ -8,9 +8,8 @@
 
 #include <algorithm>
 #include <bit>
-#include <functional>
-#include <vector>
 
+#include "base/lists.h"
 #include "order/plan.h"
 
 namespace samestep {
@@ -76,11 +75,7 @@ inline std::vector<SlotRange> node_ranges(int64_t slots, SlotRange own) {
   for (int64_t slot = own.begin; slot < own.end; ++slot) {
     tree.add({.begin = slot, .end = slot + 1}, true, std::logical_or<>());
   }
-  std::vector<SlotRange> ranges;
-  for (const auto& node : tree.nodes()) {
-    ranges.push_back(node.range);
-  }
-  return ranges;
+  return transformed(tree.nodes(), &Tree<bool>::Node::range);
 }
 
 }  // namespace samestep

@@ -209,4 +209,28 @@ std::vector<at::Tensor> TreeSum::take_nodes() {
   return nodes;
 }
 
+at::Tensor add_nodes(const at::Tensor& left, const at::Tensor& right) {
+  if (left.defined() && right.defined()) {
+    return left.add_(right);
+  }
+  return left.defined() ? left : right;
+}
+
+void NodeSum::skip_to(int64_t slot) {
+  for (; next_ < slot; ++next_) {
+    tree_.add({.begin = next_, .end = next_ + 1}, {}, add_nodes);
+  }
+}
+
+void NodeSum::add(SlotRange range, at::Tensor node) {
+  skip_to(range.begin);
+  tree_.add(range, std::move(node), add_nodes);
+  next_ = range.end;
+}
+
+at::Tensor NodeSum::take_root() {
+  skip_to(slots_);
+  return std::exchange(tree_.nodes(), {}).at(0).value;
+}
+
 }  // namespace samestep

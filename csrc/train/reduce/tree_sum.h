@@ -82,4 +82,26 @@ class TreeSum {
   std::vector<at::Tensor> pool_;
 };
 
+/// Adds `right` into `left`, and returns that. An undefined tensor stands for slots that are empty.
+at::Tensor add_nodes(const at::Tensor& left, const at::Tensor& right);
+
+/// Completes the tree from nodes that come from left to right. Slots that no node covers are empty.
+class NodeSum {
+ public:
+  explicit NodeSum(int64_t slots) : tree_(slots), slots_(slots) {}
+
+  /// The node may be overwritten.
+  void add(SlotRange range, at::Tensor node);
+  /// Ends the sum. The root is undefined if all slots were empty.
+  at::Tensor take_root();
+
+ private:
+  void skip_to(int64_t slot);
+
+  Tree<at::Tensor> tree_;
+  int64_t slots_;
+  /// The first slot that the tree does not have yet.
+  int64_t next_ = 0;
+};
+
 }  // namespace samestep

@@ -51,8 +51,8 @@ std::vector<int64_t> whole_shape(const ShardedParameter& parameter, int64_t ways
 
 }  // namespace
 
-void Rounds::begin(const Group& group, const Group& host, int64_t slots,
-                   const std::vector<Unit>& units, at::Device device) {
+void RoundSums::begin(const Group& group, const Group& host, int64_t slots,
+                      const std::vector<Unit>& units, at::Device device) {
   group_ = group;
   host_ = host;
   slots_ = slots;
@@ -88,7 +88,7 @@ void Rounds::begin(const Group& group, const Group& host, int64_t slots,
   join_streams();
 }
 
-void Rounds::make_members(const std::vector<Unit>& units) {
+void RoundSums::make_members(const std::vector<Unit>& units) {
   members_.clear();
   parameters_ = 0;
   any_wide_ = false;
@@ -120,7 +120,7 @@ void Rounds::make_members(const std::vector<Unit>& units) {
   }
 }
 
-void Rounds::join_streams() {
+void RoundSums::join_streams() {
   if (stream_) {
     order_streams(*stream_, current_stream(device_));
     order_streams(current_stream(device_), *stream_);
@@ -128,13 +128,13 @@ void Rounds::join_streams() {
   in_flight_.clear();
 }
 
-void Rounds::open(const Weight& weight) {
+void RoundSums::open(const Weight& weight) {
   leaf_ = weight;
   reached_.open((round_.number * group_.size()) + group_.rank(), parameters_);
   join_streams();
 }
 
-bool Rounds::offer(size_t unit, const std::vector<at::Tensor>& gradients, bool last) {
+bool RoundSums::offer(size_t unit, const std::vector<at::Tensor>& gradients, bool last) {
   const Unobserved unobserved;
   Member& member = members_.at(unit);
   for (size_t i = 0; i < gradients.size(); ++i) {
@@ -154,13 +154,13 @@ bool Rounds::offer(size_t unit, const std::vector<at::Tensor>& gradients, bool l
   return member.complete && !member.sent;
 }
 
-void Rounds::clear() {
+void RoundSums::clear() {
   for (Member& member : members_) {
     std::ranges::fill(member.held, at::Tensor());
   }
 }
 
-std::vector<uint8_t> Rounds::own_flags(std::optional<int64_t> wanted, bool done) const {
+std::vector<uint8_t> RoundSums::own_flags(std::optional<int64_t> wanted, bool done) const {
   std::vector<uint8_t> flags(members_.size() + static_cast<size_t>(group_.size()) + 1);
   for (size_t i = 0; i < members_.size(); ++i) {
     flags[i] = done || members_[i].complete ? 0 : kBusy;
@@ -177,7 +177,7 @@ std::vector<uint8_t> Rounds::own_flags(std::optional<int64_t> wanted, bool done)
   return flags;
 }
 
-std::vector<int64_t> Rounds::meet(std::optional<int64_t> wanted, bool done) {
+std::vector<int64_t> RoundSums::meet(std::optional<int64_t> wanted, bool done) {
   require<std::runtime_error>(running(),
                               "backward: a sharded module ran after the step's last micro-batch. "
                               "Run it inside the loop over them, or after the step.");
@@ -209,7 +209,7 @@ std::vector<int64_t> Rounds::meet(std::optional<int64_t> wanted, bool done) {
   return gathers;
 }
 
-void Rounds::fail() {
+void RoundSums::fail() {
   if (running()) {
     std::vector<uint8_t> flags = own_flags(std::nullopt, /*done=*/false);
     flags.back() = kFailed;
@@ -217,7 +217,7 @@ void Rounds::fail() {
   }
 }
 
-void Rounds::share_weights() {
+void RoundSums::share_weights() {
   const Weight own = leaf_.value_or(Weight{.value = 0});
   if (group_.size() == 1) {
     round_.weights = {own};
@@ -234,7 +234,7 @@ void Rounds::share_weights() {
   in_flight_.push_back(value);
 }
 
-void Rounds::send(Member& member, uint8_t flags) {
+void RoundSums::send(Member& member, uint8_t flags) {
   const c10::OptionalStreamGuard beside(stream_);
   // No rank is busy with this unit, so each has opened its leaf or has none.
   if (round_.weights.empty()) {
@@ -256,7 +256,7 @@ void Rounds::send(Member& member, uint8_t flags) {
   }
 }
 
-void Rounds::finish(const at::Tensor& divisor) {
+void RoundSums::finish(const at::Tensor& divisor) {
   join_streams();
   {
     const c10::OptionalStreamGuard beside(stream_);
@@ -269,7 +269,7 @@ void Rounds::finish(const at::Tensor& divisor) {
   join_streams();
 }
 
-std::vector<at::Tensor> Rounds::distinct_means() const {
+std::vector<at::Tensor> RoundSums::distinct_means() const {
   std::vector<at::Tensor> means;
   for (size_t m = 0; m < members_.size(); ++m) {
     const size_t end = m + 1 < members_.size() ? members_[m + 1].first : parameters_;
@@ -281,7 +281,7 @@ std::vector<at::Tensor> Rounds::distinct_means() const {
   return means;
 }
 
-std::vector<std::optional<at::Tensor>> Rounds::take_means(const std::vector<Reach>& reached) {
+std::vector<std::optional<at::Tensor>> RoundSums::take_means(const std::vector<Reach>& reached) {
   std::vector<std::optional<at::Tensor>> means(reached.size());
   for (size_t i = 0; i < reached.size(); ++i) {
     if (reached[i] != Reach::None) {
@@ -291,7 +291,7 @@ std::vector<std::optional<at::Tensor>> Rounds::take_means(const std::vector<Reac
   return means;
 }
 
-void Rounds::release(bool succeeded) {
+void RoundSums::release(bool succeeded) {
   join_streams();
   if (!succeeded) {
     members_.clear();

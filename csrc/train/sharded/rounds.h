@@ -24,7 +24,7 @@ struct Unit {
 };
 
 /// The sums of one step's gradients, and the meetings that lead to them.
-class Rounds {
+class RoundSums {
  public:
   /// Starts a step, and communicates nothing. `host` has the ranks of `group`, and carries CPU
   /// tensors. While the units keep their shapes, the memory of the last step is used again.

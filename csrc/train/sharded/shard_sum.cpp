@@ -1,40 +1,11 @@
 #include "train/sharded/shard_sum.h"
 
-#include <ATen/ops/div.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 
 #include "train/reduce/flat.h"
+#include "train/reduce/peers.h"
 
 namespace samestep {
-namespace {
-
-/// One all_to_all() among some of the ranks. Those that are not named get and give nothing.
-struct Parcels {
-  Parcels(const Group& group, const at::TensorOptions& options)
-      : outgoing(static_cast<size_t>(group.size()), at::empty({0}, options)), incoming(outgoing) {}
-
-  at::Tensor& to(int64_t rank) { return outgoing[static_cast<size_t>(rank)]; }
-  at::Tensor& from(int64_t rank) { return incoming[static_cast<size_t>(rank)]; }
-
-  /// Collective. Returns the bytes that have left this rank. Its parcel to itself arrives uncopied.
-  int64_t deliver(const Group& group) {
-    from(group.rank()) = to(group.rank());
-    if (group.size() > 1) {
-      all_to_all(group, outgoing, incoming, 0);
-    }
-    size_t bytes = 0;
-    for (const at::Tensor& parcel : outgoing) {
-      bytes += parcel.nbytes();
-    }
-    return static_cast<int64_t>(bytes - to(group.rank()).nbytes());
-  }
-
-  std::vector<at::Tensor> outgoing;
-  std::vector<at::Tensor> incoming;
-};
-
-}  // namespace
 
 std::vector<ShardSum::Member> ShardSum::members_of(std::span<const ShardedParameter> parameters,
                                                    int64_t ways) {
@@ -69,8 +40,7 @@ ShardSum::ShardSum(std::span<const ShardedParameter> parameters, int64_t ways)
 void ShardSum::begin(int64_t slots) {
   slots_ = slots;
   within_.begin(slots, {.end = slots});
-  across_ = Tree<at::Tensor>(slots);
-  covered_ = 0;
+  across_ = NodeSum(slots);
   added_ = false;
 }
 
@@ -130,7 +100,7 @@ int64_t ShardSum::add(const Group& group, const Round& round, std::span<const at
       parcels.from(rank) = at::empty({within_.length()}, within_.options().dtype(dtype));
     }
   }
-  const int64_t sent = parcels.deliver(group);
+  int64_t sent = parcels.deliver(group);
   added_ = true;
   if (ways_ < group.size()) {
     within_.begin(slots_, slots_in(group, round.number, first / ways_));
@@ -142,62 +112,14 @@ int64_t ShardSum::add(const Group& group, const Round& round, std::span<const at
       within_.add(0, std::exchange(parcels.from(rank), {}).to(wide));
     }
   }
-  return sent + (ways_ < group.size() ? add_across(group, round.number) : 0);
-}
-
-int64_t ShardSum::add_across(const Group& group, int64_t round) {
-  const int64_t replicas = group.size() / ways_;
-  const auto own = static_cast<size_t>(group.rank() / ways_);
-  const auto rank_of = [&](size_t replica) {
-    return (static_cast<int64_t>(replica) * ways_) + (group.rank() % ways_);
-  };
-  std::vector<std::vector<SlotRange>> ranges;
-  size_t most = 0;
-  for (int64_t replica = 0; replica < replicas; ++replica) {
-    most = std::max(
-        most, ranges.emplace_back(node_ranges(slots_, slots_in(group, round, replica))).size());
-  }
-  const std::vector<at::Tensor> nodes = within_.take_nodes();
-  // That is the length of this rank's piece from tensor_split().
-  const int64_t slice = (within_.length() + replicas - 1 - static_cast<int64_t>(own)) / replicas;
-  std::vector<Parcels> turns;
-  int64_t sent = 0;
-  for (size_t i = 0; i < most; ++i) {
-    Parcels& parcels = turns.emplace_back(group, within_.options());
-    const auto slices = i < nodes.size() ? nodes[i].tensor_split(replicas) : nodes;
-    for (size_t replica = 0; replica < ranges.size(); ++replica) {
-      if (i < nodes.size()) {
-        // The own slice is copied, or the tree would keep the whole node alive.
-        parcels.to(rank_of(replica)) = replica == own ? slices[own].clone() : slices[replica];
-      }
-      if (i < ranges[replica].size() && replica != own) {
-        parcels.from(rank_of(replica)) = at::empty({slice}, within_.options());
-      }
-    }
-    sent += parcels.deliver(group);
-  }
-  for (size_t replica = 0; replica < ranges.size(); ++replica) {
-    for (size_t i = 0; i < ranges[replica].size(); ++i) {
-      push_across(ranges[replica][i], turns[i].from(rank_of(replica)));
-    }
+  if (const Peers column{.group = group, .stride = ways_}; column.count() > 1) {
+    const auto ranges = transformed(std::views::iota(int64_t{0}, column.count()), [&](int64_t row) {
+      return node_ranges(slots_, slots_in(group, round.number, row));
+    });
+    sent += column.add_slices(across_, ranges, within_.take_nodes(), within_.length(),
+                              within_.options());
   }
   return sent;
-}
-
-void ShardSum::push_across(SlotRange range, at::Tensor node) {
-  const auto plus = [](const at::Tensor& left, const at::Tensor& right) {
-    if (left.defined() && right.defined()) {
-      left.add_(right);
-    }
-    return left.defined() ? left : right;
-  };
-  for (; covered_ < range.begin; ++covered_) {
-    across_.add({.begin = covered_, .end = covered_ + 1}, {}, plus);
-  }
-  if (range.end > range.begin) {
-    across_.add(range, std::move(node), plus);
-  }
-  covered_ = range.end;
 }
 
 int64_t ShardSum::finish(const Group& group, const at::Tensor& divisor,
@@ -213,17 +135,8 @@ int64_t ShardSum::finish(const Group& group, const at::Tensor& divisor,
   if (ways_ == group.size()) {
     mean = within_.take_nodes().at(0).div_(by);
   } else {
-    push_across({.begin = slots_, .end = slots_}, {});
     mean = within_.take_buffer();
-    const std::vector<at::Tensor> slices = mean.tensor_split(group.size() / ways_);
-    at::Tensor own = slices[static_cast<size_t>(group.rank() / ways_)];
-    at::div_out(own, std::exchange(across_.nodes(), {}).at(0).value, by);
-    Parcels parcels(group, within_.options());
-    for (int64_t rank = group.rank() % ways_; rank < group.size(); rank += ways_) {
-      parcels.to(rank) = own;
-      parcels.from(rank) = slices[static_cast<size_t>(rank / ways_)];
-    }
-    sent = parcels.deliver(group);
+    sent = Peers{.group = group, .stride = ways_}.share_mean(across_, by, mean);
   }
   for (const Member& member : members_) {
     const at::Tensor flat = mean.narrow(0, member.offset, flat_length(member.form));

@@ -45,9 +45,9 @@ class ShardSum {
 
   /// Starts a step of so many slots.
   void begin(int64_t slots);
-  /// Collective. Adds a round, and returns the bytes that this rank has sent. Rounds must rise, and
-  /// one that is left out adds nothing. `gradients` are whole, and may be undefined. They travel
-  /// within a row in the dtype `narrow`, if that is given, so it must hold them exactly.
+  /// Collective. Adds a round, and returns the bytes that this rank has sent. RoundSums must rise,
+  /// and one that is left out adds nothing. `gradients` are whole, and may be undefined. They
+  /// travel within a row in the dtype `narrow`, if that is given, so it must hold them exactly.
   int64_t add(const Group& group, const Round& round, std::span<const at::Tensor> gradients,
               std::optional<at::ScalarType> narrow);
   /// Collective. Appends this rank's shard of each parameter's sum over `divisor` to `means`, or an
@@ -73,18 +73,13 @@ class ShardSum {
   at::Tensor pack(std::span<const at::Tensor> gradients, at::ScalarType dtype) const;
   /// The slots that the row `replica` has in a round.
   SlotRange slots_in(const Group& group, int64_t round, int64_t replica) const;
-  /// Collective. Takes the row's nodes of a round into `across_`.
-  int64_t add_across(const Group& group, int64_t round);
-  /// Adds a node to `across_`, after an empty one for each slot that was left out before it.
-  void push_across(SlotRange range, at::Tensor node);
 
   int64_t ways_;
   std::vector<Member> members_;
   /// The sum within the row: of the whole step if there is one row, and else of a round.
   TreeSum within_;
-  /// With several rows, the sum of this rank's slice of its shard, and the slots that it covers.
-  Tree<at::Tensor> across_{1};
-  int64_t covered_ = 0;
+  /// With several rows, the sum of this rank's slice of its shard.
+  NodeSum across_{1};
   int64_t slots_ = 1;
   bool added_ = false;
 };

@@ -77,8 +77,8 @@ class SAMESTEP_API Group {
                          const c10::intrusive_ptr<c10d::Store>& store);
 
   /// Does the same for a c10d::ProcessGroup, whose backends and store it takes. It also throws
-  /// std::invalid_argument if that serves neither CPU nor CUDA tensors. It is a template only so
-  /// that `from_c10d({})` goes on meaning a backend.
+  /// std::invalid_argument if that serves neither CPU nor CUDA tensors. It is a template because a
+  /// pointer to a class such as ProcessGroupGloo would otherwise match both overloads.
   template <std::same_as<c10d::ProcessGroup> ProcessGroup>
   static Group from_c10d(const c10::intrusive_ptr<ProcessGroup>& group,
                          at::Device device = at::kCPU) {

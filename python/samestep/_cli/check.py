@@ -109,9 +109,8 @@ class _Runner:
         except OSError as error:
             raise _NoVerdictError(f"{command[0]} cannot be started: {error.strerror}") from None
         if status := _wait(process, trace):
-            raise _NoVerdictError(
-                f"run {self._runs} of `{shlex.join(command)}` failed with status {status}"
-            )
+            line = shlex.join(command)
+            raise _NoVerdictError(f"run {self._runs} of `{line}` failed with status {status}")
         if not any(map(_has_a_step, trace.glob("*.jsonl"))):
             raise _NoVerdictError(
                 f"nothing was traced in run {self._runs}. The command must reach optimizer.step(), "
@@ -137,11 +136,8 @@ def _narrow(runner: _Runner, verdict: Verdict, steps: int | None) -> Verdict:
         purpose = f"at op level, up to step {verdict.step}"
         deeper = runner.twice(purpose, until, SAMESTEP_TRACE_OPS_FROM=first)
         # A generator or a buffer that differs says more than anything but the op that is at fault.
-        better = (
-            deeper.cause == "op"
-            if verdict.cause == "buffers"
-            else deeper.op or verdict.cause != "generator"
-        )
+        better = deeper.op or verdict.cause != "generator"
+        better = deeper.cause == "op" if verdict.cause == "buffers" else better
         if deeper.status == DIFFERENT and better:
             verdict = deeper
         elif deeper.status == EQUAL:

@@ -60,7 +60,5 @@ def as_text(description: dict[str, Any]) -> str:
     threats = facts.pop("threats")
     lines = [f"{name:<10}{value}" for name, value in facts.items()]
     lines.append("\nThreats to reproducibility:" if threats else "\nNo threat was found.")
-    lines += [
-        f"  - {threat['name']}: {threat['reason']}.\n    {threat['advice']}" for threat in threats
-    ]
+    lines += ["  - {name}: {reason}.\n    {advice}".format(**threat) for threat in threats]
     return "\n".join(lines)

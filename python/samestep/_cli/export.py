@@ -55,9 +55,8 @@ def _states(saved: Saved) -> dict[str, Any]:
         if saved.is_tensor(entry := f"values/{name}"):
             states[name] = saved.value(entry, leave=0)
     for name in saved.names("objects"):
-        states[name] = (
-            saved.value(entry, 1) if saved.has_tensors(entry := f"objects/{name}") else {}
-        )
+        entry = f"objects/{name}"
+        states[name] = saved.value(entry, 1) if saved.has_tensors(entry) else {}
     return states
 
 

@@ -22,9 +22,7 @@ _NUMBERS = {"int": int, "float": float}
 
 def _loader(state: Any, global_batch: int = 0) -> dict[str, Any]:
     fields = parse_state(state)[0]
-    shown = {
-        name: fields[name] for name in ("epoch", "position", "size", "order", "seed", "version")
-    }
+    shown = {k: fields[k] for k in ("epoch", "position", "size", "order", "seed", "version")}
     if global_batch:
         shown["global_batch"] = global_batch
     if fields.get("open"):
@@ -72,26 +70,13 @@ def _checkpoint(path: Path) -> dict[str, Any]:
             "shape": list(tensor.shape),
             "digest": f"{ops._digest_each([tensor])[0] % 2**64:016x}",
         }
-    objects = {
-        name[8:]: node
-        for name, node in nodes.items()
-        if name.startswith("objects/") and name.count("/") == 1
-    }
+    objects = {name: nodes.get(f"objects/{name}", {}) for name in saved.names("objects")}
+    loaders = {name: node for name, node in objects.items() if "loader" in node}
     return {
-        "values": {
-            name[7:]: _value(node) for name, node in nodes.items() if name.startswith("values/")
-        },
-        "loaders": {
-            name: _loader(node["loader"], node["global_batch"])
-            for name, node in objects.items()
-            if "loader" in node
-        },
-        "journal": {
-            name: _journal(path, saved.checksum, name)
-            for name, node in objects.items()
-            if "loader" in node
-        },
-        "generators": [name[11:] for name in saved.tensors if name.startswith("generators/")],
+        "values": {k[7:]: _value(node) for k, node in nodes.items() if k.startswith("values/")},
+        "loaders": {k: _loader(n["loader"], n["global_batch"]) for k, n in loaders.items()},
+        "journal": {name: _journal(path, saved.checksum, name) for name in loaders},
+        "generators": saved.names("generators"),
         "objects": list(objects),
         "environment": nodes.get("run", {}),
         "tensors": tensors,
@@ -139,9 +124,8 @@ def _lines(description: dict[str, Any]) -> Iterator[str]:
         yield from (f"  {key:<13} {value}" for key, value in environment.items())
     if tensors := description.get("tensors"):
         yield "tensors:"
-        yield from (
-            f"  {t['digest']}  {name}  {t['dtype']}{t['shape']}" for name, t in tensors.items()
-        )
+        for name, tensor in tensors.items():
+            yield "  {digest}  {0}  {dtype}{shape}".format(name, **tensor)
 
 
 def as_text(description: dict[str, Any]) -> str:

@@ -25,15 +25,10 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="name", required=True)
     run = commands.add_parser("check", help="run a command twice, and name the first difference")
     run.add_argument("--steps", type=int, metavar="N", help="stop each run after N optimizer steps")
-    run.add_argument(
-        "--keep", type=Path, metavar="FOLDER", help="keep the traces in this new folder"
-    )
-    run.add_argument(
-        "command",
-        nargs=argparse.REMAINDER,
-        metavar="-- COMMAND...",
-        help="{run} becomes a fresh folder for each run",
-    )
+    words = "keep the traces in this new folder"
+    run.add_argument("--keep", type=Path, metavar="FOLDER", help=words)
+    words = "{run} becomes a fresh folder for each run"
+    run.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...", help=words)
     diff = commands.add_parser("diff", help="name the first difference of two saved traces")
     diff.add_argument("a", type=Path, metavar="A")
     diff.add_argument("b", type=Path, metavar="B")
@@ -43,13 +38,8 @@ def _parser() -> argparse.ArgumentParser:
     save = commands.add_parser("export", help="write a checkpoint's weights as safetensors")
     save.add_argument("file", type=Path, metavar="CHECKPOINT")
     save.add_argument("out", type=Path, metavar="OUT.safetensors")
-    save.add_argument(
-        "--object",
-        action="append",
-        default=[],
-        metavar="NAME",
-        help="what was saved under this name, in place of all models; may be repeated",
-    )
+    words = "what was saved under this name, in place of all models; may be repeated"
+    save.add_argument("--object", action="append", default=[], metavar="NAME", help=words)
     commands.add_parser("build", help=builder.SUMMARY)
     for command in (run, diff, env, show):
         command.add_argument("--json", action="store_true", help="print one JSON object")

@@ -156,16 +156,16 @@ def assemble(
         sampler = SeedableRandomSampler(*arguments, data_seed=seed, order=options["order"])
     # The ranks compare what they read, unless rank 0 alone reads.
     compares = group.name and token and options["check"] and not options["dispatch_batches"]
-    witness = ops._witness(group.name, token) if compares else None
+    comparison = ops._digest_comparison(group.name, token) if compares else None
     feed: Feed
     if options["lanes"] is not None:
         feed = LaneFeed(loader, options, options["lanes"], group)
     elif isinstance(loader.dataset, IterableDataset):
-        feed = StreamFeed(loader, options, witness)
+        feed = StreamFeed(loader, options, comparison)
     else:
         order = _order_of(sampler, loader, options, rules)
         readers = 1 if options["dispatch_batches"] else group.size
-        feed = IndexedFeed(loader, order, options, witness, readers)
+        feed = IndexedFeed(loader, order, options, comparison, readers)
     progress = Progress(feed.order, seed, explicit_seed)
     remake = assemble, (loader, options, ranks, seed, explicit_seed, f"{token}'")
     gate = Gate(group.process_group, token)

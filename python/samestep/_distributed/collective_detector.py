@@ -20,20 +20,11 @@ _REFUSAL = (
     "compute metrics outside the step, and use backward_joint for a contrastive loss."
 )
 #: How the names of a process group's collectives begin.
-_COLLECTIVES = (
-    "all",
-    "_allgather",
-    "_reduce",
-    "barrier",
-    "broadcast",
-    "gather",
-    "reduce",
-    "scatter",
-)
+_COLLECTIVES = "all", "barrier", "broadcast", "gather", "reduce", "scatter"
 
 
 class _Current(threading.local):
-    quiet: "CollectiveDetector | None" = None
+    detector: "CollectiveDetector | None" = None
 
 
 _current = _Current()
@@ -42,8 +33,8 @@ _current = _Current()
 def _guarded(stock: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(stock)
     def collective(group: Any, *args: Any, **kwargs: Any) -> Any:
-        if (quiet := _current.quiet) is not None and group is quiet.group:
-            raise ValueError(quiet.refusal)
+        if (detector := _current.detector) is not None and group is detector.group:
+            raise ValueError(detector.refusal)
         return stock(group, *args, **kwargs)
 
     return collective
@@ -51,8 +42,9 @@ def _guarded(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 @cache
 def _guard_collectives() -> None:
-    for name in (name for name in dir(dist.ProcessGroup) if name.startswith(_COLLECTIVES)):
-        setattr(dist.ProcessGroup, name, _guarded(getattr(dist.ProcessGroup, name)))
+    for name in dir(dist.ProcessGroup):
+        if name.startswith((*_COLLECTIVES, "_allgather", "_reduce")):
+            setattr(dist.ProcessGroup, name, _guarded(getattr(dist.ProcessGroup, name)))
 
 
 class CollectiveDetector:
@@ -67,13 +59,13 @@ class CollectiveDetector:
     def begin(self) -> None:
         if self.group is not None:
             _guard_collectives()
-            _current.quiet, self._before = self, self.group._get_sequence_number_for_group()
+            _current.detector, self._before = self, self.group._get_sequence_number_for_group()
 
     def end(self) -> str | None:
         """Returns the refusal if a collective has come by another way, as DTensor's do."""
         if self._before is None:
             return None
-        before, self._before, _current.quiet = self._before, None, None
+        before, self._before, _current.detector = self._before, None, None
         return None if self.group._get_sequence_number_for_group() == before else self.refusal
 
     @contextmanager
@@ -82,13 +74,10 @@ class CollectiveDetector:
         if self._before is None:
             yield
             return
-        count, quiet, _current.quiet = (
-            self.group._get_sequence_number_for_group(),
-            _current.quiet,
-            None,
-        )
+        count = self.group._get_sequence_number_for_group()
+        detector, _current.detector = _current.detector, None
         try:
             yield
         finally:
             self._before += self.group._get_sequence_number_for_group() - count
-            _current.quiet = quiet
+            _current.detector = detector

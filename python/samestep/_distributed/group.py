@@ -107,7 +107,7 @@ class Group:
 
 
 def choose_device(wanted: Any) -> torch.device:
-    """Returns this rank's device, by the rule in csrc/distributed/device.h."""
+    """Returns this rank's device, by the rule in csrc/base/gpus.h."""
     try:
         device = None if wanted is None else torch.device(wanted)
     except (RuntimeError, TypeError):
@@ -149,10 +149,8 @@ def _start(who: str, rank: int, size: int, device: torch.device, timeout: timede
     if size > 1:
         place = ops._meet(who, ops._gpu_identity(device), timeout // timedelta(milliseconds=1))
         host, port, serves, prefix = place.store()
-        store = dist.TCPStore(
-            host, port, None, serves, timeout, wait_for_workers=False, multi_tenant=True
-        )
-        store = dist.PrefixStore(prefix, store)
+        options: Any = {"timeout": timeout, "wait_for_workers": False, "multi_tenant": True}
+        store = dist.PrefixStore(prefix, dist.TCPStore(host, port, None, serves, **options))
     backend, gpu = "gloo", None
     if device.type == "cuda":
         torch.cuda.set_device(device)

@@ -176,9 +176,8 @@ class Sharding:
         self._states = _states_of(modules)
         # A loader of weights, such as transformers', may have put other parameters into the
         # modules. FSDP itself would look for those only in its first forward pass.
-        for group in (
-            g for state in self._states if state._is_root is None for g in _groups_of(state)
-        ):
+        unused = [state for state in self._states if state._is_root is None]
+        for group in (group for state in unused for group in _groups_of(state)):
             for parameter in group.fsdp_params if group.is_sharded else ():
                 place = parameter._module_info
                 if getattr(place.module, place.param_name) is not parameter.sharded_param:
@@ -215,11 +214,8 @@ def shards_of_gathered() -> dict[int, torch.Tensor]:
     After a forward pass without a backward pass, a model's parameters() may be such copies.
     """
     parameters = (p for group in list(_known) for p in group.fsdp_params)
-    return {
-        id(p._unsharded_param): p.sharded_param
-        for p in parameters
-        if hasattr(p, "_unsharded_param")
-    }
+    gathered = (p for p in parameters if hasattr(p, "_unsharded_param"))
+    return {id(p._unsharded_param): p.sharded_param for p in gathered}
 
 
 def reshard(model: nn.Module) -> None:

@@ -33,13 +33,12 @@ def check_framework(
         )
 
 
-def refuse_any(who: str, refusals: Mapping[str, tuple[Any, str]]) -> None:
-    """Raises ValueError for the first thing that is present, with its remedy."""
-    for name, (present, remedy) in refusals.items():
-        if present:
-            raise ValueError(
-                f"{who}: {name} cannot give the same weights on any number of ranks. {remedy}"
-            )
+def refuse(who: str, present: object, name: str, remedy: str) -> None:
+    """Raises ValueError if the thing called `name` is present."""
+    if present:
+        raise ValueError(
+            f"{who}: {name} cannot give the same weights on any number of ranks. {remedy}"
+        )
 
 
 def key_device_too(device: torch.device) -> None:

@@ -13,8 +13,8 @@ from samestep._data.loader.metrics import gather_for_metrics
 from samestep._order.keys import make_key
 
 
-class Dealt(NamedTuple):
-    """A batch of an evaluation. A filler has no samples."""
+class EvaluationBatch(NamedTuple):
+    """This rank's batch in a round. One that only fills the round counts as 0 samples."""
 
     batch: Any
     samples: int
@@ -31,7 +31,7 @@ class Dealt(NamedTuple):
             yield
 
 
-class Rounds:
+class EvaluationLoader:
     """Deals whole batches, one to each rank in each round. No batch is ever partly padding.
 
     Frameworks need every rank in every round. So in a short last round, a rank without a batch gets
@@ -47,13 +47,10 @@ class Rounds:
         self.loader, self.dataset, self.batch_size = loader, loader.dataset, loader.batch_size
         self._ranks, self._limit = loader._group.size, limit
         if isinstance(limit, float):
-            self._limit = (
-                None
-                if limit == 1
-                else max(1, int(limit * len(loader.steps(None, micro_batches=1))))
-            )
+            share = 0 if limit == 1 else limit * len(loader.steps(None, micro_batches=1))
+            self._limit = None if limit == 1 else max(1, int(share))
         self._steps = loader.steps(micro_batches=self._ranks)
-        self.last, self.total = Dealt(None, 0, 0, 0, 0), 0
+        self.last, self.total = EvaluationBatch(None, 0, 0, 0, 0), 0
 
     def _most_rounds(self) -> int | None:
         return None if self._limit is None else -(-int(self._limit) // self._ranks)
@@ -61,17 +58,19 @@ class Rounds:
     def __len__(self) -> int:
         return min(len(self._steps), self._most_rounds() or len(self._steps))
 
-    def rounds(self) -> Iterator[Dealt]:
+    def rounds(self) -> Iterator[EvaluationBatch]:
         """Yields this rank's batch of each round, for a caller who takes batches ahead."""
         self.loader.set_epoch(0)
         for count, step in enumerate(islice(self._steps, self._most_rounds())):
             number = count * self._ranks + self.loader._group.rank
             if step.batches and (self._limit is None or number < self._limit):
                 (part,) = step._parts
-                yield Dealt(step.batches[0], part.samples, number, step._seed, part.position)
+                yield EvaluationBatch(
+                    step.batches[0], part.samples, number, step._seed, part.position
+                )
             else:
                 # It is fetched anew, because a framework may have changed the batch that it had.
-                yield Dealt(self.loader.batch_at(0, 0), 0, number, step._seed, 0)
+                yield EvaluationBatch(self.loader.batch_at(0, 0), 0, number, step._seed, 0)
 
     def __iter__(self) -> Iterator[Any]:
         self.total = 0
@@ -82,10 +81,8 @@ class Rounds:
     def rows_to_keep(self, rows: list[int], form: str) -> list[int]:
         """Tells gather_for_metrics() how many rows of each of its values count. A scalar has -1."""
         # A framework repeats a batch's loss `batch_size` times, even for a short batch.
-        samples = self.last.samples
-        return [
-            samples if samples == 0 or count == self.batch_size else abs(count) for count in rows
-        ]
+        own = self.last.samples
+        return [own if own == 0 or count == self.batch_size else abs(count) for count in rows]
 
     def gather(self, value: Any, use_gather_object: bool = False) -> Any:
         """Joins all ranks' results for this round, without those of fillers. Collective."""

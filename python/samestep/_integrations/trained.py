@@ -53,7 +53,7 @@ def conversions_since(model: nn.Module, dtypes: Mapping[str, str]) -> dict[int, 
     return {id(value): str(value.dtype) != dtypes[name] for name, value in named if name in dtypes}
 
 
-class Freezes:
+class FrozenParts:
     """Follows what a run has frozen or thawed since it began, and with `modes` put into eval mode.
 
     Only such changes are saved, so that a resumed program may still begin with other parts frozen.
@@ -66,9 +66,8 @@ class Freezes:
 
     def _flags(self) -> dict[str, tuple[Any, str]]:
         """Returns each flag's owner and attribute, by a name."""
-        flags: dict[str, tuple[Any, str]] = {
-            name: (value, "requires_grad") for name, value in self._model.named_parameters()
-        }
+        parameters = self._model.named_parameters()
+        flags: dict[str, tuple[Any, str]] = {k: (v, "requires_grad") for k, v in parameters}
         for name, module in self._model.named_modules():
             flags.update({f"{name}.{s}": (module, s) for s in self._switches if hasattr(module, s)})
         return flags

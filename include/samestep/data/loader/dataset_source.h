@@ -3,9 +3,7 @@
 // depend on the batch that it falls into. Nothing here is API.
 #pragma once
 
-#include <ATen/ops/index_select.h>
 #include <ATen/ops/stack.h>
-#include <ATen/ops/tensor.h>
 #include <samestep/data/streams/stream_rows.h>
 #include <torch/data/datasets/base.h>
 #include <torch/data/datasets/map.h>
@@ -203,9 +201,8 @@ class DatasetSource final : public Source {
 
   std::unique_ptr<Stream> stream() override {
     if constexpr (IsStream<Dataset>) {
-      return std::make_unique<
-          DatasetStream<std::remove_reference_t<decltype(innermost(dataset_))>>>(
-          innermost(dataset_));
+      using Innermost = std::remove_reference_t<decltype(innermost(dataset_))>;
+      return std::make_unique<DatasetStream<Innermost>>(innermost(dataset_));
     }
     return nullptr;
   }

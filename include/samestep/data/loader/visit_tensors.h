@@ -8,6 +8,17 @@
 
 namespace samestep::detail {
 
+/// A torch::data::Example, with or without a target.
+template <typename Value>
+concept IsExample = requires(Value value) {
+  typename Value::TargetType;
+  value.data;
+};
+
+/// A std::optional, or the like.
+template <typename Value>
+concept IsOptional = requires(Value value) { value.has_value(), *value; };
+
 /// Calls `visitor` on each tensor in a batch. It looks into examples, containers, optionals,
 /// tuples, and any type with a member `for_each_tensor(visitor)`, and skips everything else.
 template <typename Value>
@@ -16,18 +27,12 @@ void visit_tensors(Value& value, const TensorVisitor& visitor) {
     visitor(value);
   } else if constexpr (requires { value.for_each_tensor(visitor); }) {
     value.for_each_tensor(visitor);
-  } else if constexpr (requires {
-                         typename Value::TargetType;
-                         value.data;
-                       }) {
+  } else if constexpr (IsExample<Value>) {
     visit_tensors(value.data, visitor);
     if constexpr (requires { value.target; }) {
       visit_tensors(value.target, visitor);
     }
-  } else if constexpr (requires {
-                         value.has_value();
-                         *value;
-                       }) {
+  } else if constexpr (IsOptional<Value>) {
     if (value.has_value()) {
       visit_tensors(*value, visitor);
     }

@@ -46,15 +46,12 @@ void append_text(Value& value, std::string& text) {
   if constexpr (std::is_integral_v<Plain> || std::is_enum_v<Plain> ||
                 std::is_same_v<Plain, float> || std::is_same_v<Plain, double>) {
     text.append(reinterpret_cast<const char*>(&value), sizeof value);
-  } else if constexpr (requires {
-                         typename Plain::TargetType;
-                         value.data;
-                       }) {
+  } else if constexpr (IsExample<Value>) {
     append_text(value.data, text);
     if constexpr (requires { value.target; }) {
       append_text(value.target, text);
     }
-  } else if constexpr (requires { value.has_value(), *value; }) {
+  } else if constexpr (IsOptional<Value>) {
     if (value.has_value()) {
       append_text(*value, text);
     }

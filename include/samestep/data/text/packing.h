@@ -1,5 +1,5 @@
 // Plans how documents fill rows of one length. The plan needs only the documents' lengths; Packed
-// in data/packed.h fills the rows with tokens.
+// in packed.h fills the rows with tokens.
 #pragma once
 
 #include <samestep/base/export.h>

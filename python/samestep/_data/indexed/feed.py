@@ -21,7 +21,7 @@ from samestep._data.loader.step import Batch, Delivery
 from samestep._data.loader.workers import Workers, serving_here
 from samestep._data.text.token_files import fingerprint_of
 from samestep._distributed.group import Group
-from samestep._native import OrderHandle, WitnessHandle, ops
+from samestep._native import DigestComparisonHandle, OrderHandle, ops
 from samestep._order.keys import make_key
 from samestep._order.layout import ACROSS, Layout
 
@@ -72,7 +72,7 @@ class IndexedFeed(Feed):
         loader: DataLoader[Any],
         order: Order,
         options: Options,
-        witness: WitnessHandle | None,
+        comparison: DigestComparisonHandle | None,
         readers: int,
     ) -> None:
         """`readers` is the number of ranks that fetch."""
@@ -80,7 +80,7 @@ class IndexedFeed(Feed):
         skipping = options["on_error"] == "skip"
         self._skips = ops._skips(options["max_skipped"], readers) if skipping else None
         self.order = order.name
-        self._loader, self._order, self._witness = loader, order, witness
+        self._loader, self._order, self._comparison = loader, order, comparison
         self._fetcher = Fetcher(loader, options["rng"], order.batched)
         self._server = _Server(self._fetcher)
         self._workers = Workers(loader, self._server)
@@ -178,9 +178,9 @@ class IndexedFeed(Feed):
             )
         epoch = self._order.epoch(leg.seed, leg.epoch, leg.start)
         unseen = epoch is not self._compared
-        if self._witness is not None and unseen and (contents := epoch.contents()):
+        if self._comparison is not None and unseen and (contents := epoch.contents()):
             self._compared = epoch
-            if self._witness.differs(f"{leg.seed}/{leg.epoch}", contents):
+            if self._comparison.differs(f"{leg.seed}/{leg.epoch}", contents):
                 raise ValueError(
                     f"samestep: the ranks' samplers give different indices in epoch {leg.epoch}, "
                     "so samples are repeated and lost. Give them the same weights and settings on "

@@ -109,8 +109,8 @@ class Step:
     ) -> None:
         self.epoch = epoch
         self.position = position
-        self._keys, self._device = _Batches(seed, epoch, parts, device), device
-        self.batches: list[Any] = self._keys
+        self._keyed_batches, self._device = _Batches(seed, epoch, parts, device), device
+        self.batches: list[Any] = self._keyed_batches
         self._seed = seed
         self._layout = layout
         self._parts = parts
@@ -127,7 +127,11 @@ class Step:
     def __getstate__(self) -> dict[str, Any]:
         # Plain tuples keep the names of private classes out of a pickle.
         plain = {"_layout": tuple(self._layout), "_parts": list(map(tuple, self._parts))}
-        return {k: v for k, v in {**vars(self), **plain}.items() if k not in ("_loader", "_keys")}
+        return {
+            k: v
+            for k, v in {**vars(self), **plain}.items()
+            if k not in ("_loader", "_keyed_batches")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A stored step may have an unsigned seed, and may lack its device.
@@ -137,7 +141,7 @@ class Step:
         self.batches[:] = state["batches"]
 
     def __iter__(self) -> Iterator[Any]:
-        return self._keys.keyed(self.batches[:])
+        return self._keyed_batches.keyed(self.batches[:])
 
     def __repr__(self) -> str:
         return f"Step(epoch={self.epoch}, position={self.position}, {len(self.batches)} batches)"

@@ -21,7 +21,7 @@ from samestep._data.streams.server import StreamServer
 from samestep._data.streams.split import SPLIT, splits_itself
 from samestep._distributed.group import Group
 from samestep._foreign.datasets import is_stream
-from samestep._native import WitnessHandle, ops
+from samestep._native import DigestComparisonHandle, ops
 from samestep._order.keys import make_key
 from samestep._order.state import damaged
 
@@ -78,12 +78,12 @@ class StreamFeed(Feed):
     order = "stream"
 
     def __init__(
-        self, loader: DataLoader[Any], options: Options, witness: WitnessHandle | None
+        self, loader: DataLoader[Any], options: Options, comparison: DigestComparisonHandle | None
     ) -> None:
         self._server = _Server(loader, options)
         self._workers = Workers(loader, self._server, stream=True)
         self._stream: Any = loader.dataset
-        self._witness = witness
+        self._comparison = comparison
         #: Whether the stream has been found to change as it is read.
         self._remembers = False
         #: The epoch that the stream was last given on the caller's behalf.
@@ -136,11 +136,11 @@ class StreamFeed(Feed):
                 f"depend on num_workers. {REMEDY}"
             )
         self._remembers |= answer.remembers
-        if self._witness is None or place is None or not place.digest:
+        if self._comparison is None or place is None or not place.digest:
             return
-        if ops._witness_is_due(end // leg.layout.step_size, ended):
+        if ops._comparison_is_due(end // leg.layout.step_size, ended):
             point = f"{leg.seed}/{leg.epoch}/{'end' if ended else end}"
-            if self._witness.differs(point, f"{end} {place.digest}"):
+            if self._comparison.differs(point, f"{end} {place.digest}"):
                 raise ValueError(
                     f"samestep: the ranks have read different rows by row {where}, so rows are "
                     f"repeated and lost. Every rank must get the whole stream. {REMEDY}"

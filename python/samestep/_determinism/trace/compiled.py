@@ -63,10 +63,8 @@ def _wrap_compiler(undo: ExitStack) -> None:
     def compile_and_wrap(graph: Any, *args: Any, **kwargs: Any) -> Any:
         code = graph.root_tx.f_code
         name = f"compiled region {graph.dynamo_compile_id} ({code.co_name})"
-        texts = name, f"{code.co_filename}:{code.co_firstlineno}"
-        return _recorded(
-            stock(graph, *args, **kwargs), *(t.encode(errors="replace") for t in texts)
-        )
+        source = f"{code.co_filename}:{code.co_firstlineno}".encode(errors="replace")
+        return _recorded(stock(graph, *args, **kwargs), name.encode(errors="replace"), source)
 
     OutputGraph.call_user_compiler = compile_and_wrap  # type: ignore[method-assign,assignment]
     undo.callback(setattr, OutputGraph, "call_user_compiler", stock)

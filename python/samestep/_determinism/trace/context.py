@@ -1,7 +1,6 @@
 """The trace that a program asks for itself."""
 
 import os
-from types import TracebackType
 from typing import Any, Literal
 
 from samestep._base.checks import choice, path_of
@@ -47,12 +46,7 @@ class trace:
         self._handles.append(trace_hooks.open(self._folder, self._level))
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         trace_hooks.close(self._handles.pop(), whole=not is_failure(error))
 
     def record(self, name: str, value: Any) -> None:

@@ -1,11 +1,11 @@
 """Reports batches, optimizer steps and Python's generators to the C++ recorder."""
 
 import ctypes
-import functools
 import random
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from samestep._base.dtensors import local
 from samestep._base.nested import digest, digest_text
+from samestep._base.optimizers import call_before_update, optimized_by
 from samestep._determinism.guard.custom_ops import custom_ops_observed
 from samestep._determinism.trace.compiled import compiled_regions_observed
 from samestep._determinism.trace.models import Models
@@ -26,7 +27,7 @@ from samestep._determinism.trace.source import locator
 from samestep._native import Cursor, TraceHandle, library_path, ops
 
 #: The code that torch puts around every optimizer's step(), and that calls the hooks.
-_AROUND_STEP = Optimizer.profile_hook_step(print).__code__
+_AROUND_STEP = attrgetter("co_name", "co_filename")(Optimizer.profile_hook_step(print).__code__)
 
 
 def is_failure(error: BaseException | None) -> bool:
@@ -42,10 +43,6 @@ def _generators() -> dict[str, str]:
     return {"numpy": digest_text(numpy_state), "random": python_state}
 
 
-def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def _is_nested() -> bool:
     """Whether this step() was called by another, as in a wrapper or a subclass.
 
@@ -55,10 +52,7 @@ def _is_nested() -> bool:
     frame, steps = sys._getframe().f_back, 0
     while frame is not None:
         # torch.compile replaces the code of a function, but keeps its name and file.
-        code = frame.f_code
-        steps += (
-            code.co_name == _AROUND_STEP.co_name and code.co_filename == _AROUND_STEP.co_filename
-        )
+        steps += (frame.f_code.co_name, frame.f_code.co_filename) == _AROUND_STEP
         frame = frame.f_back
     return steps > 1
 
@@ -142,31 +136,18 @@ class _Hooks:
         self._use()
 
         def begin() -> None:
-            parameters = _parameters(optimizer)
+            parameters = optimized_by(optimizer)
             self._models.add(optimizer, parameters)
             weights, gradients = map(local, parameters), (local(p.grad) for p in parameters)
             sharded = any(local(p).shape != p.shape for p in parameters)
             ops._begin_update(list(weights), list(gradients), sharded)
 
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if not callable(closure):
-            begin()
-            return None
-        begin_once = functools.cache(begin)
-
-        def closure_then_begin() -> Any:
-            loss = closure()
-            begin_once()
-            return loss
-
-        if len(args) > 1:
-            return (args[0], closure_then_begin, *args[2:]), kwargs
-        return args, {**kwargs, "closure": closure_then_begin}
+        return call_before_update(begin, args, kwargs)
 
     @torch._disable_dynamo
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if not _is_nested():
-            parameters = _parameters(optimizer)
+            parameters = optimized_by(optimizer)
             buffers, names = self._models.buffers(parameters)
             ops._end_update([local(p) for p in parameters], buffers, names, _generators())
 

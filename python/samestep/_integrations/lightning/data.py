@@ -8,15 +8,15 @@ from typing import Any
 from samestep._base.warning import warn
 from samestep._data.loader.loader import PreparedLoader
 from samestep._data.loader.step import Step
-from samestep._integrations.evaluation import Dealt, Rounds
+from samestep._integrations.evaluation import EvaluationBatch, EvaluationLoader
 from samestep._native import ops
 
 
-class Ticket:
+class LazyBatch:
     """Stands for a batch until the strategy asks for it. Lightning does not look inside."""
 
-    def __init__(self, redeem: Callable[[], Any]) -> None:
-        self.redeem = cache(redeem)
+    def __init__(self, fetch: Callable[[], Any]) -> None:
+        self.fetch = cache(fetch)
 
 
 def _begun(steps: Iterator[Step]) -> Step:
@@ -27,25 +27,22 @@ def _begun(steps: Iterator[Step]) -> Step:
 
 
 class StepLoader:
-    """Gives a Ticket for each step. `loader` is the prepared loader, for callbacks.
+    """Gives a LazyBatch for each step. `loader` is the prepared loader, for callbacks.
 
     Lightning takes a batch ahead from a loader without a length, and does so before it sets the
-    epoch. With tickets the cursor still counts only the steps that have begun.
+    epoch. With lazy batches the cursor still counts only the steps that have begun.
     """
 
     def __init__(
         self,
         loader: PreparedLoader,
-        global_batch_size: int,
+        global_batch: int,
         limit: Callable[[], float],
         interleaved: bool,
     ) -> None:
         self.loader, self.dataset = loader, loader.dataset
-        self._steps, self._global_batch, self._limit = (
-            loader.steps(global_batch_size, interleaved=interleaved),
-            global_batch_size,
-            limit,
-        )
+        self._steps = loader.steps(global_batch, interleaved=interleaved)
+        self._global_batch, self._limit = global_batch, limit
         self._step_size = loader._steps_layout.step_size if loader._steps_layout else 1
         #: Lightning's number for an epoch, less the loader's.
         self._ahead = 0
@@ -70,12 +67,12 @@ class StepLoader:
     def __len__(self) -> int:
         return len(self._steps)
 
-    def __iter__(self) -> Iterator[Ticket]:
+    def __iter__(self) -> Iterator[LazyBatch]:
         steps = iter(self._steps)
         while True:
-            yield (ticket := Ticket(partial(_begun, steps)))
+            yield (lazy := LazyBatch(partial(_begun, steps)))
             try:
-                if ticket.redeem().epoch != self.loader.epoch:
+                if lazy.fetch().epoch != self.loader.epoch:
                     return
             except StopIteration:
                 return
@@ -91,11 +88,8 @@ class StepLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """Collective with lanes."""
-        return {
-            "samestep": self._loader_state(),
-            "ahead": self._ahead,
-            "settings": self._settings(),
-        }
+        state = self._loader_state()
+        return {"samestep": state, "ahead": self._ahead, "settings": self._settings()}
 
     def state_before_step(self) -> dict[str, Any]:
         """Returns the loader's state from before the step that was trained last."""
@@ -141,13 +135,17 @@ class StepLoader:
 
 
 class RoundLoader:
-    """Gives a Ticket for each round of an evaluation, which holds this rank's batch."""
+    """Gives a LazyBatch for each round of an evaluation, which holds this rank's batch."""
 
     def __init__(self, loader: PreparedLoader, limit: float) -> None:
-        self.loader, self.dataset, self._rounds = loader, loader.dataset, Rounds(loader, limit)
+        self.loader, self.dataset, self._rounds = (
+            loader,
+            loader.dataset,
+            EvaluationLoader(loader, limit),
+        )
 
     def __len__(self) -> int:
         return len(self._rounds)
 
-    def __iter__(self) -> Iterator[Ticket]:
-        return (Ticket(partial(Dealt._make, own)) for own in self._rounds.rounds())
+    def __iter__(self) -> Iterator[LazyBatch]:
+        return (LazyBatch(partial(EvaluationBatch._make, own)) for own in self._rounds.rounds())

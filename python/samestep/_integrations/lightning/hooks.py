@@ -15,13 +15,8 @@ from samestep._base.warning import warn
 
 MODULE = "the module"
 #: The hooks that a resume may have to complete, and one more in which a run may be stopped early.
-_HOOKS = (
-    "on_train_epoch_start",
-    "on_train_batch_end",
-    "on_validation_epoch_end",
-    "on_validation_end",
-    "on_train_epoch_end",
-)
+_HOOKS = ["on_train_epoch_start", "on_train_batch_end", "on_train_epoch_end"]
+_HOOKS += ["on_validation_epoch_end", "on_validation_end"]
 _NO_OUTPUTS = (
     "samestep: this run resumed after its epoch's last step, and on_train_epoch_end of {} raised "
     "{!r}. It probably lacks what it had collected from the epoch's steps, so the run goes on "
@@ -64,9 +59,7 @@ class HookCalls:
     def following(self) -> Iterator[None]:
         with ExitStack() as stack:
             for name, owner in self._owners.items():
-                base = (
-                    self._lightning.LightningModule if name == MODULE else self._lightning.Callback
-                )
+                base = getattr(self._lightning, "LightningModule" if name == MODULE else "Callback")
                 for hook in _HOOKS:
                     own = getattr(owner, hook)
                     if getattr(own, "__func__", None) is not inspect.getattr_static(base, hook):

@@ -23,20 +23,21 @@ from samestep._base.patch import replaced
 from samestep._base.warning import warn
 from samestep._distributed.group import Group
 from samestep._distributed.signals import Gate
-from samestep._integrations.lightning import epoch, metrics
+from samestep._integrations.lightning import metrics
 from samestep._integrations.lightning.data import StepLoader
+from samestep._integrations.lightning.epoch import start_epoch_again
 from samestep._integrations.lightning.file import JOURNAL_KEY
 from samestep._integrations.lightning.hooks import MODULE, HookCalls
-from samestep._integrations.lightning.swaps import SWAPPED, Swaps
-from samestep._integrations.trained import Freezes
+from samestep._integrations.lightning.swaps import SWAPPED, ValidationEffects
+from samestep._integrations.trained import FrozenParts
 from samestep._native import ops
 from samestep._train.checkpoint.generators import gather_generators, restore_generators
 from samestep._train.model_state.numbers import numbers_of, set_numbers
-from samestep._train.reduce.open_step import Run, open_run
+from samestep._train.reduce.open_step import OpenStep, find_open_step
 
 log = logging.getLogger("samestep")
 #: The key under which Lightning's checkpoint holds the stage, and all that belongs to it.
-KEY = "samestep_run"
+RUN_KEY = "samestep_run"
 
 
 class Stage(Enum):
@@ -56,7 +57,7 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
-def _level(progress: Any, ahead: tuple[str, ...] = ()) -> None:
+def _settle_counts(progress: Any, ahead: tuple[str, ...] = ()) -> None:
     """Sets the counts of a progress to `completed`, except those in `ahead`, which are one more."""
     for counts in progress.total, progress.current:
         for name in vars(counts).keys() - {"completed"}:
@@ -81,14 +82,14 @@ class LightningRun:
         self.loader: StepLoader | None = None
         #: During a step: the counts of batches and of schedulers' steps before it, and the sums.
         self._before: tuple[int, int, dict[str, Any]] | None = None
-        self._step: Run | None = None
+        self._step: OpenStep | None = None
         self._outputs: Any = None
         #: The loader's state before the saved run's last step, while this run finishes that.
         self._saved_step: dict[str, Any] | None = None
         #: The model's flags from before the validation that is under way.
         self._flags: dict[str, bool] | None = None
         #: What hooks have done to the weights for that validation, and whether a save must take it.
-        self._swaps: Swaps | None = None
+        self._effects: ValidationEffects | None = None
         self._saves_swapped = False
         #: The generators as they were when the epoch began, if a hook may have drawn from them.
         self._epoch_generators: dict[str, torch.Tensor] = {}
@@ -126,14 +127,14 @@ class LightningRun:
             loader.loader._progress.handle.take_journal(self.loader.loader._progress.handle)
         self.loader = loader
 
-    def begin_backward(self, step: Run) -> None:
+    def begin_backward(self, step: OpenStep) -> None:
         self._step, step.keeps_start = step, True
 
     @contextmanager
     def validation_batch(self) -> Iterator[None]:
         """Lets signal handlers run after the block, if a save would be right there. Collective."""
-        swapped = self._swaps is not None and self._swaps.changed()
-        with self._swaps.batch() if self._swaps is not None else nullcontext():
+        swapped = self._effects is not None and self._effects.changed()
+        with self._effects.batch() if self._effects is not None else nullcontext():
             yield
         if self._stage is Stage.VALIDATION and not any(self._group.gather(swapped)):
             self._heed_signals()
@@ -167,7 +168,7 @@ class LightningRun:
 
     def _start_run(self, stock: Any) -> None:
         stock()
-        self._freezes = Freezes(self._trainer.lightning_module, modes=True)
+        self._freezes = FrozenParts(self._trainer.lightning_module, modes=True)
         if self.loader is None:
             self.use(self._trainer.train_dataloader)
         for optimizer in self._trainer.optimizers:
@@ -178,7 +179,7 @@ class LightningRun:
         self._epoch, self._cut_short = self._trainer.current_epoch, False
         self._enter(Stage.EPOCH_START)
         self._gate.close()
-        if self._hooks.any_has(epoch.HOOK):
+        if self._hooks.any_has(Stage.EPOCH_START.value):
             device = self._trainer.strategy.root_device
             self._epoch_generators = gather_generators(self._group, device)
         stock()
@@ -204,16 +205,16 @@ class LightningRun:
     def _evaluate(self, stock: Any) -> Any:
         """Stands in for the validation loop's run(), in the sanity check too."""
         validation = self._steps.val_loop
-        self._swaps = swaps = Swaps(self._trainer)
+        self._effects = effects = ValidationEffects(self._trainer)
 
         def end(stock_end: Callable[[], None] = validation._on_evaluation_end) -> None:
-            swaps.end_batches()
+            effects.end_batches()
             stock_end()
 
-        with swaps.following(), replaced(validation, _on_evaluation_end=end):
+        with effects.following(), replaced(validation, _on_evaluation_end=end):
             result = stock()
         # After an exception it stays, for the checkpoint that may follow.
-        self._swaps = None
+        self._effects = None
         return result
 
     def _validate(self, stock: Any, *args: Any) -> None:
@@ -264,13 +265,13 @@ class LightningRun:
     def _save(self, stock: Any, path: Any, *args: Any, **kwargs: Any) -> None:
         """Stands in for the Trainer's save_checkpoint()."""
         save = partial(stock, path, *args, **kwargs)
-        if (inside := open_run()) is not None:
+        if (inside := find_open_step()) is not None:
             inside.save(str(path), save)
         elif self._step is not None and self._present_stage() is Stage.STEP:
             with self._step.at_start():
                 save()
-        elif self._swaps is not None and self._stage is Stage.VALIDATION:
-            with self._swaps.undone() as swapped, replaced(self, _saves_swapped=swapped):
+        elif self._effects is not None and self._stage is Stage.VALIDATION:
+            with self._effects.undone() as swapped, replaced(self, _saves_swapped=swapped):
                 save()
         else:
             save()
@@ -284,16 +285,14 @@ class LightningRun:
         group = Group(0, 1) if trainer.interrupted else self._group
         undone = stage is Stage.STEP and before is not None
         sums = before[2] if before and undone else metrics.running_sums(trainer)
+        loop, validation = self._loop, self._steps.val_loop
         state = {
             "stage": stage.name,
             "epoch": self._epoch,
             "undone": undone,
             "cut_short": self._cut_short,
             "hooks": self._hooks.state(stage.value),
-            "reloads": (
-                self._loop._last_train_dl_reload_epoch,
-                self._steps.val_loop._last_val_dl_reload_epoch,
-            ),
+            "reloads": (loop._last_train_dl_reload_epoch, validation._last_val_dl_reload_epoch),
             "freezes": self._freezes.state_dict(self._flags),
             "metrics": metrics.state_of(trainer, sums, group),
             "generators": gather_generators(group, trainer.strategy.root_device),
@@ -308,7 +307,7 @@ class LightningRun:
                 outputs = self._outputs.items() if isinstance(self._outputs, dict) else ()
                 plain = {k: v for k, v in outputs if isinstance(v, (torch.Tensor, int, float, str))}
                 state["outputs"] = metrics.moved(plain, "cpu")
-        return {KEY: state, JOURNAL_KEY: secrets.token_hex(7)}
+        return {RUN_KEY: state, JOURNAL_KEY: secrets.token_hex(7)}
 
     def begin_journal(self, path: Any, checkpoint: dict[str, Any]) -> None:
         """Call it once a checkpoint with state() has been written."""
@@ -327,7 +326,7 @@ class LightningRun:
 
     def _resume(self, checkpoint: dict[str, Any], path: Any) -> bool:
         """Brings the loop to the start of an epoch. Returns False if the saved run had ended."""
-        trainer, loop, state = self._trainer, self._loop, checkpoint[KEY]
+        trainer, loop, state = self._trainer, self._loop, checkpoint[RUN_KEY]
         stage, self._epoch = Stage[state["stage"]], state["epoch"]
         self._hooks.load(stage.value, state["hooks"])
         if self._hooks.stopper:
@@ -346,10 +345,10 @@ class LightningRun:
         loop.on_run_start()
         assert self.loader is not None
         inside = stage not in (Stage.EPOCH_START, Stage.FIT_END)
-        if inside and self._hooks.any_has(epoch.HOOK):
+        if inside and self._hooks.any_has(Stage.EPOCH_START.value):
             self._epoch_generators = state["epoch_generators"]
             restore_generators(self._group, trainer.strategy.root_device, self._epoch_generators)
-            epoch.start_epoch_again(trainer, self._call)
+            start_epoch_again(trainer, self._call)
         set_numbers(trainer.lightning_module, state.get("numbers", {}))
         warn(SWAPPED if state["swapped"] else None)
         self._freezes.load_state_dict(state["freezes"])
@@ -371,7 +370,7 @@ class LightningRun:
         if inside:
             loop.epoch_progress.total.completed = self._epoch
             loop.epoch_progress.current.completed = self._epoch
-        _level(loop.epoch_progress, ("ready", "started") if inside else ())
+        _settle_counts(loop.epoch_progress, ("ready", "started") if inside else ())
         updates = steps.automatic_optimization.optim_progress.optimizer.step
         if stage is Stage.STEP_END:
             # The step is finished anew, from the end of the optimizer's work.
@@ -380,9 +379,11 @@ class LightningRun:
             for counts in steps.batch_progress.total, steps.batch_progress.current:
                 counts.completed = counts.ready - 1
             steps.scheduler_progress.increment_by(-state.get("schedulers", 0))
-        _level(steps.batch_progress, ("ready", "started", "processed") * (stage is Stage.STEP_END))
-        _level(updates)
-        _level(steps.scheduler_progress)
+        _settle_counts(
+            steps.batch_progress, ("ready", "started", "processed") * (stage is Stage.STEP_END)
+        )
+        _settle_counts(updates)
+        _settle_counts(steps.scheduler_progress)
         if state["undone"]:
             steps.batch_progress.is_last_batch = False
 

@@ -30,23 +30,25 @@ from samestep._determinism.guard.guard import training_guard
 from samestep._distributed.collective_detector import CollectiveDetector
 from samestep._distributed.group import join
 from samestep._foreign.fsdp import is_sharded
-from samestep._integrations.common import check_framework, key_device_too, refuse_any
-from samestep._integrations.evaluation import Dealt
-from samestep._integrations.lightning import plateau, run, shards
-from samestep._integrations.lightning.data import RoundLoader, StepLoader, Ticket
+from samestep._integrations.common import check_framework, key_device_too, refuse
+from samestep._integrations.evaluation import EvaluationBatch
+from samestep._integrations.lightning import plateau, shards
+from samestep._integrations.lightning.data import LazyBatch, RoundLoader, StepLoader
 from samestep._integrations.lightning.file import JOURNAL_KEY, SHARDS_KEY
 from samestep._integrations.lightning.logs import Logs
-from samestep._integrations.lightning.run import LightningRun
+from samestep._integrations.lightning.run import RUN_KEY, LightningRun, remove_journal
 from samestep._integrations.loaders import prepare_loader
 from samestep._integrations.trained import conversions_since
 from samestep._train.checkpoint.optimizer_dtypes import saved_dtypes_kept
 from samestep._train.reduce.clip import clip_grad_norm_
-from samestep._train.reduce.model import checked_combine, warn_unless_one_model
+from samestep._train.reduce.core import checked_combine
+from samestep._train.reduce.coverage import warn_unless_one_model
 from samestep._train.reduce.reducer import GradientReducer
 from samestep._train.sharded.evaluating import evaluating
 from samestep._train.sharded.whole_states import whole_tensors_taken
 
 _WHO = "LightningStrategy"
+_refuse = partial(refuse, _WHO)
 TESTED = "2.6"
 #: The options of prepare() that the strategy has too.
 _OWN_OPTIONS = {"seed", "order", "rng", "lanes", "dispatch_batches", "check", "combine"}
@@ -57,53 +59,37 @@ _OLD_NAME = "lightning.pytorch" not in sys.modules and (
 )
 _PACKAGE = "pytorch_lightning" if _OLD_NAME else "lightning.pytorch"
 lightning: Any = import_module(_PACKAGE)
-is_param_in_hook_signature = import_module(
-    f"{_PACKAGE}.utilities.signature_utils"
-).is_param_in_hook_signature
+_Stock: Any = lightning.strategies.DDPStrategy
+_signatures: Any = import_module(f"{_PACKAGE}.utilities.signature_utils")
 #: The name under which the loss goes through the reducer as it was before a scaler had it.
 _UNSCALED = "unscaled loss"
 _CPU = torch.device("cpu")
 _LIMITS = "limit_val_batches", "limit_test_batches"
-_BATCH_HOOKS = [
-    f"on_{stage}_batch_{at}" for stage in ("validation", "test") for at in ("start", "end")
-]
+_BATCH_HOOKS = [f"on_{a}_batch_{b}" for a in ("validation", "test") for b in ("start", "end")]
 
 
 def _refuse_settings(trainer: Any) -> None:
     module, stock = trainer.lightning_module, lightning.callbacks
     kinds = stock.GradientAccumulationScheduler, stock.BatchSizeFinder
     changers = sorted(type(c).__name__ for c in trainer.callbacks if isinstance(c, kinds))
-    refuse_any(
-        _WHO,
-        {
-            "manual optimization": (
-                not module.automatic_optimization,
-                "Use automatic optimization, or GradientReducer in a loop of your own.",
-            ),
-            "a LightningModule with a backward() of its own": (
-                type(module).backward is not lightning.LightningModule.backward,
-                "Use on_before_backward and on_after_backward.",
-            ),
-            "training_step(dataloader_iter)": (
-                "dataloader_iter" in inspect.signature(module.training_step).parameters,
-                "Take a batch.",
-            ),
-            "StochasticWeightAveraging of a model with batch normalization": (
-                any(isinstance(c, stock.StochasticWeightAveraging) for c in trainer.callbacks)
-                and any(isinstance(part, _BatchNorm) for part in module.modules()),
-                "Use the callback WeightAveraging.",
-            ),
-            "AsyncCheckpointIO with a sharded model": (
-                isinstance(trainer.strategy.checkpoint_io, lightning.plugins.AsyncCheckpointIO)
-                and is_sharded(module),
-                "Remove it, since a kill could leave no whole checkpoint.",
-            ),
-            f"the callback {changers}, which changes the batch size,": (changers, "Remove it."),
-        },
-    )
+    remedy = "Use automatic optimization, or GradientReducer in a loop of your own."
+    _refuse(not module.automatic_optimization, "manual optimization", remedy)
+    own = type(module).backward is not lightning.LightningModule.backward
+    remedy = "Use on_before_backward and on_after_backward."
+    _refuse(own, "a LightningModule with a backward() of its own", remedy)
+    iterates = "dataloader_iter" in inspect.signature(module.training_step).parameters
+    _refuse(iterates, "training_step(dataloader_iter)", "Take a batch.")
+    if any(isinstance(c, stock.StochasticWeightAveraging) for c in trainer.callbacks):
+        norms = any(isinstance(part, _BatchNorm) for part in module.modules())
+        name = "StochasticWeightAveraging of a model with batch normalization"
+        _refuse(norms, name, "Use the callback WeightAveraging.")
+    if isinstance(trainer.strategy.checkpoint_io, lightning.plugins.AsyncCheckpointIO):
+        remedy = "Remove it, since a kill could leave no whole checkpoint."
+        _refuse(is_sharded(module), "AsyncCheckpointIO with a sharded model", remedy)
+    _refuse(changers, f"the callback {changers}, which changes the batch size,", "Remove it.")
 
 
-class LightningStrategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
+class LightningStrategy(_Stock):  # type: ignore[misc]
     """A strategy with which Lightning gives the same weights on any number of ranks.
 
     It shards the plain DataLoaders that the Trainer gets, trains with a `GradientReducer` in place
@@ -145,7 +131,7 @@ class LightningStrategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
         #: The step's gradients, between training_step() and backward().
         self._gradients: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         #: The batch that is being evaluated; None if samestep did not deal it.
-        self._dealt: Dealt | None = None
+        self._evaluated: EvaluationBatch | None = None
         self._step_samples = global_batch_size
         #: What the checkpoint that was loaded holds of ReduceLROnPlateau's steps.
         self._due: dict[int, float | None] = {}
@@ -158,11 +144,8 @@ class LightningStrategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
         module, stock = self.lightning_module, lightning.LightningModule.configure_model
         # This is the mesh that configure_model() finds under Lightning's ModelParallelStrategy.
         if type(module).configure_model is not stock and module.device_mesh is None:
-            names = "data_parallel", "tensor_parallel"
-            shape = self.world_size, 1
-            module._device_mesh = init_device_mesh(
-                self.root_device.type, shape, mesh_dim_names=names
-            )
+            kind, names = self.root_device.type, ("data_parallel", "tensor_parallel")
+            module._device_mesh = init_device_mesh(kind, (self.world_size, 1), mesh_dim_names=names)
 
     def setup(self, trainer: Any) -> None:
         module, connector = trainer.lightning_module, trainer._accelerator_connector
@@ -170,11 +153,7 @@ class LightningStrategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
             type(module): ["_on_before_batch_transfer"],
             trainer.fit_loop: ["_restarting", "_load_combined_loader_states", "on_iteration_done"],
             connector: ["use_distributed_sampler"],
-            lightning.strategies.DDPStrategy: [
-                "configure_ddp",
-                "process_dataloader",
-                "batch_to_device",
-            ],
+            _Stock: ["configure_ddp", "process_dataloader", "batch_to_device"],
         }
         check_framework(_WHO, _PACKAGE, TESTED, hooks)
         self._group, self._sharded = join(_WHO, None, self.root_device), is_sharded(module)
@@ -185,13 +164,13 @@ class LightningStrategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
             self._seed = self._group.gather(torch.initial_seed())[0]
         enter, transfer = self._during_run.enter_context, module._on_before_batch_transfer
 
-        def unless_a_ticket(batch: Any, *args: Any, **kwargs: Any) -> Any:
-            return batch if isinstance(batch, Ticket) else transfer(batch, *args, **kwargs)
+        def unless_lazy(batch: Any, *args: Any, **kwargs: Any) -> Any:
+            return batch if isinstance(batch, LazyBatch) else transfer(batch, *args, **kwargs)
 
         enter(training_guard())
         if trainer.state.fn != "predict":
             enter(replaced(connector, use_distributed_sampler=False))
-            enter(replaced(module, _on_before_batch_transfer=unless_a_ticket))
+            enter(replaced(module, _on_before_batch_transfer=unless_lazy))
             self._take_over_logs(trainer)
             # Lightning would apply these limits to each rank's batches.
             self._limits = {name: getattr(trainer, name) for name in _LIMITS}
@@ -221,9 +200,8 @@ class LightningStrategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
                 enter(replaced(owner, **{name: partial(self._batch_hook, hook)}))
 
     def configure_ddp(self) -> None:
-        self._reducer = GradientReducer(
-            self.model, combine=self._options["combine"], check=self._options["check"]
-        )
+        combine, check = self._options["combine"], self._options["check"]
+        self._reducer = GradientReducer(self.model, combine=combine, check=check)
 
     def teardown(self) -> None:
         self._during_run.close()
@@ -247,8 +225,8 @@ class LightningStrategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
         for state in loop.get("combined_loader", [])[:1]:
             self._seed = int(state.get("samestep", state).get("seed", self._seed or 0))
         self._due, self._resumed = checkpoint.get(plateau.KEY, {}), None
-        if run.KEY in checkpoint and "loops" in checkpoint:
-            own = {key: checkpoint[key] for key in (run.KEY, JOURNAL_KEY)}
+        if RUN_KEY in checkpoint and "loops" in checkpoint:
+            own = {key: checkpoint[key] for key in (RUN_KEY, JOURNAL_KEY)}
             self._resumed = own, checkpoint_path
         return checkpoint
 
@@ -279,7 +257,7 @@ class LightningStrategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
         else:
             write(checkpoint)
         if self.is_global_zero:
-            run.remove_journal(filepath)
+            remove_journal(filepath)
             if not self._sharded:
                 shards.remove(filepath)
         if self._run is not None:
@@ -293,7 +271,7 @@ class LightningStrategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
         super().remove_checkpoint(filepath)
         if self.is_global_zero and not linked:
             shards.remove(filepath)
-            run.remove_journal(filepath)
+            remove_journal(filepath)
 
     def process_dataloader(self, dataloader: Any) -> Any:
         trainer = self.lightning_module.trainer
@@ -307,52 +285,43 @@ class LightningStrategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
         # Batches stay on the CPU, since the module's hooks decide how they move.
         loader = prepare_loader(dataloader, self._options, self._seed or 0, _CPU, trainer.training)
         if not trainer.training:
-            limit = self._limits[_LIMITS[trainer.testing]]
-            return RoundLoader(loader, limit)
-        steps = StepLoader(
-            loader, self._global_batch, lambda: trainer.num_training_batches, self._sharded
-        )
+            return RoundLoader(loader, self._limits[_LIMITS[trainer.testing]])
+        limit = partial(getattr, trainer, "num_training_batches")
+        steps = StepLoader(loader, self._global_batch, limit, self._sharded)
         if self._run is not None:
             self._run.use(steps)
         return steps
 
     def on_train_start(self) -> None:
-        loaders = self.lightning_module.trainer.train_dataloader
-        several = not isinstance(loaders, StepLoader)
-        refuse_any(
-            _WHO, {"more than one training loader": (several, "Join the datasets into one.")}
-        )
+        several = not isinstance(self.lightning_module.trainer.train_dataloader, StepLoader)
+        _refuse(several, "more than one training loader", "Join the datasets into one.")
         plateau.take_due_steps(self.lightning_module.trainer, self._due)
         self._due = {}
 
     def _on_device(self, batch: Any, dataloader_idx: int = 0) -> Any:
-        """Does to a batch what Lightning's loop has done to its ticket."""
-        batch = self.precision_plugin.convert_input(batch)
-        batch = self.lightning_module._on_before_batch_transfer(
-            batch, dataloader_idx=dataloader_idx
-        )
+        """Does to a batch what Lightning's loop has done to the LazyBatch."""
+        module, batch = self.lightning_module, self.precision_plugin.convert_input(batch)
+        batch = module._on_before_batch_transfer(batch, dataloader_idx=dataloader_idx)
         return super().batch_to_device(batch, None, dataloader_idx)
 
     def batch_to_device(self, batch: Any, device: Any = None, dataloader_idx: int = 0) -> Any:
-        self._dealt = None
-        if not isinstance(batch, Ticket):
+        self._evaluated = None
+        if not isinstance(batch, LazyBatch):
             return super().batch_to_device(batch, device, dataloader_idx)
-        if isinstance(redeemed := batch.redeem(), Step):
+        if isinstance(fetched := batch.fetch(), Step):
             key_device_too(self.root_device)
             self._step_samples = self._global_batch
             plateau.allow_steps(self.lightning_module.trainer)
             # Its micro-batches move later, each under its key, since a hook may augment them.
-            return redeemed
-        self._dealt = redeemed
-        with redeemed.keyed(self.root_device, "moved batch"):
-            return self._on_device(redeemed.batch, dataloader_idx)
+            return fetched
+        self._evaluated = fetched
+        with fetched.keyed(self.root_device, "moved batch"):
+            return self._on_device(fetched.batch, dataloader_idx)
 
     def training_step(self, step: Step, *batch_idx: int) -> dict[str, Any]:
         module, logs = self.lightning_module, Logs(self.lightning_module, self._metrics)
         changed = module.trainer.accumulate_grad_batches != 1
-        refuse_any(
-            _WHO, {"a change of accumulate_grad_batches": (changed, "Set global_batch_size.")}
-        )
+        _refuse(changed, "a change of accumulate_grad_batches", "Set global_batch_size.")
         assert self._reducer is not None
         others: dict[str, Any] = {}
         with self._reducer.accumulate(step) as total:
@@ -381,11 +350,8 @@ class LightningStrategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
             return {"loss": torch.zeros((), device=self.root_device), "weight": 0}
         scores = {}
         for name, value in (output if isinstance(output, Mapping) else {"loss": output}).items():
-            if (
-                name == "loss"
-                or isinstance(value, (int, float))
-                or (torch.is_tensor(value) and value.dim() == 0)
-            ):
+            scalar = value.dim() == 0 if torch.is_tensor(value) else isinstance(value, (int, float))
+            if name == "loss" or scalar:
                 scores[name] = value
             else:
                 others.setdefault(name, value)
@@ -401,12 +367,11 @@ class LightningStrategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
         return self.precision_plugin.post_backward(closure_loss, self.lightning_module)
 
     def _evaluate(self, name: str, step: Any, batch: Any, *indices: int) -> Any:
-        if (dealt := self._dealt) is None:
+        if (dealt := self._evaluated) is None:
             return step(batch, *indices)
         logs, output = Logs(self.lightning_module, self._metrics), None
-        if is_param_in_hook_signature(
-            getattr(self.lightning_module, name), "batch_idx", min_args=2
-        ):
+        hook = getattr(self.lightning_module, name)
+        if _signatures.is_param_in_hook_signature(hook, "batch_idx", min_args=2):
             indices = dealt.number, *indices[1:]
         fitting = self.lightning_module.trainer.state.fn == "fit"
         with self._run.validation_batch() if self._run and fitting else nullcontext():
@@ -414,12 +379,12 @@ class LightningStrategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
                 if dealt.samples > 0:
                     # A sharded model communicates by itself.
                     checks = self._options["check"] and not self._sharded
-                    (quiet := CollectiveDetector(name, self._group, checks)).begin()
+                    (detector := CollectiveDetector(name, self._group, checks)).begin()
                     try:
                         with logs.noted(dealt.samples), dealt.keyed(self.root_device):
                             output = step(batch, *indices)
                     finally:
-                        refusal = quiet.end()
+                        refusal = detector.end()
                     if refusal:
                         raise ValueError(refusal)
             logs.share(self._group, self, merge=False)
@@ -434,7 +399,7 @@ class LightningStrategy(lightning.strategies.DDPStrategy):  # type: ignore[misc]
     def _batch_hook(self, hook: Any, *args: Any, **kwargs: Any) -> None:
         """Calls a user's hook for a batch of an evaluation, and shares what it logs."""
         logs = Logs(self.lightning_module, self._metrics)
-        with logs.noted(self._dealt.samples) if self._dealt else nullcontext():
+        with logs.noted(self._evaluated.samples) if self._evaluated else nullcontext():
             hook(*args, **kwargs)
         logs.share(self._group, self, merge=False)
 

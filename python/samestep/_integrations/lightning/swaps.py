@@ -24,7 +24,7 @@ SWAPPED = (
 )
 
 
-class Swaps:
+class ValidationEffects:
     """Make one before the validation's first hook."""
 
     def __init__(self, trainer: Any) -> None:
@@ -43,9 +43,8 @@ class Swaps:
     @contextmanager
     def batch(self) -> Iterator[None]:
         """Undoes a batch's writes. The module's own buffers may add up a metric, and so stay."""
-        parts = [
-            m for m in self._module.children() if not isinstance(m, (Metric, MetricCollection))
-        ]
+        metrics = Metric, MetricCollection
+        parts = [part for part in self._module.children() if not isinstance(part, metrics)]
         first = self._own[0] if self._own else self._own_buffers()
         with model_kept(parts):
             yield
@@ -54,13 +53,8 @@ class Swaps:
     def end_batches(self) -> None:
         """Puts back those buffers too, unless a hook has set them since."""
         for name, now in self._module.named_buffers(recurse=False) if self._own else ():
-            first, last = (buffers.get(name) for buffers in self._own)
-            if (
-                first is not None
-                and last is not None
-                and local(now).equal(last)
-                and not last.equal(first)
-            ):
+            first, last = (buffers.get(name, local(now)) for buffers in self._own)
+            if local(now).equal(last) and not last.equal(first) and name in self._own[1]:
                 local(now).resize_(first.shape).copy_(first)
 
     def _sample(self) -> torch.Tensor:

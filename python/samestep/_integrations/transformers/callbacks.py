@@ -37,9 +37,7 @@ def restore(trainer: Any, saved: dict[str, Any], first: dict[str, Any]) -> None:
     arguments, such as more patience, so only those come back that have changed since `first`, which
     is states_of() from the start of the saved run.
     """
-    began = {
-        id(callback): state.get("args", {}) for callback, state in _with_states(trainer, first)
-    }
+    began = {id(one): state.get("args", {}) for one, state in _with_states(trainer, first)}
     for callback, state in _with_states(trainer, saved):
         before, present = began.get(id(callback), {}), callback.state()
         changed = {k: v for k, v in state.get("args", {}).items() if v != before.get(k, v)}

@@ -89,9 +89,8 @@ class Start(NamedTuple):
         """
         passed = self.epoch * per_epoch + self.skipped
         if args.max_steps > 0:
-            return math.ceil(
-                (passed + args.max_steps - self.global_step) / per_epoch
-            ), args.max_steps
+            epochs = math.ceil((passed + args.max_steps - self.global_step) / per_epoch)
+            return epochs, args.max_steps
         left = math.ceil(args.num_train_epochs * per_epoch) - passed
         return math.ceil(args.num_train_epochs), self.global_step + max(0, left)
 

@@ -15,16 +15,18 @@ from enum import Enum, auto
 from functools import partial
 from typing import Any
 
-from samestep._base.generators import global_states, set_global_states
+import torch
+
+from samestep._base.generators import callers_generators_kept
 from samestep._base.patch import replaced
 from samestep._data.loader.loader import PreparedLoader
 from samestep._distributed import signals as _signals
 from samestep._distributed.signals import Block, Gate
-from samestep._integrations.trained import Freezes
+from samestep._integrations.trained import FrozenParts
 from samestep._integrations.transformers import callbacks, trl_metrics
 from samestep._train.ddp import bare_model
 from samestep._train.model_state.numbers import numbers_of, set_numbers
-from samestep._train.reduce.open_step import Run, open_run
+from samestep._train.reduce.open_step import OpenStep, find_open_step
 
 log = logging.getLogger("samestep")
 #: The flags of a TrainerControl that ask for work after a step or an epoch.
@@ -52,7 +54,7 @@ class TrainerRun:
         self.over = self._may_stop = False
         self._phase, self._epoch_ended = _Phase.SETTLED, False
         #: The reducer's last step, and the Trainer's running sums as they were before it.
-        self._step: Run | None = None
+        self._step: OpenStep | None = None
         self._sums: dict[str, Any] = {}
         self._noted: dict[str, Any] = {}
         #: A save that has been put off until the step has ended.
@@ -64,15 +66,14 @@ class TrainerRun:
         self._preempted = False
         self._due_before_jit: list[str] = []
         self._first_states = callbacks.states_of(trainer)
-        self._freezes: Freezes | None = None
+        self._freezes: FrozenParts | None = None
 
     @contextmanager
     def following(self) -> Iterator[None]:
         handler = self._trainer.callback_handler
         with ExitStack() as self._cleanup:
-            self._cleanup.enter_context(
-                replaced(handler, call_event=partial(self._event, handler.call_event))
-            )
+            call_event = partial(self._event, handler.call_event)
+            self._cleanup.enter_context(replaced(handler, call_event=call_event))
             # Each rank hears of SIGTERM at another moment, so that callback is called from here.
             for index, callback in enumerate(handler.callbacks):
                 if getattr(callback, "jit_manager", None) is not None:
@@ -99,7 +100,7 @@ class TrainerRun:
         self._gate.heed()
         return True
 
-    def begin_backward(self, step: Run) -> None:
+    def begin_backward(self, step: OpenStep) -> None:
         trainer, step.keeps_start = self._trainer, True
         self._phase, self._step = _Phase.GRADIENTS, step
         self._noted = trl_metrics.noted_so_far(trainer)
@@ -113,16 +114,14 @@ class TrainerRun:
         """Calls `save` so that it records a whole number of steps: at once, if that is possible."""
         trainer = self._trainer
         with Block():
-            if (inside := open_run([self.loader._progress])) is not None:
+            if (inside := find_open_step([self.loader._progress])) is not None:
                 inside.save("", save)
             elif self._phase is _Phase.UPDATE:
                 self._put_off = save
             elif self._phase is _Phase.GRADIENTS and self._step is not None:
                 sums = dict(self._sums)
-                with (
-                    self._step.at_start(),
-                    replaced(trainer.state, num_input_tokens_seen=sums.pop("tokens")),
-                ):
+                tokens = replaced(trainer.state, num_input_tokens_seen=sums.pop("tokens"))
+                with self._step.at_start(), tokens:
                     # The save adds the operations so far to its total, and this step's come later.
                     later = trainer.current_flos - sums["current_flos"]
                     with replaced(trainer, **sums):
@@ -149,17 +148,15 @@ class TrainerRun:
             "noted": self._noted if undone else trl_metrics.noted_so_far(trainer),
         }
 
-    def _event(
-        self, stock: Any, name: str, args: Any, state: Any, control: Any, **more: Any
-    ) -> Any:
+    def _event(self, stock: Any, name: str, *args: Any, **more: Any) -> Any:
         """Stands in for the callback handler's call_event()."""
 
         def send() -> None:
-            self._trainer.control = stock(name, args, state, control, **more)
+            self._trainer.control = stock(name, *args, **more)
 
         own = getattr(self, f"_{name}", None)
         if own is None:
-            return stock(name, args, state, control, **more)
+            return stock(name, *args, **more)
         own(send)
         return self._trainer.control
 
@@ -169,19 +166,20 @@ class TrainerRun:
         self._gate.close()
         if not self.resumed:
             send()
-            self._freezes = Freezes(bare_model(trainer.model))
+            self._freezes = FrozenParts(bare_model(trainer.model))
             return
         # A callback may read its state in this event, and may also reset it.
         states = copy.deepcopy(trainer.state.stateful_callbacks)
         callbacks.restore(trainer, states, saved.get("callbacks", {}))
-        with self._generators_kept():
+        # The unbroken run did not get this event here, so what it draws must not count.
+        with callers_generators_kept(torch.device("cpu")):
             send()
         callbacks.restore(trainer, states, saved.get("callbacks", {}))
         self._first_states = {**self._first_states, **saved.get("callbacks", {})}
         # The Trainer's save fails for a callback that the saved run did not have.
         for name, own in self._first_states.items():
             trainer.state.stateful_callbacks.setdefault(name, own[0] if len(own) == 1 else [])
-        self._freezes = Freezes(bare_model(trainer.model))
+        self._freezes = FrozenParts(bare_model(trainer.model))
         self._freezes.load_state_dict(saved.get("freezes", {}))
         set_numbers(bare_model(trainer.model), saved.get("numbers", {}))
         self._finish_saved_step()
@@ -216,13 +214,6 @@ class TrainerRun:
         self._epoch_stopped = trainer.control.should_epoch_stop
         self.over = self._epoch_ended and trainer.control.should_training_stop
 
-    @contextmanager
-    def _generators_kept(self) -> Iterator[None]:
-        """The unbroken run did not get this event here, so what it draws must not count."""
-        states = global_states()
-        yield
-        set_global_states(states)
-
     def _on_epoch_begin(self, send: Callable[[], None]) -> None:
         trainer = self._trainer
         if self.over:
@@ -233,7 +224,7 @@ class TrainerRun:
             states = callbacks.states_of(trainer)
             groups = [dict(group) for group in trainer.optimizer.param_groups]
             schedule = copy.deepcopy(trainer.lr_scheduler.state_dict())
-            with self._generators_kept():
+            with callers_generators_kept(torch.device("cpu")):
                 send()
             callbacks.restore(trainer, states, callbacks.states_of(trainer))
             for group, before in zip(trainer.optimizer.param_groups, groups, strict=False):
@@ -273,14 +264,12 @@ class TrainerRun:
         """Finds out which callback, if any, ends the run because of the evaluation."""
         trainer = self._trainer
 
-        def watched(
-            callback: Any, hook: Any, args: Any, state: Any, control: Any, **more: Any
-        ) -> Any:
+        def watched(owner: Any, hook: Any, args: Any, state: Any, control: Any, **more: Any) -> Any:
             before = control.should_training_stop
             control.should_training_stop = False
             control = hook(args, state, control, **more) or control
             if control.should_training_stop:
-                self._stopper = type(callback).__name__
+                self._stopper = type(owner).__name__
             control.should_training_stop |= before
             return control
 

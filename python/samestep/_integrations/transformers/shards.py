@@ -29,16 +29,6 @@ from samestep._train.sharded.whole_states import whole_tensors_taken
 MODEL_FILE, OPTIMIZER_FILE = "model.samestep", "optimizer.samestep"
 #: The Trainer's own names for these files.
 _SCHEDULER_FILE, _FSDP_FILES = "scheduler.pt", "pytorch_model_fsdp*"
-HOOKS = (
-    "save_model",
-    "_save",
-    "_save_optimizer_and_scheduler",
-    "_load_from_checkpoint",
-    "_load_best_model",
-    "_load_optimizer_and_scheduler",
-    "_issue_warnings_after_load",
-    "_has_mixed_mesh_grads",
-)
 
 
 class _Adapters:
@@ -174,9 +164,8 @@ class ShardedTrainer:
     def _load_optimizer_and_scheduler(self: Any, folder: str) -> None:
         if not (file := Path(folder, OPTIMIZER_FILE)).exists():
             dtypes = {k: v[0] for k, v in saved_value(Path(folder), "digests").items()}
-            with saved_dtypes_kept(
-                [self.optimizer], conversions_since(bare_model(self.model), dtypes)
-            ):
+            converted = conversions_since(bare_model(self.model), dtypes)
+            with saved_dtypes_kept([self.optimizer], converted):
                 self._samestep_load_stock("_load_optimizer_and_scheduler", folder, folder)
             return
         load_checkpoint(file, optimizer=self._samestep_optimizer())

@@ -25,8 +25,8 @@ from samestep._data.loader.step import Step
 from samestep._determinism.guard.guard import training_guard
 from samestep._distributed.group import join
 from samestep._foreign.fsdp import is_sharded
-from samestep._integrations.common import check_framework, refuse_any
-from samestep._integrations.evaluation import Rounds
+from samestep._integrations.common import check_framework, refuse
+from samestep._integrations.evaluation import EvaluationLoader
 from samestep._integrations.loaders import prepare_loader
 from samestep._integrations.trained import digests_of, trained_tensors
 from samestep._integrations.transformers import resume, shards, weights
@@ -35,35 +35,15 @@ from samestep._integrations.transformers.run import TrainerRun
 from samestep._integrations.transformers.trl_metrics import metrics_shared, notes_metrics
 from samestep._train.ddp import bare_model
 from samestep._train.model_state.kept import model_kept
-from samestep._train.reduce.model import checked_combine, warn_unless_one_model
+from samestep._train.reduce.core import checked_combine
+from samestep._train.reduce.coverage import warn_unless_one_model
 from samestep._train.reduce.reducer import GradientReducer
 from samestep._train.sharded.evaluating import evaluating
 
 _WHO = "prepare"
+_refuse = partial(refuse, _WHO)
 TESTED = "5.27"
 _DECIDED_BY_TRAINER = "device", "ddp_kwargs", "group", "timeout", "num_processes", "process_index"
-#: The methods that are overridden. docs/frameworks.md tells why each private one is needed.
-HOOKS = (
-    "train",
-    "get_train_dataloader",
-    "get_resumed_dataloader",
-    "get_eval_dataloader",
-    "get_test_dataloader",
-    "set_initial_training_values",
-    "get_total_train_batch_size",
-    "get_batch_samples",
-    "training_step",
-    "evaluation_loop",
-    "prediction_step",
-    "_init_training_state",
-    "_run_epoch",
-    "_evaluate",
-    "_maybe_log_save_evaluate",
-    "_save_checkpoint",
-    "_save_rng_state",
-    "_load_rng_state",
-    *shards.HOOKS,
-)
 
 
 class _StepLoader:
@@ -95,15 +75,11 @@ class _StepInputs(dict[str, torch.Tensor]):
 
     def __init__(self, step: Step, names: tuple[str, ...], device: torch.device) -> None:
         self.step = step
+        batches = [batch if isinstance(batch, Mapping) else {} for batch in step.batches[:]]
         for name in names:
-            parts = [
-                batch.get(name) if isinstance(batch, Mapping) else None for batch in step.batches[:]
-            ]
-            flat = [part.flatten() for part in parts if isinstance(part, torch.Tensor)]
-            if len(flat) == len(parts):
-                self[name] = (
-                    torch.cat(flat) if flat else torch.zeros(0, dtype=torch.long, device=device)
-                )
+            if all(torch.is_tensor(batch.get(name)) for batch in batches):
+                flat = [batch[name].flatten() for batch in batches]
+                self[name] = torch.cat(flat or [torch.zeros(0, dtype=torch.long, device=device)])
 
 
 def _alone(value: Any, *args: Any, **kwargs: Any) -> Any:
@@ -114,10 +90,8 @@ def _alone(value: Any, *args: Any, **kwargs: Any) -> Any:
 @contextmanager
 def _as_on_one_rank(accelerator: Any) -> Iterator[None]:
     """Makes accelerate's collectives return their input. Losses such as DETR's call them too."""
-    state, alone = (
-        import_module("accelerate").PartialState(),
-        import_module("accelerate").DistributedType.NO,
-    )
+    accelerate = import_module("accelerate")
+    state, alone = accelerate.PartialState(), accelerate.DistributedType.NO
     own = dict.fromkeys(("gather", "gather_for_metrics", "reduce", "pad_across_processes"), _alone)
     # All PartialStates share their attributes.
     with replaced(state, num_processes=1, distributed_type=alone), replaced(accelerator, **own):
@@ -131,28 +105,17 @@ def _batch_sizes(args: Any) -> tuple[int, int]:
 def _refuse_settings(trainer: Any) -> None:
     args, optimizer = trainer.args, str(trainer.args.optim).lower()
     parallel = trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() > 1
-    refuse_any(
-        _WHO,
-        {
-            "DeepSpeed": (trainer.is_deepspeed_enabled, "Leave `deepspeed` out."),
-            "FSDP1": (
-                trainer.is_fsdp_xla_enabled
-                or (trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2),
-                'Use FSDP2, with fsdp_config={"version": 2}.',
-            ),
-            "tensor, context or sequence parallelism": (parallel, "Use data parallelism alone."),
-            "DataParallel over several GPUs": (args.n_gpu > 1, "Start the script with torchrun."),
-            "auto_find_batch_size": (args.auto_find_batch_size, "Choose the batch size yourself."),
-            "batch_rebalance": (
-                args.train_sampling_strategy == "batch_rebalance",
-                "Use group_by_length.",
-            ),
-            "an optimizer that steps during the backward pass": (
-                "lomo" in optimizer or "layerwise" in optimizer,
-                "Choose another `optim`.",
-            ),
-        },
-    )
+    _refuse(trainer.is_deepspeed_enabled, "DeepSpeed", "Leave `deepspeed` out.")
+    old = trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2
+    remedy = 'Use FSDP2, with fsdp_config={"version": 2}.'
+    _refuse(old or trainer.is_fsdp_xla_enabled, "FSDP1", remedy)
+    _refuse(parallel, "tensor, context or sequence parallelism", "Use data parallelism alone.")
+    _refuse(args.n_gpu > 1, "DataParallel over several GPUs", "Start the script with torchrun.")
+    _refuse(args.auto_find_batch_size, "auto_find_batch_size", "Choose the batch size yourself.")
+    rebalances = args.train_sampling_strategy == "batch_rebalance"
+    _refuse(rebalances, "batch_rebalance", "Use group_by_length.")
+    early = "lomo" in optimizer or "layerwise" in optimizer
+    _refuse(early, "an optimizer that steps during the backward pass", "Choose another `optim`.")
     if (ranks := join(_WHO, None, args.device).size) != args.world_size:
         raise ValueError(
             f"{_WHO}: the launcher has started {ranks} ranks, but the Trainer works with "
@@ -173,7 +136,7 @@ class _Adapter(shards.ShardedTrainer):
     _samestep_resume: str | None = None
     _samestep_start = Start()
     #: The loader of the evaluation that is under way.
-    _samestep_rounds: Rounds | None = None
+    _samestep_rounds: EvaluationLoader | None = None
     _samestep_reducer: GradientReducer | None = None
     #: Set for as long as train() runs.
     _samestep_run: TrainerRun | None = None
@@ -202,9 +165,8 @@ class _Adapter(shards.ShardedTrainer):
     ) -> Any:
         _refuse_settings(self)
         if resume_from_checkpoint is True:
-            resume_from_checkpoint = (
-                resume.last_whole_checkpoint(self.args.output_dir, join(_WHO)) or True
-            )
+            latest = resume.last_whole_checkpoint(self.args.output_dir, join(_WHO))
+            resume_from_checkpoint = latest or True
         self._samestep_resume, self._samestep_start = resume_from_checkpoint or None, Start()
         self._samestep_reducer = None
         if self._samestep_batch_is_implied and resume_from_checkpoint not in (None, False, True):
@@ -246,9 +208,8 @@ class _Adapter(shards.ShardedTrainer):
         self._samestep_loader = dataloader.loader
         if self._samestep_run is not None:
             self._samestep_run.use(dataloader.loader, dataloader.end_pass)
-        epochs, per_epoch, *rest, steps = self._samestep_stock().set_initial_training_values(
-            args, dataloader
-        )
+        values = self._samestep_stock().set_initial_training_values(args, dataloader)
+        epochs, per_epoch, *rest, steps = values
         if self._samestep_resume is not None:
             try:
                 known = len(dataloader)
@@ -368,21 +329,19 @@ class _Adapter(shards.ShardedTrainer):
 
     def get_eval_dataloader(self: Any, *args: Any, **kwargs: Any) -> Any:
         loader = self._samestep_plain("get_eval_dataloader", *args, **kwargs)
-        return Rounds(self._samestep_prepared(loader, trains=False))
+        return EvaluationLoader(self._samestep_prepared(loader, trains=False))
 
     def get_test_dataloader(self: Any, *args: Any, **kwargs: Any) -> Any:
         loader = self._samestep_plain("get_test_dataloader", *args, **kwargs)
-        return Rounds(self._samestep_prepared(loader, trains=False))
+        return EvaluationLoader(self._samestep_prepared(loader, trains=False))
 
     def prediction_step(self: Any, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
             if (rounds := self._samestep_rounds) is not None:
                 stack.enter_context(rounds.last.keyed(self.args.device))
                 if notes_metrics(self):
-                    counts = rounds.last.samples > 0
-                    stack.enter_context(
-                        metrics_shared(self, rounds.loader._group, "eval", counts=counts)
-                    )
+                    group, counts = rounds.loader._group, rounds.last.samples > 0
+                    stack.enter_context(metrics_shared(self, group, "eval", counts=counts))
                     stack.enter_context(_as_on_one_rank(self.accelerator))
                 if self._samestep_run is not None:
                     stack.enter_context(model_kept([self.model]))
@@ -390,7 +349,7 @@ class _Adapter(shards.ShardedTrainer):
             return self._samestep_stock().prediction_step(*args, **kwargs)
 
     def evaluation_loop(self: Any, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(dataloader, Rounds):
+        if not isinstance(dataloader, EvaluationLoader):
             return self._samestep_stock().evaluation_loop(dataloader, *args, **kwargs)
         gather = partial(dataloader.gather, use_gather_object=self.args.eval_use_gather_object)
         with (
@@ -400,6 +359,12 @@ class _Adapter(shards.ShardedTrainer):
         ):
             output = self._samestep_stock().evaluation_loop(dataloader, *args, **kwargs)
         return output._replace(num_samples=sum(dataloader.loader._group.gather(dataloader.total)))
+
+
+#: The Trainer's methods that the adapter overrides, or else uses. docs/frameworks.md tells why each
+#: private one is needed.
+HOOKS = ["_maybe_log_save_evaluate", "_save", "_issue_warnings_after_load"]
+HOOKS += [name for name in dir(_Adapter) if not name.startswith(("__", "_samestep"))]
 
 
 def _defined_in(kind: type, name: str) -> set[str]:

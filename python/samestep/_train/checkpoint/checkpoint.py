@@ -30,8 +30,8 @@ from samestep._train.checkpoint.generators import gather_generators, restore_gen
 from samestep._train.checkpoint.saved import Saved
 from samestep._train.ddp import bare_model
 from samestep._train.model_state.numbers import numbers_of, set_numbers
-from samestep._train.reduce.model import warn_unless_one_model
-from samestep._train.reduce.open_step import open_run
+from samestep._train.reduce.coverage import warn_unless_one_model
+from samestep._train.reduce.open_step import find_open_step
 
 
 def _is_stateful(value: Any) -> bool:
@@ -48,8 +48,7 @@ def _meet(who: str, objects: dict[str, Any]) -> Group:
 
 
 def _loaders(objects: dict[str, Any]) -> dict[str, PreparedLoader]:
-    named = sorted(objects.items(), key=lambda pair: pair[0])
-    return {name: item for name, item in named if isinstance(item, PreparedLoader)}
+    return {k: objects[k] for k in sorted(objects) if isinstance(objects[k], PreparedLoader)}
 
 
 def _device_of(loaders: dict[str, PreparedLoader]) -> torch.device:
@@ -91,7 +90,7 @@ def save_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> None:
         {'steps': 100}
     """
     save = partial(_save, file := path_of("save_checkpoint", path), objects)
-    run = open_run([loader._progress for loader in _loaders(objects).values()])
+    run = find_open_step([loader._progress for loader in _loaders(objects).values()])
     # A handler that saves must not run inside this save.
     with Block():
         if run is None:
@@ -104,9 +103,7 @@ def _save(file: bytes, objects: dict[str, Any]) -> None:
     who = "save_checkpoint"
     group, loaders = _meet(who, objects), _loaders(objects)
     checkpoint, encoder, texts = ops._new_checkpoint(), Encoder(), {}
-    models = {
-        name: bare_model(item) for name, item in objects.items() if isinstance(item, nn.Module)
-    }
+    models = {k: bare_model(item) for k, item in objects.items() if isinstance(item, nn.Module)}
     # Take the generators and the loaders' states first. That is collective, so a rank that had
     # already failed on another object would leave the others waiting here.
     if loaders:
@@ -128,9 +125,7 @@ def _save(file: bytes, objects: dict[str, Any]) -> None:
             # A load adds the buffers that a forward pass has made, but must not take parameters for
             # such.
             if isinstance(item, nn.Module) and ops._buffers_have_varied():
-                texts[f"buffers/{name}"] = json.dumps(
-                    [key for key, _ in bare_model(item).named_buffers()]
-                )
+                texts[f"buffers/{name}"] = json.dumps(list(dict(models[name].named_buffers())))
     with os_errors():
         checksum = checkpoint.write(group.name, file, texts, encoder.tensors, encoder.pieces)
     for name, loader in loaders.items():
@@ -250,9 +245,8 @@ def load_checkpoint(
                 vars(item)["_opt_called"] = True
         repeats = not changes and checkpoint.should_repeat(list(objects))
         for name, loader in loaders.items():
-            loader._progress.handle.expect_journal(
-                group.name, (file, saved.checksum, name), repeats
-            )
+            journal = file, saved.checksum, name
+            loader._progress.handle.expect_journal(group.name, journal, repeats)
     for change in changes:
         warn(change)
     return values

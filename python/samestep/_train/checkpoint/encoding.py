@@ -55,9 +55,8 @@ class Encoder:
 
     def _mapping(self, value: Mapping[Any, Any], path: str) -> dict[str, Any]:
         tag = next((tag for tag, kind in _MAPPINGS.items() if isinstance(value, kind)), "dict")
-        pairs = [
-            [self.encode(k, f"{path}/key"), self.encode(v, f"{path}/{k}")] for k, v in value.items()
-        ]
+        encode = self.encode
+        pairs = [[encode(k, f"{path}/key"), encode(v, f"{path}/{k}")] for k, v in value.items()]
         node: dict[str, Any] = {tag: pairs}
         # A module's state has its layers' versions in `_metadata`, which they consult as they load.
         if isinstance(value, OrderedDict) and hasattr(value, "_metadata"):
@@ -179,10 +178,8 @@ def decode(
     if tag == "deque":
         return deque(decode(body, tensors), node["maxlen"])
     if tag == "sparse":
-        indices, values, shape, coalesced = decode(body, tensors)
-        return torch.sparse_coo_tensor(
-            indices, values, shape, check_invariants=True, is_coalesced=coalesced
-        )
+        *parts, coalesced = decode(body, tensors)
+        return torch.sparse_coo_tensor(*parts, check_invariants=True, is_coalesced=coalesced)
     if tag == "numpy":
         data, dtype = decode(body, tensors).numpy(), np.dtype(str(node["dtype"]))
         shape = node["shape"] or ()
@@ -195,7 +192,6 @@ def decode(
     stored = tensors[body]
     if "layout" in node:
         shape, kind = stored.form.shape, stored.form.dtype
-        stored = stored._replace(
-            form=torch.empty_permuted(shape, node["layout"], dtype=kind, device="meta")
-        )
+        form = torch.empty_permuted(shape, node["layout"], dtype=kind, device="meta")
+        stored = stored._replace(form=form)
     return stored if leave == 0 else stored.read_like(own)

@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from samestep._base.dtensors import copy_own_part, is_distributed
+from samestep._base.optimizers import optimized_by, with_saved_numbers
 from samestep._data.loader.loader import PreparedLoader
 from samestep._native import ops
 from samestep._train.checkpoint.encoding import Stored
@@ -52,17 +53,14 @@ def _reshape_buffers(
         own = known.get(key)
         is_buffer = name in owner._buffers or (key in new and not hasattr(owner, name))
         if is_buffer and (own is None or own.shape != value.form.shape):
-            undo.callback(
-                _restore_buffer, owner, name, owner._buffers.get(name), name in owner._buffers
-            )
+            undo.callback(_restore_buffers, owner, dict(owner._buffers))
             device = next((t.device for t in (own, *tensors) if t is not None), None)
             owner._buffers[name] = torch.zeros_like(value.form, device=device or "cpu")
 
 
-def _restore_buffer(module: nn.Module, name: str, buffer: Any, registered: bool) -> None:
-    module._buffers[name] = buffer
-    if not registered:
-        del module._buffers[name]
+def _restore_buffers(module: nn.Module, buffers: dict[str, Any]) -> None:
+    module._buffers.clear()
+    module._buffers.update(buffers)
 
 
 def _plan_module(name: str, module: nn.Module, state: Any, undo: ExitStack) -> Callable[[], Any]:
@@ -117,16 +115,14 @@ def _check_optimizer(optimizer: Optimizer, state: Any) -> None:
     # Compare shapes for torch's own optimizers only. Those of other libraries may use the same
     # names for tensors that do not have their parameter's shape.
     stock = kind.__module__.startswith("torch.")
-    for own, saved in zip(optimizer.param_groups, state["param_groups"], strict=False):
+    for saved in state["param_groups"][: len(optimizer.param_groups)]:
         if missing := telling - saved.keys():
             raise ValueError(f"it is of another kind than {kind.__name__}, without {min(missing)}")
-        for parameter, index in zip(own["params"], saved["params"], strict=False):
-            for key in ("exp_avg", "momentum_buffer", "square_avg", "sum") if stock else ():
-                value = state["state"].get(index, {}).get(key)
-                if value is not None and (shape := _shape(value)) != _shape(parameter):
-                    raise ValueError(
-                        f"its {key} {index} is of shape {shape}, not {_shape(parameter)}"
-                    )
+    for parameter, index in with_saved_numbers(optimizer, state) if stock else ():
+        for key in ("exp_avg", "momentum_buffer", "square_avg", "sum"):
+            value = state["state"].get(index, {}).get(key)
+            if value is not None and (shape := _shape(value)) != _shape(parameter):
+                raise ValueError(f"its {key} {index} is of shape {shape}, not {_shape(parameter)}")
 
 
 def add_python_options(name: str, optimizer: Optimizer, state: Any) -> None:
@@ -149,18 +145,14 @@ def _is_stock(item: Any) -> bool:
         isinstance(item, Optimizer)
         and type(item).load_state_dict is Optimizer.load_state_dict
         and type(item).__setstate__.__module__.startswith("torch.")
-        and not (
-            item._optimizer_load_state_dict_pre_hooks or item._optimizer_load_state_dict_post_hooks
-        )
+        and not item._optimizer_load_state_dict_pre_hooks
+        and not item._optimizer_load_state_dict_post_hooks
     )
 
 
 def _load_optimizer(optimizer: Optimizer, state: Any, read: Callable[[Stored, Any], Any]) -> None:
     """Loads a state, with `read` of each tensor that has its parameter's shape in its place."""
-    groups = zip(optimizer.param_groups, state["param_groups"], strict=False)
-    owners = {
-        i: p for own, saved in groups for p, i in zip(own["params"], saved["params"], strict=False)
-    }
+    owners = {index: parameter for parameter, index in with_saved_numbers(optimizer, state)}
 
     def value_of(value: Any, owner: Any) -> Any:
         if not isinstance(value, Stored):
@@ -183,8 +175,7 @@ def _read_beside(value: Stored, owner: Any) -> torch.Tensor:
 
 def _has_shards(item: Any) -> bool:
     """Whether it is an optimizer of DTensors."""
-    groups = item.param_groups if isinstance(item, Optimizer) else []
-    return any(is_distributed(parameter) for group in groups for parameter in group["params"])
+    return isinstance(item, Optimizer) and any(map(is_distributed, optimized_by(item)))
 
 
 def _plan_stock_optimizer(
@@ -224,8 +215,7 @@ def conversions(objects: dict[str, Any], saved: dict[str, Stored]) -> dict[int, 
     unchanged = {
         id(parameter): False
         for item in objects.values()
-        for group in getattr(item, "param_groups", ())
-        for parameter in group["params"]
+        for parameter in optimized_by(item)
         if (parameter.shape, parameter.dtype) in forms
     }
     return unchanged | {

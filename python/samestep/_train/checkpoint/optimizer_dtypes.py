@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from samestep._base.optimizers import with_saved_numbers
+
 
 def _as_saved(loaded: Any, saved: Any, cast_shape: torch.Size | None) -> Any:
     """Returns `loaded`, with the saved tensors where torch has cast them to another dtype.
@@ -57,16 +59,13 @@ def saved_dtypes_kept(optimizers: Iterable[Any], converted: Mapping[int, bool]) 
         given[id(optimizer)] = state
 
     def after(optimizer: Optimizer) -> None:
-        state, stock = (
-            given.pop(id(optimizer)),
-            type(optimizer).step.__module__.startswith("torch."),
-        )
-        for own, saved in zip(optimizer.param_groups, state["param_groups"], strict=False):
-            for parameter, index in zip(own["params"], saved["params"], strict=False):
-                if index in state["state"] and parameter in optimizer.state:
-                    shape = parameter.shape if converted.get(id(parameter), stock) else None
-                    entry = optimizer.state[parameter]
-                    optimizer.state[parameter] = _as_saved(entry, state["state"][index], shape)
+        state = given.pop(id(optimizer))
+        stock = type(optimizer).step.__module__.startswith("torch.")
+        for parameter, index in with_saved_numbers(optimizer, state):
+            if index in state["state"] and parameter in optimizer.state:
+                shape = parameter.shape if converted.get(id(parameter), stock) else None
+                entry = optimizer.state[parameter]
+                optimizer.state[parameter] = _as_saved(entry, state["state"][index], shape)
 
     with casts_unreported(), ExitStack() as hooks:
         for optimizer in map(innermost, optimizers):

@@ -60,10 +60,8 @@ class Saved:
 
     def value(self, entry: str, leave: int | None = None, own: Any = None) -> Any:
         """Returns an entry's value, or raises ValueError. The rest is as in decode()."""
-        if entry in self.texts and self.is_cpp_optimizer(entry):
-            node = json.loads(self.handle.optimizer_node(entry))
-        else:
-            node = None
+        translated = entry in self.texts and self.is_cpp_optimizer(entry)
+        node = json.loads(self.handle.optimizer_node(entry)) if translated else None
         try:
             node = node or self._node(entry)
             if "loader" in node:

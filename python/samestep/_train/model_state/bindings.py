@@ -144,9 +144,8 @@ class _Names:
             return None
         # FSDP swaps its own parameters, for gathered ones and back.
         changes = _changes(self.parameters, self.module._parameters)
-        return next(
-            (name for name in changes if not is_distributed(self.parameters.get(name))), None
-        )
+        replaced = (name for name in changes if not is_distributed(self.parameters.get(name)))
+        return next(replaced, None)
 
 
 class Undone(NamedTuple):
@@ -213,11 +212,8 @@ class Bindings:
         """Binds the names, for the block, to what they had when the step began."""
         with ExitStack() as back:
             for names in self._names.values():
-                module = names.module
-                for table, before in (
-                    (module._buffers, names.buffers),
-                    (vars(module), names.attributes),
-                ):
+                tables = names.module._buffers, vars(names.module)
+                for table, before in zip(tables, (names.buffers, names.attributes), strict=True):
                     for name, value in _changes(before, table).items():
                         if _is_state(name, value):
                             back.callback(_bind, table, name, value)

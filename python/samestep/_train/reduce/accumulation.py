@@ -1,10 +1,9 @@
 """One step of a reducer, for a loop that the caller or a framework owns."""
 
 from collections.abc import Callable, Iterator
-from types import TracebackType
 from typing import Any
 
-from samestep._train.reduce.open_step import Run
+from samestep._train.reduce.open_step import OpenStep
 
 
 class Accumulation:
@@ -34,12 +33,12 @@ class Accumulation:
         (2.0, torch.Size([]))
     """
 
-    def __init__(self, start: Callable[[], Run]) -> None:
+    def __init__(self, start: Callable[[], OpenStep]) -> None:
         self.result: Any = None
         self._start = start
-        self._run: Run | None = None
+        self._run: OpenStep | None = None
 
-    def _open(self) -> Run:
+    def _open(self) -> OpenStep:
         if self._run is None:
             raise RuntimeError(
                 "accumulate: the step is not open. Write `with reducer.accumulate(step) as total:`."
@@ -50,12 +49,7 @@ class Accumulation:
         self.result, self._run = None, self._start()
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         run, self._run = self._open(), None
         if error is None:
             self.result = run.finish()

@@ -26,21 +26,21 @@ from samestep._native import StepResult
 from samestep._order.keys import key_private
 from samestep._order.progress import Progress
 from samestep._train.model_state.bindings import Bindings
-from samestep._train.reduce.model import Model
+from samestep._train.reduce.core import ReducerCore
 from samestep._train.reduce.results import encoding_of, score_of
 from samestep._train.reduce.scaler import note_idle_step
-from samestep._train.sharded.rounds import Rounds
+from samestep._train.sharded.rounds import FsdpDriver
 
 #: The steps that are under way in this process.
-_open_runs: list["Run"] = []
+_open_steps: list["OpenStep"] = []
 
 
-def open_run(loaders: Collection[Progress] = ()) -> "Run | None":
+def find_open_step(loaders: Collection[Progress] = ()) -> "OpenStep | None":
     """Returns the step of one of these loaders, or else the one that this thread is in, if any.
 
-    On a GPU, a hook of the backward pass runs on another thread, and only the loader gives it away.
+    On a GPU, a hook of the backward pass runs on another thread. Its step is found by the loader.
     """
-    own = (r for r in _open_runs if r.thread == threading.get_ident() or r.progress in loaders)
+    own = (r for r in _open_steps if r.thread == threading.get_ident() or r.progress in loaders)
     return next(own, None)
 
 
@@ -56,16 +56,16 @@ def _forget_optimized_graph(module: nn.Module) -> None:
         module._c._get_method("forward")._debug_flush_compilation_cache()
 
 
-def _compare_with_companions(model: Model, step: Step, draw: int) -> None:
+def _compare_with_companions(core: ReducerCore, step: Step, draw: int) -> None:
     """Checks that the ranks of a tensor-parallel group have the same batches and keys."""
-    for group in model.companions:
+    for group in core.companions:
         fields = {
             "the seed": step._seed,
             "the position": (step.epoch, step.position),
             "the micro-batches": [(part.slot, part.samples) for part in step._parts],
             "draw": draw,
             # A digest waits for the device, so only the first step's batches are compared.
-            "the batches": "" if model.handle.trained() else digest_text(step.batches[:]),
+            "the batches": "" if core.handle.trained() else digest_text(step.batches[:]),
         }
         remedy = "Give the ranks of a tensor-parallel group the same data and the same seed."
         group.agree("backward", fields, remedy)
@@ -85,39 +85,36 @@ def _fields_of(part: Batch) -> tuple[int, int, int, bool]:
     if part.gaps:
         map_tensors(note, part.value)
     counts = rows & {part.samples, part.samples - part.gaps}
-    known = len(counts) == 1
-    return (
-        part.slot,
-        part.position,
-        counts.pop() if known else part.samples,
-        bool(part.gaps) and not known,
-    )
+    if len(counts) == 1:
+        return part.slot, part.position, counts.pop(), False
+    return part.slot, part.position, part.samples, bool(part.gaps)
 
 
-class Run:
+class OpenStep:
     """One step of a reducer. A method that raises has given the step up, on all ranks."""
 
-    def __init__(self, model: Model, step: Step, draw: int, joint: bool) -> None:
+    def __init__(self, core: ReducerCore, step: Step, draw: int, joint: bool) -> None:
         if not isinstance(step, Step):
             raise TypeError(
                 f"backward: step must be a Step; got a {type(step).__name__}. "
                 "Iterate over loader.steps(global_batch_size)."
             )
-        if model.sharded and not step._layout.interleaved:
+        if core.sharded and not step._layout.interleaved:
             raise ValueError(
                 "backward: a sharded model needs steps that are dealt in rounds. Iterate over "
                 "loader.steps(global_batch_size, interleaved=True)."
             )
         draw = integer("backward", "draw", draw)
-        self._handle, self._step = model.handle, step
+        self._handle, self._step = core.handle, step
         self._handle.require_idle()
         #: How many micro-batches have been entered, and whether the last has not been left yet.
         self._entered, self._inside = 0, False
         self._ended, self._cleanup = False, ExitStack()
         self._bindings, self._generators = Bindings({}), dict[str, Any]()
-        self._model, self._quiet = model, CollectiveDetector("backward", model.group, model.checks)
+        self._core = core
+        self._collectives = CollectiveDetector("backward", core.group, core.checks)
         #: None unless the step is interleaved.
-        self._rounds: Rounds | None = None
+        self._fsdp: FsdpDriver | None = None
         self.thread, self.progress = threading.get_ident(), step._progress
         #: Whether at_start() is to work after the step has ended, as a framework needs.
         self.keeps_start = False
@@ -126,34 +123,34 @@ class Run:
         self._restore_generators = numpy_and_random_restorer()
         self._signals = Block()
         # A checkpoint's journal is rank 0's, so a group without that rank has nothing to compare.
-        group = model.group.process_group
+        group = core.group.process_group
         self._journals = group is None or dist.get_global_rank(group, 0) == 0
         with self.guarded():
             self._signals.__enter__()
-            _open_runs.append(self)
-            self._cleanup.callback(_open_runs.remove, self)
+            _open_steps.append(self)
+            self._cleanup.callback(_open_steps.remove, self)
             self._cleanup.callback(self._restore_generators)
-            step._keys.in_reducer = True
-            self._cleanup.callback(setattr, step._keys, "in_reducer", False)
+            step._keyed_batches.in_reducer = True
+            self._cleanup.callback(setattr, step._keyed_batches, "in_reducer", False)
             digest = step._begin()
             self._cleanup.enter_context(training_guard())
-            models, (own, *others), modules = model.with_the_others()
+            models, (own, *others), modules = core.covered(step._layout.interleaved)
             for module in modules.values():
                 _forget_optimized_graph(module)
             layout = step._layout
             parts = list(map(_fields_of, step._parts))
             if not parts:
-                note_idle_step(model.device)
+                note_idle_step(core.device)
             units, host = [], ""
             if layout.interleaved:
-                self._rounds = Rounds(self._handle, own, others, model.overlap, self._quiet)
-                units, host = self._rounds.fields(), model.host.name
+                self._fsdp = FsdpDriver(self._handle, own, others, core.overlap, self._collectives)
+                units, host = self._fsdp.fields(), core.host.name
             where = step._seed, step.epoch, step.position, layout.slots, layout.ranks, layout.rank
             options = draw, joint, units, host, digest
-            self._handle.begin(model.group.name, (*where, parts), models, options)
-            if self._rounds is not None:
-                self._rounds.begin(self._cleanup)
-                _compare_with_companions(model, step, draw)
+            self._handle.begin(core.group.name, (*where, parts), models, options)
+            if self._fsdp is not None:
+                self._fsdp.begin(self._cleanup)
+                _compare_with_companions(core, step, draw)
             if len(step.batches) != len(step._parts):
                 raise ValueError(
                     f"backward: the step has {len(step._parts)} micro-batches on this rank, and "
@@ -185,10 +182,10 @@ class Run:
     def give_up(self, error: BaseException) -> None:
         if self._ended:
             return
-        self._quiet.end()
+        self._collectives.end()
         # With a reason, abandon() is collective and makes the other ranks raise too. Ctrl-C and
         # SystemExit give none, so that this process can end without waiting for the others.
-        heard = self._rounds is None or not self._rounds.stranded
+        heard = self._fsdp is None or not self._fsdp.stranded
         reason = ascii(error) if isinstance(error, Exception) and heard else None
         try:
             self._bindings.undo(self._handle.changed)
@@ -254,13 +251,13 @@ class Run:
         if self._inside:
             self._inside = False
             self._after_forward()
-            if self._rounds is not None:
-                self._rounds.leave()
+            if self._fsdp is not None:
+                self._fsdp.leave()
             self._handle.leave(self._bindings.undo(self._handle.changed))
 
     def _collect(self) -> None:
-        if self._rounds is not None:
-            self._rounds.collect()
+        if self._fsdp is not None:
+            self._fsdp.collect()
         self._handle.collect()
 
     def batches(self) -> Iterator[Any]:
@@ -268,19 +265,19 @@ class Run:
         while True:
             with self.guarded():
                 self._leave()
-                if self._rounds is not None:
-                    self._rounds.catch_up()
+                if self._fsdp is not None:
+                    self._fsdp.catch_up()
                 if self._entered == len(self._step._parts):
                     return
                 self._handle.enter()
                 self._came_inside()
                 batch = self._step.batches[self._entered]
                 self._entered += 1
-                self._quiet.begin()
+                self._collectives.begin()
             yield batch
 
     def _after_forward(self) -> None:
-        self._handle.refuse(self._quiet.end())
+        self._handle.refuse(self._collectives.end())
 
     def backward(self, result: Any) -> None:
         """Takes what the loss function has returned, and does the backward pass."""
@@ -315,11 +312,10 @@ class Run:
         """Sets the gradients, and returns the mean loss or a dict of means. Collective."""
         with self.guarded():
             self._leave()
-            if self._rounds is not None and self._entered == len(self._step._parts):
-                self._rounds.catch_up()
-            self._handle.refuse(
-                self._bindings.refusal() or (self._rounds and self._rounds.refusal()) or None
-            )
+            if self._fsdp is not None and self._entered == len(self._step._parts):
+                self._fsdp.catch_up()
+            self._handle.refuse(self._bindings.refusal())
+            self._handle.refuse(self._fsdp.refusal() if self._fsdp else None)
             result = self._handle.finish(self.keeps_start or bool(self._saves))
         self._end()
         with self._last_part():
@@ -328,9 +324,10 @@ class Run:
     def _apply(self, result: StepResult) -> Any:
         means, named, (tensors, notes, _), shards, warning, loss, digest = result
         step = self._step
+        self._core.coverage.end_step()
         self._bindings.redo(tensors, notes)
-        if self._rounds is not None:
-            self._rounds.assign(shards, self._model.checks)
+        if self._fsdp is not None:
+            self._fsdp.assign(shards, self._core.checks)
         if self._saves:
             self._save_waiting()
             if not self.keeps_start:

@@ -12,17 +12,18 @@ from samestep._base.checks import flag
 from samestep._data.loader.step import Step
 from samestep._distributed.signals import Gate
 from samestep._train.reduce.accumulation import Accumulation
-from samestep._train.reduce.model import Model, checked_combine
-from samestep._train.reduce.open_step import Run
+from samestep._train.reduce.core import ReducerCore, checked_combine
+from samestep._train.reduce.open_step import OpenStep
 
 _Loss = torch.Tensor | tuple[torch.Tensor, Any] | list[Any]
+_Encode = Callable[[Any], Any]
 
 
 class GradientReducer:
     """Replaces DDP, with gradients whose bits do not depend on the number of ranks.
 
     Each micro-batch is computed under generators seeded from its own key, and from the state that
-    the models of all live reducers had when the step began. The gradients are added along one fixed
+    the models of all reducers had when the step began. The gradients are added along one fixed
     tree, and the step keeps what its first micro-batch wrote to buffers and parameters. The result
     still depends on the torch build, the hardware, `batch_size` and the global batch size.
 
@@ -76,13 +77,13 @@ class GradientReducer:
     ) -> None:
         who = "GradientReducer"
         overlap, check = flag(who, "overlap", overlap), flag(who, "check", check)
-        self._model = Model(model, group, overlap, checked_combine(who, combine), check)
+        self._core = ReducerCore(model, group, overlap, checked_combine(who, combine), check)
         Gate.needed = True
 
     @property
     def bytes_sent(self) -> int:
         """The gradient bytes that this rank sent in the last step."""
-        return self._model.handle.bytes_sent()
+        return self._core.handle.bytes_sent()
 
     @overload
     def backward(
@@ -131,7 +132,7 @@ class GradientReducer:
             >>> model.weight.grad.item()
             2.0
         """
-        run = Run(self._model, step, draw, joint=False)
+        run = OpenStep(self._core, step, draw, joint=False)
         with run.guarded():
             for batch in run.batches():
                 run.backward(function(batch))
@@ -158,30 +159,20 @@ class GradientReducer:
             ...             total.backward(model(batch).square().mean())
             ...     optimizer.step()
         """
-        return Accumulation(partial(Run, self._model, step, draw, joint=False))
+        return Accumulation(partial(OpenStep, self._core, step, draw, joint=False))
 
     @overload
     def backward_joint(
-        self,
-        step: Step,
-        encode: Callable[[Any], Any],
-        loss: Callable[..., torch.Tensor],
-        *,
-        draw: int = 0,
+        self, step: Step, encode: _Encode, loss: Callable[..., torch.Tensor], *, draw: int = 0
     ) -> torch.Tensor: ...
 
     @overload
     def backward_joint(
-        self,
-        step: Step,
-        encode: Callable[[Any], Any],
-        loss: Callable[..., Mapping[str, Any]],
-        *,
-        draw: int = 0,
+        self, step: Step, encode: _Encode, loss: Callable[..., Mapping[str, Any]], *, draw: int = 0
     ) -> dict[str, torch.Tensor]: ...
 
     def backward_joint(
-        self, step: Step, encode: Callable[[Any], Any], loss: Callable[..., Any], *, draw: int = 0
+        self, step: Step, encode: _Encode, loss: Callable[..., Any], *, draw: int = 0
     ) -> Any:
         """Computes the gradients of one loss over the whole global batch. Collective.
 
@@ -218,7 +209,7 @@ class GradientReducer:
             >>> for step in loader.steps(global_batch_size=8):
             ...     loss = reducer.backward_joint(step, lambda x: (model(x), model(-x)), contrast)
         """
-        run = Run(self._model, step, draw, joint=True)
+        run = OpenStep(self._core, step, draw, joint=True)
         with run.guarded():
             run.jointly(encode, loss)
         return run.finish()

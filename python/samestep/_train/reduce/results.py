@@ -1,18 +1,12 @@
 """Reads what the caller's functions return. csrc/train/reduce/scores.h checks the values."""
 
 from collections.abc import Mapping
-from enum import IntEnum
 from typing import Any, NamedTuple
 
 import torch
 
-
-class Form(IntEnum):
-    """The forms of a result. The numbers equal those in C++."""
-
-    LOSS = 0
-    PAIR = 1
-    NAMED = 2
+#: The forms of a result. The numbers equal those in C++.
+_LOSS, _PAIR, _NAMED = range(3)
 
 
 class Score(NamedTuple):
@@ -33,19 +27,19 @@ def _number(value: Any) -> float | None:
 def score_of(result: Any) -> Score:
     """Accepts a loss, `(loss, weight)` or a dict, and raises TypeError for anything else."""
     if isinstance(result, Mapping):
-        form, values = Form.NAMED, dict(result)
+        form, values = _NAMED, dict(result)
     elif isinstance(result, (tuple, list)) and len(result) == 2:
-        form, values = Form.PAIR, {"loss": result[0], "weight": result[1]}
+        form, values = _PAIR, {"loss": result[0], "weight": result[1]}
     else:
-        form, values = Form.LOSS, {"loss": result}
-    score = Score(int(form), {}, {})
+        form, values = _LOSS, {"loss": result}
+    score = Score(form, {}, {})
     for name, value in values.items():
         tensor = isinstance(value, torch.Tensor)
         if isinstance(name, str) and tensor and (name != "weight" or value.numel() == 1):
             score.tensors[name] = value
         elif isinstance(name, str) and name != "loss" and (number := _number(value)) is not None:
             score.numbers[name] = number
-        elif form is Form.NAMED:
+        elif form == _NAMED:
             raise TypeError(
                 "backward: a dict must map names to a loss tensor and to numbers; got "
                 f"{name!r:.40}: {value!r:.80}. Return its mean, or leave it out."

@@ -15,7 +15,7 @@ from samestep._train.sharded.updates import end_watch, note_trained
 from samestep._train.sharded.whole_sums import leave_sums_alone, make_sums_whole
 
 
-class Parts(NamedTuple):
+class SplitParameters(NamedTuple):
     """A reducer's parameters, as they are when a step begins."""
 
     sharding: Sharding
@@ -31,7 +31,7 @@ def _take_gradient(parameter: Any) -> torch.Tensor | None:
     return local(gradient)  # type: ignore[no-any-return]
 
 
-class Rounds:
+class FsdpDriver:
     """Steers FSDP during one step.
 
     C++ numbers the units: first the reducer's own, then those of `others`, which are gathered but
@@ -41,12 +41,12 @@ class Rounds:
     def __init__(
         self,
         handle: ReductionHandle,
-        own: Parts,
-        others: list[Parts],
+        own: SplitParameters,
+        others: list[SplitParameters],
         overlap: bool,
-        quiet: CollectiveDetector,
+        collectives: CollectiveDetector,
     ) -> None:
-        self._handle, self._overlap, self._quiet = handle, overlap, quiet
+        self._handle, self._overlap, self._collectives = handle, overlap, collectives
         self._shardings = [parts.sharding for parts in (own, *others)]
         self._own = own.sharding.units
         # Two reducers may share a module.
@@ -100,7 +100,7 @@ class Rounds:
         self, wanted: int | None = None, gather: Callable[[], Any] = bool, done: bool = False
     ) -> Any:
         """Meets the other ranks, and gathers what any needs. Returns the result of `gather`."""
-        with self._quiet.excused():
+        with self._collectives.excused():
             numbers, result = self._handle.meet(wanted, done), None
             self.stranded = True
             for number in numbers:
@@ -112,9 +112,8 @@ class Rounds:
         return result
 
     def _offer(self, number: int, gradients: list[torch.Tensor | None], last: bool) -> None:
-        if number < len(self._own) and self._handle.offer(
-            number, gradients, last and self._overlap
-        ):
+        own = number < len(self._own)
+        if own and self._handle.offer(number, gradients, last and self._overlap):
             # The memory of the whole gradients can then be freed as soon as they have been sent.
             gradients.clear()
             self._meet()

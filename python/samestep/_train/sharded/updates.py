@@ -5,7 +5,7 @@ C++ watches the ops of its first update; see csrc/train/sharded/shard_watch.h.
 
 import threading
 import weakref
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook as before_eac
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from samestep._base.dtensors import is_distributed, local
+from samestep._base.optimizers import call_before_update, optimized_by
 from samestep._foreign.fsdp import shards_of_gathered
 from samestep._native import ops
 
@@ -58,7 +59,7 @@ def _before_update(optimizer: Optimizer) -> None:
 def _look_for_gathered(optimizer: Optimizer) -> None:
     _looked_through.add(optimizer)
     gathered = shards_of_gathered()
-    if any(id(p) in gathered for group in optimizer.param_groups for p in group["params"]):
+    if any(id(p) in gathered for p in optimized_by(optimizer)):
         raise ValueError(
             f"samestep: this {type(optimizer).__name__} holds FSDP's gathered copy of a parameter, "
             "which gets no gradient, so it would never be trained. A forward pass has left that in "
@@ -69,26 +70,10 @@ def _look_for_gathered(optimizer: Optimizer) -> None:
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     if not torch.compiler.is_compiling() and optimizer not in _looked_through:
         _look_for_gathered(optimizer)
-    if torch.compiler.is_compiling() or not any(
-        is_distributed(parameter)
-        for group in optimizer.param_groups
-        for parameter in group["params"]
-    ):
+    if torch.compiler.is_compiling() or not any(map(is_distributed, optimized_by(optimizer))):
         return None
     # A fused optimizer decides on its kernel after the closure, so it is not too late there.
-    if not callable(closure := args[1] if len(args) > 1 else kwargs.get("closure")):
-        _before_update(optimizer)
-        return None
-
-    # With a closure, as under Lightning, the gradients are made and clipped inside step().
-    def closure_then_look() -> Any:
-        loss = closure()
-        _before_update(optimizer)
-        return loss
-
-    if len(args) > 1:
-        return (args[0], closure_then_look, *args[2:]), kwargs
-    return args, {**kwargs, "closure": closure_then_look}
+    return call_before_update(partial(_before_update, optimizer), args, kwargs)
 
 
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:

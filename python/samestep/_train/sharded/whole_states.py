@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from samestep._base.dtensors import copy_own_part, is_distributed
+from samestep._base.optimizers import with_saved_numbers
 
 
 def _divided_like(own: Any, saved: Any) -> Any:
@@ -27,10 +28,9 @@ def _for_module(module: nn.Module, state: dict[str, Any], prefix: str, *unused: 
 
 def _for_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
     entries = dict(state["state"])
-    for own, saved in zip(optimizer.param_groups, state["param_groups"], strict=False):
-        for parameter, index in zip(own["params"], saved["params"], strict=False):
-            if index in entries:
-                entries[index] = {k: _divided_like(parameter, v) for k, v in entries[index].items()}
+    for parameter, index in with_saved_numbers(optimizer, state):
+        if index in entries:
+            entries[index] = {k: _divided_like(parameter, v) for k, v in entries[index].items()}
     return {**state, "state": entries}
 
 

@@ -20,19 +20,8 @@ _NAMES = (
     *("sum", "nansum", "mean", "prod", "var", "std", "var_mean", "std_mean", "logsumexp"),
     *("cumsum", "trace", "norm", "linalg_vector_norm", "linalg__powsum"),
     *("_foreach_norm", "_foreach_powsum"),
-    *(
-        "dot",
-        "vdot",
-        "mv",
-        "mm",
-        "bmm",
-        "addmv",
-        "addmm",
-        "baddbmm",
-        "addmv_",
-        "addmm_",
-        "baddbmm_",
-    ),
+    *("dot", "vdot", "mv", "mm", "bmm"),
+    *("addmv", "addmm", "baddbmm", "addmv_", "addmm_", "baddbmm_"),
 )
 #: The meshes of the parameters that reducers have trained.
 _meshes: set[Any] = set()

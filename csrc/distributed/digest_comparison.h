@@ -14,22 +14,22 @@ std::string fresh_token(const Group& group, std::string_view who);
 /// Compares digests through the group's store. A collective would hang if one rank left its loop
 /// early. Here the first rank to reach a point leaves its digest, and each later one compares its
 /// own with that.
-class Witness {
+class DigestComparison {
  public:
-  /// `token` must be the same on all ranks, and must not be used by another witness. A null `store`
-  /// gives a witness that never sees a difference.
-  Witness(std::shared_ptr<c10d::Store> store, std::string token)
+  /// `token` must be the same on all ranks, and must not be used by another comparison. A null
+  /// `store` gives a comparison that never sees a difference.
+  DigestComparison(std::shared_ptr<c10d::Store> store, std::string token)
       : store_(std::move(store)), token_(std::move(token)) {}
 
-  /// Whether ranks compare after the step with this number: at the epoch's end, and at steps 1, 2,
-  /// 4 and so on, for a pass that never gets there.
+  /// Whether ranks compare after the step with this number. They do at the epoch's end. As a loop
+  /// may never get there, they also do at steps 1, 2, 4, 8 and so on, and at every 1,024th.
   static bool is_due(int64_t step, bool ended) {
     return ended || (step & (step - 1)) == 0 || step % 1024 == 0;
   }
 
-  /// Whether another rank had another digest at `point`, or any has seen that before. An epoch may
-  /// be read again after a change that all ranks made, so only equally numbered visits are
-  /// compared.
+  /// Whether another rank had another digest at `point`, or any rank has seen a difference before.
+  /// The ranks may read an epoch again after a change that all of them made. So a rank's second
+  /// visit to a point is compared with the others' second visits, and so on.
   bool differs(const std::string& point, const std::string& digest);
 
  private:

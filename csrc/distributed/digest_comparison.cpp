@@ -1,4 +1,4 @@
-#include "distributed/witness.h"
+#include "distributed/digest_comparison.h"
 
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
@@ -12,14 +12,14 @@ std::string fresh_token(const Group& group, std::string_view who) {
   return agree(group, who, {}, "", std::to_string(number))[0];
 }
 
-bool Witness::differs(const std::string& point, const std::string& digest) try {
+bool DigestComparison::differs(const std::string& point, const std::string& digest) try {
   if (!store_) {
     return false;
   }
-  const std::string key = text("samestep/witness/{}/{}/{}", token_, point, ++visits_[point]);
+  const std::string key = text("samestep/comparison/{}/{}/{}", token_, point, ++visits_[point]);
   const std::vector<uint8_t> own(digest.begin(), digest.end());
   // The rank that was here first has seen no difference, and learns of it at its next point.
-  const std::string failed = text("samestep/witness/{}/failed", token_);
+  const std::string failed = text("samestep/comparison/{}/failed", token_);
   if (store_->compareSet(key, std::vector<uint8_t>(), own) != own) {
     store_->set(failed, own);
   }

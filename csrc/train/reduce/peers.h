@@ -1,0 +1,103 @@
+// Completes the tree across ranks. Each rank has summed its own slots as far as the tree allows.
+// Peer number p then receives slice p of every peer's nodes, completes the tree on that slice, and
+// shares the result. So the collectives only move bytes, and no backend chooses the sequence of an
+// addition.
+#pragma once
+
+#include <ATen/ops/div.h>
+#include <ATen/ops/empty.h>
+
+#include "distributed/collectives.h"
+#include "train/reduce/tree_sum.h"
+
+namespace samestep {
+
+/// One all_to_all() among some of the ranks. Those that are not named get and give nothing.
+struct Parcels {
+  Parcels(const Group& group, const at::TensorOptions& options)
+      : outgoing(static_cast<size_t>(group.size()), at::empty({0}, options)), incoming(outgoing) {}
+
+  at::Tensor& to(int64_t rank) { return outgoing[static_cast<size_t>(rank)]; }
+  at::Tensor& from(int64_t rank) { return incoming[static_cast<size_t>(rank)]; }
+
+  /// Collective. Returns the bytes that have left this rank. Its parcel to itself arrives uncopied.
+  int64_t deliver(const Group& group, int channel = 0) {
+    from(group.rank()) = to(group.rank());
+    if (group.size() > 1) {
+      all_to_all(group, outgoing, incoming, channel);
+    }
+    size_t bytes = 0;
+    for (const at::Tensor& parcel : outgoing) {
+      bytes += parcel.nbytes();
+    }
+    return static_cast<int64_t>(bytes - to(group.rank()).nbytes());
+  }
+
+  std::vector<at::Tensor> outgoing;
+  std::vector<at::Tensor> incoming;
+};
+
+/// This rank, and those whose numbers differ from its own by a multiple of `stride`. Both calls are
+/// collective over the whole group, and return the bytes that this rank has sent.
+struct Peers {
+  Group group;
+  int64_t stride = 1;
+  /// See all_to_all().
+  int channel = 0;
+
+  int64_t count() const { return group.size() / stride; }
+  int64_t own() const { return group.rank() / stride; }
+  int64_t rank_of(int64_t peer) const { return (peer * stride) + (group.rank() % stride); }
+
+  /// Adds this rank's slice of all peers' nodes to `sum`. `ranges` has the slots of each peer's
+  /// nodes, and `nodes` are this rank's, which have `length` elements. The slices land in the rows
+  /// of `room`. If that is undefined, they get new memory, and `sum` keeps no node alive.
+  int64_t add_slices(NodeSum& sum, const std::vector<std::vector<SlotRange>>& ranges,
+                     const std::vector<at::Tensor>& nodes, int64_t length,
+                     const at::TensorOptions& options, const at::Tensor& room = {}) const {
+    // That is the length of this rank's piece from tensor_split().
+    const int64_t slice = (length + count() - 1 - own()) / count();
+    const size_t most = std::ranges::max(transformed(ranges, std::ranges::size));
+    // In turn i, every peer sends its node i, if it has one.
+    std::vector turns(most, Parcels(group, options));
+    int64_t sent = 0;
+    for (int64_t row = 0; Parcels& parcels : turns) {
+      const auto i = static_cast<size_t>(&parcels - turns.data());
+      const auto slices = i < nodes.size() ? nodes[i].tensor_split(count()) : nodes;
+      for (int64_t peer = 0; peer < count(); ++peer) {
+        if (i < nodes.size()) {
+          const at::Tensor& part = slices[static_cast<size_t>(peer)];
+          parcels.to(rank_of(peer)) = peer == own() && !room.defined() ? part.clone() : part;
+        }
+        if (i < ranges[static_cast<size_t>(peer)].size() && peer != own()) {
+          parcels.from(rank_of(peer)) =
+              room.defined() ? room[row++].narrow(0, 0, slice) : at::empty({slice}, options);
+        }
+      }
+      sent += parcels.deliver(group, channel);
+    }
+    // The peers' ranges follow each other, so going peer by peer gives the nodes from left to
+    // right.
+    for (int64_t peer = 0; peer < count(); ++peer) {
+      for (size_t i = 0; const SlotRange range : ranges[static_cast<size_t>(peer)]) {
+        sum.add(range, turns[i++].from(rank_of(peer)));
+      }
+    }
+    return sent;
+  }
+
+  /// Divides this rank's slice of the root by `divisor`, and fills `mean` with all peers' slices.
+  int64_t share_mean(NodeSum& sum, const at::Tensor& divisor, const at::Tensor& mean) const {
+    std::vector<at::Tensor> slices = mean.tensor_split(count());
+    at::Tensor& mine = slices[static_cast<size_t>(own())];
+    at::div_out(mine, sum.take_root(), divisor);
+    Parcels parcels(group, mean.options());
+    for (int64_t peer = 0; peer < count(); ++peer) {
+      parcels.to(rank_of(peer)) = mine;
+      parcels.from(rank_of(peer)) = slices[static_cast<size_t>(peer)];
+    }
+    return parcels.deliver(group, channel);
+  }
+};
+
+}  // namespace samestep

@@ -1,0 +1,192 @@
+"""What a GradientReducer keeps from step to step: its model, its group and its C++ half."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from samestep._base.dtensors import is_distributed
+from samestep._base.optimizers import optimized_by
+from samestep._distributed.group import Group, join
+from samestep._foreign.fsdp import Sharding
+from samestep._native import ModelFields, ops
+from samestep._train.reduce.coverage import Coverage, Member, buffers_of, parameters_of
+from samestep._train.sharded.mesh import check_start, data_parallel, whole_on_each, with_cpu_backend
+from samestep._train.sharded.rounds import SplitParameters
+from samestep._train.sharded.updates import watch_optimizers
+
+_WHO = "GradientReducer"
+#: How many reducers of sharded models each group has had, by its name.
+_sharded_reducers = Counter[str]()
+
+
+def _check_module(model: nn.Module) -> None:
+    """Refuses a model that communicates by itself."""
+    for module in model.modules():
+        if isinstance(module, nn.SyncBatchNorm):
+            raise ValueError(
+                "GradientReducer: SyncBatchNorm mixes ranks, so its result depends on their "
+                "number. Use BatchNorm, GroupNorm or LayerNorm."
+            )
+        fsdp1 = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
+        if isinstance(module, (nn.parallel.DistributedDataParallel, fsdp1)):
+            raise ValueError(
+                f"GradientReducer: it replaces DDP and FSDP1; got a {type(module).__name__}. Pass "
+                "the plain model, without giving it to prepare(), or shard it with fully_shard."
+            )
+
+
+def _parts_of(model: Any) -> list[Member]:
+    """Checks the constructor's argument, and returns its modules and parameters."""
+    # A set is refused because its sequence differs between ranks.
+    single = isinstance(model, (nn.Module, torch.Tensor, str, Mapping, set, frozenset))
+    parts = list(model) if isinstance(model, Iterable) and not single else [model]
+    for part in parts:
+        if isinstance(part, nn.Module):
+            _check_module(part)
+        elif not isinstance(part, torch.Tensor):
+            raise TypeError(
+                "GradientReducer: the model must be a Module, or a list of modules and parameters; "
+                f"got {part!r:.80}. Pass one of those."
+            )
+        elif not part.is_leaf:
+            raise ValueError(
+                f"GradientReducer: a tensor of shape {tuple(part.shape)} was computed from others, "
+                "for example by .to(), so it gets no gradient. Pass the one that the optimizer has."
+            )
+    if not parts:
+        raise ValueError("GradientReducer: the list is empty. Pass modules and parameters.")
+    return parts
+
+
+def checked_combine(who: str, combine: Any) -> list[tuple[str, str]]:
+    if combine is None:
+        return []
+    rules: Any = list(combine.items()) if isinstance(combine, Mapping) else [(combine, None)]
+    if not all(isinstance(text, str) for rule in rules for text in rule):
+        raise TypeError(
+            f"{who}: combine must map patterns to rules; got {combine!r:.80}. Pass a dict such as "
+            '{"*.load": "sum"}.'
+        )
+    ops._combine_rules(rules, [], False)
+    return list(rules)
+
+
+def _before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if torch.compiler.is_compiling():
+        return
+    if text := ops._stepped_outsider(optimized_by(optimizer)):
+        raise ValueError(text)
+
+
+@cache
+def _watch_outsiders() -> None:
+    """Has every optimizer report what it steps; see csrc/train/reduce/outsiders.h."""
+    register_optimizer_step_pre_hook(_before_any_step)
+
+
+def _split(members: Iterable[Member], parameters: Iterable[torch.Tensor]) -> SplitParameters:
+    """FSDP puts its shards back into the modules here, so `parameters` must be read lazily."""
+    sharding = Sharding([member for member in members if isinstance(member, nn.Module)])
+    managed = {id(parameter) for unit in sharding.units for parameter in unit.parameters}
+    loose = {id(parameter): parameter for parameter in parameters if id(parameter) not in managed}
+    return SplitParameters(sharding, list(loose.values()))
+
+
+class CoveredModels(NamedTuple):
+    """All that a step looks after, as it begins. What is the reducer's own comes first."""
+
+    fields: list[ModelFields]
+    #: Only those of reducers that have the same ranks.
+    parameters: list[SplitParameters]
+    #: Each module comes once, under a key that is equal on all ranks.
+    modules: dict[str, nn.Module]
+
+
+class ReducerCore:
+    """Making one is collective."""
+
+    def __init__(
+        self, model: Any, group: Any, overlap: bool, combine: list[tuple[str, str]], checks: bool
+    ) -> None:
+        self._parts, self.overlap, self.checks = _parts_of(model), overlap, checks
+        self.coverage = Coverage(self._parts, combine, checks)
+        members = self.coverage.members().values()
+        sharding, loose = _split(members, self._parameters())
+        parameters = list(self._parameters())
+        if any(nn.parameter.is_lazy(p) for p in parameters):
+            raise ValueError("GradientReducer: the model has lazy parameters. Run it once first.")
+        self.sharded = any(map(is_distributed, parameters))
+        #: The groups of tensor parallelism that this rank is in.
+        self.companions: list[Group] = []
+        if not self.sharded:
+            self.group = join(_WHO, group, parameters[0].device if parameters else None)
+        elif any(parameter.is_meta for parameter in parameters):
+            raise ValueError(
+                f"{_WHO}: the model is still on the meta device. Call samestep.initialize() first."
+            )
+        else:
+            self.group, self.companions = data_parallel(group, sharding.units, parameters)
+        self.device = parameters[0].device if parameters else torch.device("cpu")
+        buffers = [buffer for member in members for buffer in buffers_of(member)]
+        shared = (whole_on_each(self.group, tensors) for tensors in (loose, buffers))
+        number = ops._adopt_rank_0(self.group.name, *shared)
+        if sharding.units:
+            check_start(self.group, sharding.units)
+            watch_optimizers()
+        self.handle = ops._reduction(overlap, checks, True)
+        if self.group.size > 1:
+            _watch_outsiders()
+        self.coverage.register(number, self.group, self.sharded)
+        _sharded_reducers[self.group.name] += self.sharded
+
+    @cached_property
+    def host(self) -> Group:
+        """The group in which the ranks meet during an interleaved step. Collective at first."""
+        return with_cpu_backend(self.group)
+
+    def _parameters(self) -> Iterator[torch.Tensor]:
+        for part in self._parts:
+            yield from part.parameters() if isinstance(part, nn.Module) else [part]
+
+    def covered(self, interleaved: bool) -> CoveredModels:
+        """Call it as a step begins. It is collective if the step is interleaved."""
+        own = self.coverage
+        others = {other: other.members() for other in own.begin_step(self._parts)}
+        if interleaved and _sharded_reducers[self.group.name] > self.sharded:
+            # All ranks must gather the same sharded modules. If a rank has lost some to its garbage
+            # collector, they are garbage on the others too.
+            sizes = {f"{o.id}:{len(members)}": o for o, members in others.items() if o.sharded}
+            ranks = [said.split() for said in self.host.agree("backward", {}, "", " ".join(sizes))]
+            for size in sizes.keys() - set(sizes).intersection(*ranks):
+                del others[sizes[size]]
+
+        members = own.members()
+        split = _split(members.values(), self._parameters())
+        buffers = [buffer for member in members.values() for buffer in buffers_of(member)]
+        fields, splits = [own.fields(0, split.loose, buffers, self.handle.trained())], [split]
+        keys: dict[int, tuple[str, Member]] = {}
+        for number, member in members.items():
+            keys.setdefault(id(member), (f"{own.id}/{number}", member))
+        for other, members in others.items():
+            split = _split(
+                members.values(), (p for m in members.values() for p in parameters_of(m))
+            )
+            splits += [split] if other.is_on(self.group) else []
+            # A reducer that has made no step since this one was made may never make another. So its
+            # gradients are not protected, and an optimizer that steps them is noticed.
+            loose, in_use = set(map(id, split.loose)), other.stepped > own.made
+            # Each member is a model of its own to C++, so that none depends on whether others live.
+            for number, member in members.items():
+                keys.setdefault(id(member), (f"{other.id}/{number}", member))
+                parameters = [p for p in parameters_of(member) if id(p) in loose]
+                if (buffers := buffers_of(member)) or parameters:
+                    fields.append(other.fields(number + 1, parameters, buffers, in_use))
+        modules = {key: one for key, one in keys.values() if isinstance(one, nn.Module)}
+        return CoveredModels(fields, splits, modules)
