@@ -92,9 +92,8 @@ target_compile_options(samestep_internal INTERFACE -ffp-contract=off)
 
 # The part that needs no torch. Tests and fuzzers link it directly.
 file(GLOB samestep_plain_sources CONFIGURE_DEPENDS csrc/order/*.cpp csrc/determinism/trace/*_diff.cpp)
-foreach(_name IN ITEMS base/error base/hash base/launch base/mapped_file base/memory base/record
-                       base/python_twister data/text/packing data/text/token_formats
-                       data/text/token_layout determinism/trace/trace_file
+foreach(_name IN ITEMS base/error base/hash base/launch base/memory base/record data/text/packing
+                       data/text/token_formats data/text/token_layout
                        determinism/trace/trace_reader train/checkpoint/entry_file)
   list(APPEND samestep_plain_sources "${PROJECT_SOURCE_DIR}/csrc/${_name}.cpp")
 endforeach()

@@ -182,7 +182,7 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
   define(lib, "_samples_text", python_samples, "libraries", "samples");
   define(lib, "_sample_seed", [] { return kSampleSeed; });
   define(lib, "_unrepeatable", unrepeatable, "what");
-  define(lib, "_forget_shuffles", forget_implicit_seeds);
+  define(lib, "_forget_shuffles", ImplicitSeed::forget_all);
   define(
       lib, "_describe_changes", [](Text all) { return History::parse(all).describe(); }, "changes");
   // Crossing does the work here: the state is parsed and checked on its way in, and written again

@@ -2,6 +2,9 @@
 // drive this class, and add only the fetching of batches.
 #pragma once
 
+#include <utility>
+
+#include "base/error.h"
 #include "order/plan.h"
 #include "order/progress.h"
 
@@ -41,18 +44,58 @@ class Pass {
 
   /// The next leg, or nothing if the pass is over. Ask even after an epoch's last step, since the
   /// caller may have moved the cursor back during it. A pass across epochs is never over.
-  std::optional<Leg> next_leg();
+  std::optional<Leg> next_leg() {
+    const std::optional<Leg> last = leg_;
+    leg_ = last ? progress_->follow(*last, reached_) : progress_->begin_pass(steps_);
+    if (last && !leg_) {
+      progress_->end_pass(last->id, /*peeked=*/false);
+    }
+    // For Progress a pass ends with its epoch, so across epochs one follows another.
+    while (!leg_ && across()) {
+      leg_ = progress_->begin_pass(steps_);
+    }
+    over_ = !leg_;
+    if (leg_) {
+      reached_ = {.epoch = leg_->epoch, .position = leg_->start};
+      progress_->use_across(across());
+    }
+    return leg_;
+  }
 
   /// Whether the cursor is still where the present leg left it.
   bool owns_cursor() const { return leg_ && progress_->owns(leg_->id); }
 
   /// Records that everything before `position` has been handed out, and whether that has `ended`
   /// the epoch. The epoch's `size` is needed only for a step that has run on into the next.
-  void advance(int64_t position, bool ended, int64_t size);
+  void advance(int64_t position, bool ended, int64_t size) {
+    if (!leg_) {
+      return;
+    }
+    if (checks_ && ended && leg_->start == 0 && position > 0) {
+      require(Plan(layout(), position, 0).steps() > 0,
+              "samestep: drop_last leaves no batch: an epoch has {} positions, and one step needs "
+              "{}. Turn drop_last off, use smaller batches or fewer ranks, or accept empty epochs "
+              "with {}.",
+              position, layout().step_size(), kCheckOff);
+    }
+    reached_ = {.epoch = leg_->epoch, .position = position, .ended = ended};
+    if (across() && ended) {
+      progress_->advance_across(leg_->id, position, size);
+    } else {
+      progress_->advance(leg_->id, position, ended);
+    }
+  }
 
   /// Ends the pass, whether it is over or the caller has left it after `handed` steps.
   /// `interrupted` is as in Progress::end_pass(). A second call does nothing.
-  void close(int64_t handed, bool interrupted);
+  void close(int64_t handed, bool interrupted) {
+    if (const std::optional<Leg> last = std::exchange(leg_, std::nullopt)) {
+      progress_->end_pass(last->id, /*peeked=*/handed == 1, interrupted);
+    }
+    if (const int64_t number = std::exchange(number_, 0); number > 0) {
+      progress_->leave_pass(number, over_);
+    }
+  }
 
  private:
   bool across() const { return asked_.tail == Tail::Across; }

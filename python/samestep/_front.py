@@ -34,11 +34,8 @@ def _group_of(options: Options, has_model: bool) -> Group:
             f"prepare: num_processes and process_index go together; got {size} and {rank}. "
             "Pass both or neither."
         )
-    talkers = {
-        "a model": has_model,
-        "group": group,
-        "dispatch_batches": options["dispatch_batches"],
-    }
+    dispatches = options["dispatch_batches"]
+    talkers = {"a model": has_model, "group": group, "dispatch_batches": dispatches}
     for name in filter(talkers.get, talkers):
         raise ValueError(
             f"prepare: num_processes and process_index mean no communication, which {name} "

@@ -74,9 +74,8 @@ def find_prefix(torch_version: str) -> Path:
     if (own := _built_for(PACKAGE)) == torch_version:
         return PACKAGE
     # Reading the sources takes a moment, which most users, who never build, need not spend.
-    if os.path.isdir(_cache_of(torch_version)) and _built_for(
-        found := cached_prefix(torch_version)
-    ):
+    has_cache = os.path.isdir(_cache_of(torch_version))
+    if has_cache and _built_for(found := cached_prefix(torch_version)):
         return found
     portable = {prefix.name: prefix for prefix in sorted(PACKAGE.glob("builds/torch-*"))}
     if prefix := portable.get(portable_name(torch_version) or ""):

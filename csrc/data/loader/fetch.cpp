@@ -154,7 +154,7 @@ uint64_t sample_seed() {
 }
 
 void set_seed(uint64_t seed) {
-  forget_implicit_seeds();
+  ImplicitSeed::forget_all();
   at::manual_seed(seed);
 }
 

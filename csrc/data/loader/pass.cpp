@@ -1,7 +1,6 @@
 // Implements a pass over a prepared C++ loader: it has batches fetched ahead, hands them out in
 // sequence, and moves the cursor. order/pass.h has the rules for the cursor.
 #include "order/pass.h"
-#include "base/error.h"
 #include "base/lifetime.h"
 #include "base/tensor_digest.h"
 #include "data/loader/loader_core.h"

@@ -1,6 +1,9 @@
 // Declares the threads that fetch batches ahead of the caller.
 #pragma once
 
+#include <c10/core/DeviceGuard.h>
+#include <c10/util/ScopeExit.h>
+
 #include <condition_variable>
 #include <deque>
 #include <mutex>
@@ -27,7 +30,13 @@ class Workers {
 
   /// Starts `threads` threads, which may be 0. If `device` is a CUDA device, they put their batches
   /// in pinned memory, so that the copy to the device need not block.
-  Workers(std::unique_ptr<detail::Source> source, int64_t threads, at::Device device);
+  Workers(std::unique_ptr<detail::Source> source, int64_t threads, at::Device device)
+      : source_(std::move(source)), device_(device) {
+    for (int64_t i = 0; i < threads; ++i) {
+      detail::Source* own = copies_.emplace_back(source_->clone()).get();
+      threads_.emplace_back([this, own](const std::stop_token& stop) { work(stop, own); });
+    }
+  }
 
   int64_t threads() const { return std::ssize(threads_); }
   const detail::Source& source() const { return *source_; }
@@ -39,25 +48,102 @@ class Workers {
   std::optional<std::string> probe(const Job& job) { return samestep::probe(*source_, job); }
 
   /// Queues a job, and returns at once.
-  std::shared_ptr<Ticket> submit(Job job);
+  std::shared_ptr<Ticket> submit(Job job) {
+    auto ticket = std::make_shared<Ticket>(Ticket{.job = std::move(job)});
+    if (!threads_.empty()) {
+      const std::scoped_lock lock(mutex_);
+      queue_.push_back(ticket);
+      queued_.notify_one();
+    }
+    return ticket;
+  }
 
   /// Waits for a ticket's job, and returns its batch or throws its error. Call it once for each
   /// ticket. If there are no threads, this call fetches the batch itself.
-  detail::AnyBatch wait(Ticket& ticket);
+  detail::AnyBatch wait(Ticket& ticket) {
+    if (threads_.empty()) {
+      serve(ticket, nullptr);
+      return std::move(ticket.batch);
+    }
+    std::unique_lock lock(mutex_);
+    finished_.wait(lock, [&] { return ticket.ready; });
+    if (ticket.error) {
+      std::rethrow_exception(std::exchange(ticket.error, nullptr));
+    }
+    return std::move(ticket.batch);
+  }
 
   /// Fetches a batch from the original dataset on the calling thread, without using the queue. The
   /// dataset is in the job's epoch meanwhile.
-  detail::AnyBatch replay(const Job& job, Remarks* remarks = nullptr);
+  detail::AnyBatch replay(const Job& job, Remarks* remarks = nullptr) {
+    if (job.keys.epoch == epoch_) {
+      const std::shared_lock in_one_epoch(epoch_mutex_);
+      const std::scoped_lock in_turn(source_mutex_);
+      return fetch_keyed(*source_, job, remarks);
+    }
+    const std::scoped_lock alone(epoch_mutex_);
+    source_->set_epoch(job.keys.epoch);
+    const auto back = c10::make_scope_exit([&] { source_->set_epoch(epoch_); });
+    return fetch_keyed(*source_, job, remarks);
+  }
 
   /// Calls set_epoch() on the dataset and its copies, if `epoch` is not the last one. It waits for
   /// the jobs that have started.
-  void set_epoch(int64_t epoch);
+  void set_epoch(int64_t epoch) {
+    if (epoch == epoch_) {
+      return;
+    }
+    const std::scoped_lock alone(epoch_mutex_);
+    source_->set_epoch(epoch);
+    for (const auto& copy : copies_) {
+      if (copy != nullptr) {
+        copy->set_epoch(epoch);
+      }
+    }
+    epoch_ = epoch;
+  }
 
  private:
   /// Does a ticket's job on `own`, or on the original dataset if that is null.
-  void serve(Ticket& ticket, detail::Source* own);
+  void serve(Ticket& ticket, detail::Source* own) {
+    const std::shared_lock in_one_epoch(epoch_mutex_);
+    std::unique_lock in_turn(source_mutex_, std::defer_lock);
+    if (own == nullptr) {
+      in_turn.lock();
+      own = source_.get();
+    }
+    ticket.batch = fetch_keyed(*own, ticket.job, &ticket.remarks);
+  }
+
   /// The loop of one thread. `own` is its copy of the dataset, or null if none could be made.
-  void work(const std::stop_token& stop, detail::Source* own) noexcept;
+  void work(const std::stop_token& stop, detail::Source* own) noexcept {
+    std::unique_lock lock(mutex_);
+    while (queued_.wait(lock, stop, [&] { return !queue_.empty(); })) {
+      const std::shared_ptr<Ticket> ticket = queue_.front().lock();
+      queue_.pop_front();
+      if (!ticket) {
+        continue;
+      }
+      lock.unlock();
+      try {
+        // Each thread has its own current CUDA device, which starts as GPU 0. Select this rank's,
+        // so that pinning memory does not touch another rank's GPU.
+        const c10::DeviceGuard on_device(device_);
+        serve(*ticket, own);
+        source_->visit(ticket->batch, [&](at::Tensor& tensor) {
+          if (device_.is_cuda() && tensor.defined() && tensor.is_cpu() &&
+              tensor.layout() == at::kStrided) {
+            tensor = tensor.pin_memory();
+          }
+        });
+      } catch (...) {
+        ticket->error = std::current_exception();
+      }
+      lock.lock();
+      ticket->ready = true;
+      finished_.notify_all();
+    }
+  }
 
   std::unique_ptr<detail::Source> source_;
   /// Guards fetching from `source_`. If the dataset cannot be copied, the threads and the caller

@@ -7,8 +7,12 @@
 #include <map>
 
 #include "base/settings.h"
+#include "base/unobserved.h"
+#include "distributed/agreement.h"
 #include "distributed/collectives.h"
+#include "order/journal.h"
 #include "train/checkpoint/shards.h"
+#include "train/model_state/model_state.h"
 
 namespace samestep {
 
@@ -34,24 +38,175 @@ struct Entries {
   std::map<std::string, std::string> aliases = {};
 
   /// Reads a tensor from the file, onto the CPU.
-  at::Tensor read(const std::string& name) const;
+  at::Tensor read(const std::string& name) const {
+    at::Tensor tensor = room_for(tensors.at(name));
+    read_into(name, tensor);
+    return tensor;
+  }
+
   /// Reads a tensor into `target`, and converts it as copy_() does. `target` has its shape, or is
   /// the piece of it that starts at `offsets`.
   void read_into(const std::string& name, const at::Tensor& target,
-                 std::vector<int64_t> offsets = {}) const;
+                 std::vector<int64_t> offsets = {}) const {
+    if (const auto alias = aliases.find(name); alias != aliases.end()) {
+      read_into(alias->second, target, std::move(offsets));
+      return;
+    }
+    const Unobserved unobserved;
+    const bool whole = offsets.empty() || target.sizes() == tensors.at(name).sizes();
+    if (shards->has(name)) {
+      offsets.resize(static_cast<size_t>(target.dim()));
+      shards->read_into(name, target, offsets);
+    } else if (whole) {
+      file->read_into(name, target);
+    } else if (target.numel() > 0) {
+      target.copy_(box_of(file->read(name), offsets, target.sizes()));
+    }
+  }
+};
+
+/// Fills the main file, but for its list of shards.
+inline void add_entries(EntryWriter& writer, const Entries& entries) {
+  Record run = entries.settings;
+  run.add(kLanguage, entries.language);
+  if (buffers_have_varied) {
+    run.add(kVaryingBuffers, "yes");
+  }
+  add_text(writer, "run", run.json());
+  for (const auto& [name, json] : entries.texts) {
+    add_text(writer, name, json);
+  }
+  for (const auto& [name, tensor] : entries.tensors) {
+    require(!entries.texts.contains(name),
+            "save_checkpoint: a tensor needs a name of its own; {} has none. Rename it.", name);
+    add_tensor(writer, name, tensor);
+  }
+}
+
+inline uint64_t digest_of_pieces(const Pieces& pieces) {
+  uint64_t hash = 0;
+  for (const auto& [name, piece] : pieces) {
+    hash = absorb(hash, hash_text(name));
+    hash = absorb(hash, hash_bytes(piece.shape.data(), piece.shape.size() * 8));
+  }
+  return hash;
+}
+
+inline constexpr const char* kNoFile = "none";
+
+/// One rank's attempt to open a checkpoint.
+struct Attempt {
+  Entries entries;
+  std::exception_ptr error;
+  /// The main file's checksum, kNoFile if there is no such file, or empty if it cannot be read.
+  std::string seen;
+
+  Attempt(const Group& group, const std::filesystem::path& path) {
+    try {
+      entries.file = std::make_shared<TensorFile>(path);
+      seen = hex(entries.file->file.checksum());
+      entries.texts = std::move(entries.file->texts);
+      entries.tensors = entries.file->forms;
+      entries.shards = std::make_shared<Shards>(path, *entries.file, entries.tensors);
+      entries.shards->verify(group.rank(), group.size());
+    } catch (const FileError& cause) {
+      seen = seen.empty() && cause.code == ENOENT ? kNoFile : seen;
+      error = std::current_exception();
+    } catch (const std::exception&) {
+      error = std::current_exception();
+    }
+  }
 };
 
 /// Collective. Rank 0 alone calls `collect` and writes the entries that it returns, and each rank
 /// writes its `pieces` of further tensors. If any of that fails, all ranks throw, and any earlier
 /// checkpoint stays as it was. Returns the new file's checksum on rank 0, and 0 on the others.
-uint64_t write_together(const Group& group, const std::filesystem::path& path,
-                        const std::function<Entries()>& collect, const Pieces& pieces = {});
+inline uint64_t write_together(const Group& group, const std::filesystem::path& path,
+                               const std::function<Entries()>& collect, const Pieces& pieces = {}) {
+  constexpr std::string_view kWho = "save_checkpoint";
+  const Unobserved unobserved;
+  // Check that every rank is in this call before touching the file. A call that only rank 0 makes
+  // then fails without having replaced the earlier checkpoint.
+  agree(group, kWho, Record().add("the sharded tensors", hex(digest_of_pieces(pieces))),
+        "Save the same sharded objects on every rank.");
+  // Only rank 0 has these. It locks the main file first, so that no other job writes or removes
+  // shards meanwhile.
+  Entries entries;
+  std::optional<EntryWriter> main;
+  std::optional<ShardFolder> folder;
+  together(group, kWho, [&] {
+    if (group.rank() == 0) {
+      entries = collect();
+      const size_t count = 1 + entries.texts.size() + entries.tensors.size();
+      main.emplace(path, count + ShardFolder::entries_for(pieces),
+                   pieces.empty() ? Role::Whole : Role::Main);
+      main->lock_partial();
+      folder.emplace(path);
+    }
+  });
+
+  std::vector<ShardReport> reports;
+  if (!pieces.empty()) {
+    ShardReport own;
+    together(group, kWho, [&] { own = write_shard(path, group.rank(), pieces); });
+    reports = gather_values(group, kWho, own);
+  }
+
+  uint64_t checksum = 0;
+  together(group, kWho, [&] {
+    if (main && folder) {
+      add_entries(*main, entries);
+      folder->list(*main, pieces, reports);
+      checksum = main->commit();
+      folder->commit();
+      remove_journal(path);
+    }
+    // The old shards and the lock must be gone by the time that any rank returns.
+    folder.reset();
+    main.reset();
+  });
+  return checksum;
+}
 
 /// Collective. Every rank verifies the file, and reads its texts, and the ranks verify its shards.
 /// All ranks throw if one of them cannot read it, or if they see different files. If a save
 /// replaces the checkpoint meanwhile, they read the old one or the new one. The error has the code
 /// ENOENT only if no rank finds the file, since a program may take that to mean that it starts
 /// afresh.
-Entries read_together(const Group& group, const std::filesystem::path& path);
+inline Entries read_together(const Group& group, const std::filesystem::path& path) {
+  const Unobserved unobserved;
+  constexpr std::string_view kWho = "load_checkpoint";
+  constexpr int kMostAttempts = 50;
+  // A save may replace the file between two ranks' reads of it, or remove its shards before they
+  // are opened. So the ranks try again, until they succeed or find the same as the time before.
+  std::vector<std::string> before;
+  for (int number = 1;; ++number) {
+    Attempt own(group, path);
+    const std::vector<std::string> all =
+        agree(group, kWho, {}, "", own.seen + (own.error ? " failed" : ""));
+    const bool alike = std::ranges::count(all, all[0]) == std::ssize(all);
+    if (alike && !own.error) {
+      return std::move(own.entries);
+    }
+    if (std::exchange(before, all) != all && number < kMostAttempts) {
+      continue;
+    }
+    together(group, kWho, [&] {
+      if (own.seen == kNoFile && !alike) {
+        throw FileError(text("load_checkpoint: cannot read {}, which other ranks have. Load one "
+                             "file, from a folder that all ranks share.",
+                             printable(path.string())),
+                        EIO);
+      }
+      if (own.error) {
+        std::rethrow_exception(own.error);
+      }
+    });
+    // One path can name different files on different machines, and the ranks would then resume
+    // from different checkpoints.
+    agree(group, kWho, Record().add("the file's checksum", own.seen),
+          "Load one file, from a folder that all ranks share.");
+  }
+}
 
 }  // namespace samestep

@@ -8,7 +8,6 @@
 
 #include "base/error.h"
 #include "base/error_text.h"
-#include "base/tensor_digest.h"
 #include "data/loader/loader_core.h"
 #include "train/model_state/scripted.h"
 #include "train/reduce/open_step.h"

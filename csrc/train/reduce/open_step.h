@@ -2,8 +2,11 @@
 // Such a save must record that step's start.
 #pragma once
 
+#include <c10/util/ScopeExit.h>
+
 #include <functional>
 #include <map>
+#include <ranges>
 #include <thread>
 
 #include "determinism/guard/registry.h"
@@ -19,22 +22,54 @@ std::set<const c10::TensorImpl*> reduced_tensors(const Group& group);
 class OpenStep : NotCopyable {
  public:
   /// `progress` is that of the step's loader, or null.
-  OpenStep(Reduction& reduction, const Progress* progress);
-  ~OpenStep();
+  OpenStep(Reduction& reduction, const Progress* progress)
+      : reduction_(reduction), progress_(progress) {
+    OpenSteps()->push_back(this);
+  }
+
+  ~OpenStep() { std::erase(*OpenSteps(), this); }
 
   /// The step of one of these loaders, or else the one that this thread is in, or else null.
-  static OpenStep* find(const std::vector<const Progress*>& loaders);
+  static OpenStep* find(const std::vector<const Progress*>& loaders) {
+    // On a GPU, a hook of the backward pass runs on another thread. Its step is found by the
+    // loader.
+    for (const OpenSteps open; OpenStep* step : *open | std::views::reverse) {
+      if (step->thread_ == std::this_thread::get_id() ||
+          std::ranges::count(loaders, step->progress_) > 0) {
+        return step;
+      }
+    }
+    return nullptr;
+  }
 
   /// Calls `save` while the models and generators are as they were when the step began: at once if
   /// Reduction::can_pause(), and else in end(). Of several saves to one path, the last is made.
-  void save(const std::string& path, std::function<void()> save);
+  void save(const std::string& path, std::function<void()> save) {
+    if (reduction_.can_pause()) {
+      at_start(save);
+    } else {
+      saves_[path] = std::move(save);
+    }
+  }
+
   /// Whether any save waits for end().
   bool has_saves() const { return !saves_.empty(); }
   /// Makes the saves that were put off. Call it once the reduction has finished or been abandoned.
-  void end();
+  void end() {
+    for (const auto& [path, save] : std::exchange(saves_, {})) {
+      at_start(save);
+    }
+    reduction_.forget_start();
+  }
 
  private:
-  void at_start(const std::function<void()>& work);
+  using OpenSteps = Locked<std::vector<OpenStep*>>;
+
+  void at_start(const std::function<void()>& work) {
+    reduction_.show_start(true);
+    const auto back = c10::make_scope_exit([&] { reduction_.show_start(false); });
+    work();
+  }
 
   TrainingGuard guard_;
   Reduction& reduction_;

@@ -5,7 +5,9 @@ import sys
 import warnings
 from types import FrameType
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+from samestep_build.locate import PACKAGE
+
+_PACKAGE = f"{PACKAGE}{os.sep}"
 
 
 class ReproducibilityWarning(UserWarning):

@@ -54,11 +54,9 @@ def _order_of(sampler: Any, loader: DataLoader[Any], options: Options, rules: Ru
         split_size = rules.batch_size if taken_apart else None
         return UserOrder(sampler, (rules.batched, split_size, rules.batch_size * rules.ranks))
     order: NativeOrder = sampler._current_order()
-    if isinstance(sampler, SeedableRandomSampler) and options["order"] not in (
-        "torch",
-        sampler.order,
-    ):
-        order = sampler._make_order(options["order"])
+    asked = options["order"]
+    if isinstance(sampler, SeedableRandomSampler) and asked not in ("torch", sampler.order):
+        order = sampler._make_order(asked)
     if order.batched != rules.batched:
         keyword = "batch_sampler" if order.batched else "sampler"
         raise ValueError(f"prepare: a {type(sampler).__name__} must be passed as {keyword}=.")
@@ -199,9 +197,8 @@ def build_loader(loader: DataLoader[Any], options: Options, group: Group) -> Pre
             first = "" if unread else feed.sample(seed, epoch)
         ops._agree_on_order(group.name, state, first)
     if options["check"]:
-        samples = ops._agree_on_samples(
-            group.name, *feed.probe(group, seed, epoch, options["dispatch_batches"])
-        )
+        own, refusal = feed.probe(group, seed, epoch, options["dispatch_batches"])
+        samples = ops._agree_on_samples(group.name, own, refusal)
         # All ranks use rank 0's digests, so that they have one state and accept the same ones.
         progress.handle.know_samples("" if feed.data else samples)
     return prepared

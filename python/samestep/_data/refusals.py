@@ -25,9 +25,8 @@ _NOT_SEARCHED = type, ModuleType, FunctionType, PreparedLoader, Feed, Workers
 def _shards(sampler: Any) -> bool:
     """Tells whether a sampler seems to yield only one rank's share already."""
     counts = (getattr(sampler, name, 1) for name in ("num_replicas", "num_processes", "world_size"))
-    return isinstance(sampler, (data.DistributedSampler, BatchSamplerShard)) or any(
-        isinstance(count, int) and count > 1 for count in counts
-    )
+    counts_ranks = any(isinstance(count, int) and count > 1 for count in counts)
+    return counts_ranks or isinstance(sampler, (data.DistributedSampler, BatchSamplerShard))
 
 
 def check_loader(loader: DataLoader[Any], options: Options) -> None:

@@ -190,9 +190,8 @@ class Sharding:
     def start(self) -> None:
         """Does the set-up of a first forward pass, which a rank without a micro-batch lacks."""
         for state in self._states:
-            if state._is_root is None and not any(
-                inner._is_root for inner in _states_of(state._modules[0].modules())
-            ):
+            has_root = (inner._is_root for inner in _states_of(state._modules[0].modules()))
+            if state._is_root is None and not any(has_root):
                 state._lazy_init()
 
     def settle(self, reshard: bool) -> None:

@@ -65,9 +65,8 @@ class EvaluationLoader:
             number = count * self._ranks + self.loader._group.rank
             if step.batches and (self._limit is None or number < self._limit):
                 (part,) = step._parts
-                yield EvaluationBatch(
-                    step.batches[0], part.samples, number, step._seed, part.position
-                )
+                batch = step.batches[0]
+                yield EvaluationBatch(batch, part.samples, number, step._seed, part.position)
             else:
                 # It is fetched anew, because a framework may have changed the batch that it had.
                 yield EvaluationBatch(self.loader.batch_at(0, 0), 0, number, step._seed, 0)

@@ -52,14 +52,8 @@ class Snapshot:
         values = [value for value in found if not issubclass(type(value), closed)]
         #: Whether it holds an iterator, a file or a queue, whose reading cannot be undone.
         self.holds_a_source = any(issubclass(type(value), _SOURCES) for value in values)
-        self._counters = [
-            (base, name, number)
-            for kind in found
-            if issubclass(type(kind), type)
-            for base in own_classes(kind)
-            for name, number in vars(base).items()
-            if type(number) is int
-        ]
+        classes = [b for kind in found if issubclass(type(kind), type) for b in own_classes(kind)]
+        self._counters = [(c, k, v) for c in classes for k, v in vars(c).items() if type(v) is int]
         self._generators = SavedStates(filter(is_private, values))
         self._saved: list[tuple[Any, Any]] = []
         room = MOST_COPIED
@@ -74,8 +68,5 @@ class Snapshot:
         return self._generators.moved()
 
     def changed(self) -> bool:
-        return (
-            self.drew()
-            or any(vars(kind).get(name) is not count for kind, name, count in self._counters)
-            or not all(_unchanged(*pair) for pair in self._saved)
-        )
+        counted = any(vars(kind).get(name) is not count for kind, name, count in self._counters)
+        return self.drew() or counted or not all(_unchanged(*pair) for pair in self._saved)

@@ -3,7 +3,7 @@
 import sys
 import sysconfig
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 from types import (
@@ -187,17 +187,15 @@ def walk(root: Any, closed: tuple[type, ...] = (), with_globals: bool = False) -
     near, far, functions = deque([Node(root, "", (), False)]), deque[Node](), deque[FunctionType]()
     seen = {id(root)}
 
-    def unseen(nodes: Iterable[Node]) -> Iterator[Node]:
-        for node in nodes:
-            if node.value is None or (
-                type(node.value) not in _PLAIN and id(node.value) not in seen
-            ):
-                seen.add(id(node.value))
-                yield node
+    def is_new(value: Any) -> bool:
+        return type(value) not in _PLAIN and id(value) not in seen
 
     for _ in range(MOST_OBJECTS):
         while functions and not (near or far):
-            near.extend(unseen(named_globals(functions.popleft(), closed)))
+            for node in named_globals(functions.popleft(), closed):
+                if node.value is None or is_new(node.value):
+                    seen.add(id(node.value))
+                    near.append(node)
         if not (near or far):
             return
         yield (node := near.popleft() if near else far.popleft())
@@ -211,7 +209,7 @@ def walk(root: Any, closed: tuple[type, ...] = (), with_globals: bool = False) -
         # Data must not use up the walk before it reaches a transform that lies deeper.
         for queue, found in ((far if size > _FEW else near, items), (near, members)):
             for label, link, item in found if len(queue) < MOST_OBJECTS else ():
-                if type(item) not in _PLAIN and id(item) not in seen:
+                if is_new(item):
                     seen.add(id(item))
                     cut = node.cut or (found is items and size > MOST_ITEMS)
                     queue.append(Node(item, f"{node.path}.{label}", (*node.links, link), cut))

@@ -101,9 +101,8 @@ class DatasetEpoch:
 
     def _steered(self) -> Iterator[tuple[Any, _DatasetRecord]]:
         for dataset, record in zip(self._copies.datasets, self._records, strict=True):
-            if _epoch_attribute(dataset) == record.left_at and not (
-                self._evaluates and record.trainers
-            ):
+            left_to_trainer = self._evaluates and record.trainers
+            if _epoch_attribute(dataset) == record.left_at and not left_to_trainer:
                 yield dataset, record
 
     def follow(self, seed: int, epoch: int) -> None:

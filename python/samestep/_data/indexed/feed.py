@@ -13,7 +13,7 @@ from samestep._data.indexed.attribute_watch import AttributeWatch
 from samestep._data.indexed.dataset_epoch import DatasetEpoch, GivenEpochs, WorkerEpoch
 from samestep._data.indexed.fetch import Fetcher, Request
 from samestep._data.indexed.orders import ComputedOrder, Epoch, Order
-from samestep._data.indexed.probe import PROBED, ProbeRequest, probe
+from samestep._data.indexed.probe import PROBED, Prober, probe
 from samestep._data.indexed.skipping import Skipped, note_skipped, spares_of
 from samestep._data.loader.feed import Feed, Leg
 from samestep._data.loader.options import Options
@@ -133,10 +133,9 @@ class IndexedFeed(Feed):
         if isinstance(self._order, ComputedOrder):
             indices = self._order.live.sampled_indices()
         epochs = self._dataset_epoch.for_workers()
-        asked = ProbeRequest(
-            indices, batch[:PROBED] if self._fetcher.collates else first[0], epochs[0]
-        )
-        return probe(self._loader, self._fetcher.rng, self._order.batched, asked, str(epochs))
+        batch = batch[:PROBED] if self._fetcher.collates else first[0]
+        prober = Prober(self._loader, self._fetcher.rng, self._order.batched, indices, batch)
+        return probe(self._loader, prober, *epochs)
 
     def set_epoch(self, epoch: int) -> None:
         self._order.set_epoch(epoch)
@@ -219,11 +218,9 @@ class IndexedFeed(Feed):
         def messages() -> Iterator[tuple[Request, GivenEpochs]]:
             seed, number = leg.seed, leg.epoch
             for _, _, parts in ahead:
-                for part, indices in parts:
-                    spares = (
-                        spares_of(epoch, number, part[1], len(indices), wrap) if skips else None
-                    )
-                    yield (seed, number, part[1], indices, wrap, spares), told
+                for (_, first, _, _), indices in parts:
+                    spares = spares_of(epoch, number, first, len(indices), wrap) if skips else None
+                    yield (seed, number, first, indices, wrap, spares), told
 
         key = make_key("workers", leg.seed, leg.epoch, leg.start, -leg.layout.rank)
         collates = self._fetcher.collates

@@ -37,6 +37,11 @@ def _own_batches(dataset: Any) -> Callable[[Any, list[Any]], Any] | None:
     return dataset._samestep_batches() if hasattr(type(dataset), "_samestep_batches") else None
 
 
+def gets_one(dataset: Any) -> bool:
+    """Tells whether the dataset can give a single sample, and not only batches."""
+    return getattr(type(dataset), "__getitem__", Dataset.__getitem__) is not Dataset.__getitem__
+
+
 def _draws_nothing(dataset: Any) -> bool:
     """Tells whether fetching is known to use no generator.
 
@@ -83,11 +88,9 @@ class Fetcher:
         self.keys = rng is not None and self._whole is None
         #: Whether fetching is known to use no generator, and to be safe before a fork.
         self.inert = self._whole is not None or _draws_nothing(self.dataset)
-        self.private = PrivateGenerators(
-            dataset=None if self.inert else self.dataset, collate=self.collate
-        )
-        one_by_one = getattr(type(self.dataset), "__getitem__", Dataset.__getitem__)
-        self._gets_one = one_by_one is not Dataset.__getitem__
+        searched = None if self.inert else self.dataset
+        self.private = PrivateGenerators(dataset=searched, collate=self.collate)
+        self._gets_one = gets_one(self.dataset)
         if rng == "sample" and not self._gets_one:
             raise TypeError(
                 f"prepare: rng='sample' needs __getitem__, which {type(self.dataset).__name__} "

@@ -8,18 +8,18 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, default_collate, default_convert
+from torch.utils.data import DataLoader, default_collate, default_convert
 
 from samestep._base.nested import children, digest, rebuilt
 from samestep._base.objects.copies import safe_copy
 from samestep._base.objects.generators import SavedStates
 from samestep._base.objects.walk import MOST_ITEMS
 from samestep._data.indexed.dataset_epoch import GivenEpochs, WorkerEpoch
-from samestep._data.indexed.fetch import Fetcher, Request
+from samestep._data.indexed.fetch import Fetcher, Request, gets_one
 from samestep._data.loader.fetch_keys import as_in_a_worker
 from samestep._data.loader.workers import Workers
 from samestep._native import ops
@@ -82,24 +82,18 @@ def _twice(fetch: Callable[[], Any]) -> tuple[Any, Any]:
     return None, None
 
 
-class ProbeRequest(NamedTuple):
-    """The indices of the single samples, those of a small batch, and the dataset's epochs."""
-
-    indices: list[Any]
-    batch: list[Any]
-    told: GivenEpochs
-
-
-class _Prober:
+class Prober:
     """Answers with two digests of each sample and any refusal, in a worker or in this process."""
 
     keys = True
 
-    def __init__(self, loader: DataLoader[Any], rng: str | None, batched: bool) -> None:
-        self.dataset = loader.dataset
+    def __init__(
+        self, loader: DataLoader[Any], rng: str | None, batched: bool, indices: Any, batch: Any
+    ) -> None:
+        """`indices` are those of the single samples, and `batch` those of a small batch."""
+        self.dataset, self.indices, self._batch = loader.dataset, indices, batch
         # The keys must not depend on the loader's own `rng`, which a resumed run may change.
-        one_by_one = getattr(type(self.dataset), "__getitem__", Dataset.__getitem__)
-        self.single = Fetcher(loader, "batch" if one_by_one is Dataset.__getitem__ else "sample")
+        self.single = Fetcher(loader, "sample" if gets_one(self.dataset) else "batch")
         self._whole = Fetcher(loader, rng, batched)
         self._epoch = WorkerEpoch(self.dataset)
 
@@ -130,39 +124,38 @@ class _Prober:
             return ""
         return ops._unrepeatable("collate_fn" if own else "a batch") if fetcher.keys else _UNKEYED
 
-    def __call__(self, asked: ProbeRequest) -> tuple[list[list[int | None]], str]:
-        if asked.told:
-            self._epoch.catch_up(asked.told)
-        pairs = list(map(self._sample, asked.indices))
-        differing = [i for i, (a, b) in zip(asked.indices, pairs, strict=True) if a != b]
+    def __call__(self, told: GivenEpochs) -> tuple[list[list[int | None]], str]:
+        if told:
+            self._epoch.catch_up(told)
+        pairs = list(map(self._sample, self.indices))
+        differing = [i for i, (a, b) in zip(self.indices, pairs, strict=True) if a != b]
         if differing:
             what = f"dataset index {differing[0]!r:.80}"
             refusal = ops._unrepeatable(what.encode(errors="backslashreplace"))
         else:
-            refusal = self._batch_refusal(asked.batch)
+            refusal = self._batch_refusal(self._batch)
         if self._whole.keys and self.single.private.incomplete:
             refusal = _INCOMPLETE
         return [[one and one[0] for one in pair] for pair in pairs], refusal
 
 
 def probe(
-    loader: DataLoader[Any], rng: str | None, batched: bool, asked: ProbeRequest, label: str
+    loader: DataLoader[Any], prober: Prober, told: GivenEpochs, callers_epochs: list[int | None]
 ) -> tuple[str, str]:
     """Returns a state's field "samples", and a refusal or "".
 
-    `label` describes what else than its index decides a sample.
+    The last two arguments are the dataset's epochs, which decide a sample besides its index.
     """
-    prober = _Prober(loader, rng, batched)
     digests: list[list[int | None]] = []
     refusal = ""
     if loader.num_workers == 0 or not prober.single.runs_callers_code():
         with as_in_a_worker():
-            digests, refusal = prober(asked._replace(told=()))
+            digests, refusal = prober(())
     else:
         # A dataset that expects workers may open a file at its first sample, which they must not
         # inherit, or may need its worker_init_fn. If no worker can run, the first pass says why.
         with suppress(Exception):
-            ((digests, refusal),) = Workers(loader, prober, once=True).answer([asked], 0)
-    labels = (f"{digest(index)} {label}" for index in asked.indices)
+            ((digests, refusal),) = Workers(loader, prober, once=True).answer([told], 0)
+    labels = (f"{digest(index)} {(told, callers_epochs)}" for index in prober.indices)
     fields = [(own, both[0], both[1]) for own, both in zip(labels, digests, strict=False)]
     return ops._samples_text(f" {sys.version_info[:2]} {np.__version__}", fields), refusal

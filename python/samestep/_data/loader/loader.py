@@ -375,9 +375,8 @@ class PreparedLoader(Steerable, DataLoader[Any]):
         for step in items if leg.steps else ():
             progress.handed += 1
             cursor = progress.handle.next() if across and ended else (leg.epoch, end)
-            reached = Reached(
-                progress.handed, cursor, ended and not across, place, threading.get_ident()
-            )
+            thread = threading.get_ident()
+            reached = Reached(progress.handed, cursor, ended and not across, place, thread)
             step._loader, step._seeded = (progress, reached), self._options["seed_steps"]
         return items
 

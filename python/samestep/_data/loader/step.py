@@ -127,11 +127,8 @@ class Step:
     def __getstate__(self) -> dict[str, Any]:
         # Plain tuples keep the names of private classes out of a pickle.
         plain = {"_layout": tuple(self._layout), "_parts": list(map(tuple, self._parts))}
-        return {
-            k: v
-            for k, v in {**vars(self), **plain}.items()
-            if k not in ("_loader", "_keyed_batches")
-        }
+        own = {k: v for k, v in vars(self).items() if k not in ("_loader", "_keyed_batches")}
+        return own | plain
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A stored step may have an unsigned seed, and may lack its device.

@@ -89,9 +89,8 @@ class _Server(StreamServer):
                 place = reader.place()
                 more = reader.has(self._least)
                 value = self.collate(list(rows), seed, epoch, position, lane)
-                return _Turn(
-                    len(rows), value, place, more, self.repeat_check.remembers, count_gaps(rows)
-                )
+                remembers = self.repeat_check.remembers
+                return _Turn(len(rows), value, place, more, remembers, count_gaps(rows))
             place = reader.place()
         rows = self._filler_rows(seed, epoch) if request.fills else []
         filler = self.collate(list(rows), seed, epoch, position, lane) if rows else None
@@ -250,9 +249,8 @@ class LaneFeed(Feed):
             return []
         with self._group.failing_together("lanes"):
             try:
-                shares = (
-                    [b for b in batches if b.slot % ranks == to != rank] for to in range(ranks)
-                )
+                leaving = [batch for batch in batches if batch.slot % ranks != rank]
+                shares = ([b for b in leaving if b.slot % ranks == to] for to in range(ranks))
                 return list(map(pickle.dumps, shares))
             except Exception as error:
                 raise TypeError(

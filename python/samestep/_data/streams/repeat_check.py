@@ -68,11 +68,8 @@ class RepeatCheck:
         self._first = None
         if not (self.enabled and from_the_start):
             return opening(server, self._stream)
-        memory, untouched, made = (
-            Snapshot(self._stream),
-            safe_copy(self._stream),
-            current.generators_made,
-        )
+        memory, untouched = Snapshot(self._stream), safe_copy(self._stream)
+        made = current.generators_made
         reader = opening(server, self._stream)
         self._first = _FirstReading(memory, reader.digest_after(FIRST_ROWS), opening)
         made = current.generators_made != made

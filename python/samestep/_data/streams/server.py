@@ -24,9 +24,8 @@ class StreamServer:
     def __init__(self, loader: DataLoader[Any], options: Options) -> None:
         self.dataset: Any = loader.dataset
         self.keys, self.checks = options["rng"] is not None, options["check"]
-        self.repeat_check = RepeatCheck(
-            self.dataset, options["check"], shards=options["lanes"] is not None
-        )
+        has_lanes = options["lanes"] is not None
+        self.repeat_check = RepeatCheck(self.dataset, options["check"], shards=has_lanes)
         self._collate = loader.collate_fn
         self._collates = loader.batch_sampler is not None
         self._readers: dict[int, Reader] = {}

@@ -73,8 +73,7 @@ class PackedCollator:
             starts = (positions.flatten() == 0).nonzero()[:, 0]
             edges = torch.cat([starts, starts.new_full([1], positions.numel())]).int()
             longest = int(positions.max()) + 1
-            batch.update(
-                cu_seq_lens_q=edges, cu_seq_lens_k=edges, max_length_q=longest, max_length_k=longest
-            )
+            batch["cu_seq_lens_q"] = batch["cu_seq_lens_k"] = edges
+            batch["max_length_q"] = batch["max_length_k"] = longest
         # With a cache, transformers does not look for documents in position_ids.
         return {**batch, "use_cache": False}

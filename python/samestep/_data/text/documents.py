@@ -46,9 +46,8 @@ class _ArrowColumn:
         if not whole:
             kinds += [pa.types.is_floating, pa.types.is_boolean]
         if not (isinstance(data.type, lists) and any(kind(data.type.value_type) for kind in kinds)):
-            what, remedy = (
-                ("integers", _TOKENIZE) if whole else ("numbers", "Leave it out of keep.")
-            )
+            what = "integers" if whole else "numbers"
+            remedy = _TOKENIZE if whole else "Leave it out of keep."
             raise TypeError(
                 f"Packed: {column!r} must hold lists of {what}; got {data.type}. {remedy}"
             )

@@ -28,7 +28,7 @@ def _dtype_name(dtype: Any) -> str:
 
 
 class TokenFiles(Dataset[torch.Tensor]):
-    """Snapshot-mapped files of tokens, as one dataset of documents. Give it to `Packed`.
+    """Memory-mapped files of tokens, as one dataset of documents. Give it to `Packed`.
 
     A document is an int64 tensor. Opening takes no time or memory in proportion to the files' size,
     and a pickle holds only their paths. A loader's state notices if they have changed. A file must

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-_LIBRARIES = tuple(
-    f"{path}{os.sep}" for path in (Path(torch.__file__).parent, Path(__file__).parents[1])
-)
+from samestep_build.locate import PACKAGE
+
+_LIBRARIES = tuple(f"{path}{os.sep}" for path in (Path(torch.__file__).parent, PACKAGE))
 #: The C strings that _locate() has returned. They are kept so that their addresses stay valid.
 _texts: list[Any] = []
 

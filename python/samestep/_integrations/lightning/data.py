@@ -138,11 +138,8 @@ class RoundLoader:
     """Gives a LazyBatch for each round of an evaluation, which holds this rank's batch."""
 
     def __init__(self, loader: PreparedLoader, limit: float) -> None:
-        self.loader, self.dataset, self._rounds = (
-            loader,
-            loader.dataset,
-            EvaluationLoader(loader, limit),
-        )
+        self.loader, self.dataset = loader, loader.dataset
+        self._rounds = EvaluationLoader(loader, limit)
 
     def __len__(self) -> int:
         return len(self._rounds)

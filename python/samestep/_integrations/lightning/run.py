@@ -379,9 +379,8 @@ class LightningRun:
             for counts in steps.batch_progress.total, steps.batch_progress.current:
                 counts.completed = counts.ready - 1
             steps.scheduler_progress.increment_by(-state.get("schedulers", 0))
-        _settle_counts(
-            steps.batch_progress, ("ready", "started", "processed") * (stage is Stage.STEP_END)
-        )
+        counts = ("ready", "started", "processed") if stage is Stage.STEP_END else ()
+        _settle_counts(steps.batch_progress, counts)
         _settle_counts(updates)
         _settle_counts(steps.scheduler_progress)
         if state["undone"]:

@@ -30,14 +30,13 @@ from samestep._determinism.guard.guard import training_guard
 from samestep._distributed.collective_detector import CollectiveDetector
 from samestep._distributed.group import join
 from samestep._foreign.fsdp import is_sharded
-from samestep._integrations.common import check_framework, key_device_too, refuse
+from samestep._integrations.common import check_framework, key_device_too, prepare_loader, refuse
 from samestep._integrations.evaluation import EvaluationBatch
 from samestep._integrations.lightning import plateau, shards
 from samestep._integrations.lightning.data import LazyBatch, RoundLoader, StepLoader
 from samestep._integrations.lightning.file import JOURNAL_KEY, SHARDS_KEY
 from samestep._integrations.lightning.logs import Logs
 from samestep._integrations.lightning.run import RUN_KEY, LightningRun, remove_journal
-from samestep._integrations.loaders import prepare_loader
 from samestep._integrations.trained import conversions_since
 from samestep._train.checkpoint.optimizer_dtypes import saved_dtypes_kept
 from samestep._train.reduce.clip import clip_grad_norm_

@@ -25,9 +25,8 @@ from samestep._data.loader.step import Step
 from samestep._determinism.guard.guard import training_guard
 from samestep._distributed.group import join
 from samestep._foreign.fsdp import is_sharded
-from samestep._integrations.common import check_framework, refuse
+from samestep._integrations.common import check_framework, prepare_loader, refuse
 from samestep._integrations.evaluation import EvaluationLoader
-from samestep._integrations.loaders import prepare_loader
 from samestep._integrations.trained import digests_of, trained_tensors
 from samestep._integrations.transformers import resume, shards, weights
 from samestep._integrations.transformers.resume import Start

@@ -175,9 +175,8 @@ class ReducerCore:
         for number, member in members.items():
             keys.setdefault(id(member), (f"{own.id}/{number}", member))
         for other, members in others.items():
-            split = _split(
-                members.values(), (p for m in members.values() for p in parameters_of(m))
-            )
+            parameters = (one for member in members.values() for one in parameters_of(member))
+            split = _split(members.values(), parameters)
             splits += [split] if other.is_on(self.group) else []
             # A reducer that has made no step since this one was made may never make another. So its
             # gradients are not protected, and an optimizer that steps them is noticed.

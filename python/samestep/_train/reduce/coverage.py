@@ -84,9 +84,8 @@ class Coverage:
         self._group = group.process_group and weakref.ref(group.process_group)
         own = set(map(id, self.members().values()))
         for other in list(_known.values()):
-            left = {
-                n: other._members[n] for n, one in other.members().items() if id(one) not in own
-            }
+            names = [name for name, one in other.members().items() if id(one) not in own]
+            left = {name: other._members[name] for name in names}
             other._members = left
             if not left:
                 _known.pop(other.id, None)

@@ -87,9 +87,8 @@ class _Wholes(TorchDispatchMode):
             # NaN shows afterwards whether any element was left out.
             whole.fill_(torch.nan if whole.is_floating_point() else 0)
         else:
-            whole.view(tensor.shape).copy_(
-                tensor.full_tensor() if is_distributed(tensor) else tensor
-            )
+            values = tensor.full_tensor() if is_distributed(tensor) else tensor
+            whole.view(tensor.shape).copy_(values)
 
     def keep(self) -> None:
         """Copies this rank's part of each stand-in that was used into the model's own tensor."""
