@@ -64,7 +64,7 @@ define compile
 	@$(if $(PYTHON),true,$(run) scripts/link_package.py "$(build_path)/site")
 endef
 
-.PHONY: demo build test test-gpu test-install wheel test-wheel docs lint format bench soak sanitize clean
+.PHONY: demo build test test-full test-gpu test-install wheel test-wheel docs lint format bench soak sanitize clean
 
 demo: $(build_packages) $(if $(DATA),,build/digits)
 	$(call configure,$(BUILD))
@@ -76,13 +76,14 @@ build: $(dev_packages)
 	$(call configure,$(BUILD),-DSAMESTEP_TESTS=ON -DSAMESTEP_GTEST_REQUIRED=ON)
 	$(call compile,all)
 
-test: build
+test: left_out := and not slow
+test test-full: build
 	"$(BUILD)/tests/cpp/samestep_plain_tests" --gtest_brief=1
 	$(call in_shards,)
 	$(call in_shards,SAMESTEP_TEST_STRICT=1 GTEST_FILTER='Ranks.*:Reducer.*')
 	@# Under PYTHONDONTWRITEBYTECODE, each program of a test would compile the package anew.
 	@$(run) -m compileall -q -f --invalidation-mode checked-hash "$(BUILD)/site"
-	$(run) -m pytest $(call workers,$(JOBS)) -m 'not install and not wheel' $(PYTEST_FLAGS)
+	$(run) -m pytest $(call workers,$(JOBS)) -m 'not install and not wheel $(left_out)' $(PYTEST_FLAGS)
 	$(if $(filter cuda,$(DEVICE)),$(MAKE) test-gpu)
 
 test-gpu: $(dev_packages)

@@ -67,7 +67,7 @@ def pytest_runtest_setup(item):
             )
 
 
-@pytest.fixture(params=["gloo", "strict"])
+@pytest.fixture(params=[pytest.param("gloo", marks=pytest.mark.slow), "strict"])
 def backend(request, monkeypatch):
     """Runs a test that calls on_ranks() over Gloo, and again under NCCL's rules."""
     if request.param == "strict":

@@ -1,7 +1,7 @@
 """Starts ranks that have torchrun's variables.
 
     forked_ranks.py COUNT MODULE,MODULE SCRIPT ARGUMENT...
-    forked_ranks.py COUNT MODULE,MODULE --functions MODULE.FUNCTION...
+    forked_ranks.py COUNT MODULE,MODULE --function MODULE.FUNCTION
 
 Imports take seconds, so the ranks are forked once torch and the modules are imported.
 """
@@ -26,15 +26,14 @@ def be_rank(rank, command):
     np.random.seed()
     if "SAMESTEP_TEST_STRICT" in os.environ:
         importlib.import_module("strict").install()
-    if command[0] != "--functions":
+    if command[0] != "--function":
         sys.argv[:], sys.path[0] = command, os.path.dirname(command[0])
         runpy.run_path(command[0], run_name="__main__")
         return
-    for name in command[1:]:
-        module, function = name.split(".")
-        getattr(importlib.import_module(module), function)()
+    module, function = command[1].split(".")
+    getattr(importlib.import_module(module), function)()
     # One write, which another rank's output cannot split.
-    print("all passed\n", end="", flush=True)
+    print("passed on a rank\n", end="", flush=True)
 
 
 def main(count, modules, *command):

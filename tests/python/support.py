@@ -9,7 +9,7 @@ import sys
 import warnings
 from collections import namedtuple
 from contextlib import contextmanager
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 
 import numpy as np
@@ -74,11 +74,34 @@ def launcher(ranks, *modules):
     return [sys.executable, Path(__file__).with_name("forked_ranks.py"), ranks, ",".join(modules)]
 
 
-def on_ranks(ranks, *checks, folder=""):
-    """Runs functions of a test module, one after another, on each of so many processes."""
-    names = [f"{check.__module__}.{check.__name__}" for check in checks]
-    outcome = run(*launcher(ranks), "--functions", *names, FOLDER=str(folder))
-    assert outcome.stdout.count("all passed") == ranks, outcome.stdout + outcome.stderr
+def on_ranks(ranks, check, folder=""):
+    """Runs a function of a test module on each of so many processes."""
+    name = f"{check.__module__}.{check.__name__}"
+    outcome = run(*launcher(ranks), "--function", name, FOLDER=str(folder))
+    assert outcome.stdout.count("passed on a rank") == ranks, outcome.stdout + outcome.stderr
+
+
+def each_check(checks, backends=("gloo", "strict"), slow=()):
+    """Parametrizes a test by `ranks` and `check`, so that each check has a test id of its own.
+
+    `checks` lists them by their number of ranks. `make test` runs each check once: over the last
+    of the backends, on the first number of ranks that lists it. The other cases are marked slow,
+    and so are all cases of the checks in `slow`.
+    """
+    cases, seen = [], set(slow)
+    for ranks, listed in checks.items():
+        for check, backend in product(listed, reversed(backends)):
+            name = f"{check.__name__.removeprefix('check_')}-{ranks}-{backend}"
+            marks = [pytest.mark.slow] if check in seen else []
+            cases.append(pytest.param(ranks, check, backend, id=name, marks=marks))
+            seen.add(check)
+    by_cases = pytest.mark.parametrize(("ranks", "check", "backend"), cases, indirect=["backend"])
+    return lambda test: pytest.mark.usefixtures("backend")(by_cases(test))
+
+
+def slowly(*values, **options):
+    """A case that only `make test-full` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
 
 
 @contextmanager

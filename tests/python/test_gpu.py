@@ -118,15 +118,18 @@ def check_metrics_from_different_kinds_of_device():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_on_two_ranks(device, monkeypatch):
+@pytest.mark.parametrize(
+    "check",
+    [
+        check_the_reducer_and_fsdp_give_the_bits_of_one_rank,
+        check_metrics_from_different_kinds_of_device,
+    ],
+)
+def test_on_two_ranks(check, device, monkeypatch):
     monkeypatch.setenv("DEVICE", device)
     if device == "cpu":
         monkeypatch.setenv("SAMESTEP_TEST_STRICT", "1")
-    on_ranks(
-        2,
-        check_the_reducer_and_fsdp_give_the_bits_of_one_rank,
-        check_metrics_from_different_kinds_of_device,
-    )
+    on_ranks(2, check)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -12,7 +12,18 @@ from torch.utils import data
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import samestep
-from support import Noisy, Rows, flat, gathered, on_ranks, rank, refused, shuffled, world
+from support import (
+    Noisy,
+    Rows,
+    each_check,
+    flat,
+    gathered,
+    on_ranks,
+    rank,
+    refused,
+    shuffled,
+    world,
+)
 
 row = pytest.mark.row
 prepare = partial(samestep.prepare, device="cpu", timeout=200)
@@ -326,16 +337,18 @@ def check_a_copy_stays_in_its_group():
     assert flat(other.gather_for_metrics(batch) for batch in other) == list(range(12))
 
 
+CHECKS = [
+    check_other_data_of_one_size,
+    check_a_split_stream_is_not_dispatched_in_silence,
+    check_streams_that_drift,
+    check_samplers_that_drift,
+    check_a_copy_stays_in_its_group,
+]
+
+
 @row("each rank holds other data of the same size")
 @row("a stream that splits itself by rank, under `dispatch_batches`")
 @row("a stream or a sampler that drifts apart between ranks")
-@pytest.mark.usefixtures("backend")
-def test_ranks_that_differ():
-    on_ranks(
-        3,
-        check_other_data_of_one_size,
-        check_a_split_stream_is_not_dispatched_in_silence,
-        check_streams_that_drift,
-        check_samplers_that_drift,
-        check_a_copy_stays_in_its_group,
-    )
+@each_check({3: CHECKS})
+def test_ranks_that_differ(ranks, check, tmp_path):
+    on_ranks(ranks, check, tmp_path)

@@ -128,3 +128,10 @@ def test_what_cannot_be_skipped_is_refused():
     ]:
         with pytest.raises(ValueError, match=words):
             samestep.prepare(plain, on_error="skip", **options)
+
+
+def test_a_warning_names_the_line_of_the_caller():
+    loader = shuffled(Corrupt(), on_error="skip", max_skipped=1)
+    with pytest.warns(samestep.ReproducibilityWarning) as caught:
+        list(loader)
+    assert {warning.filename for warning in caught} == {__file__}

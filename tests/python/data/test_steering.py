@@ -11,7 +11,18 @@ from torch.utils.data import DataLoader
 import reference
 import samestep
 from samestep._cli.main import main
-from support import ROOT, Noisy, Rows, each_rank, flat, on_ranks, randperm, rank, shuffled
+from support import (
+    ROOT,
+    Noisy,
+    Rows,
+    each_check,
+    each_rank,
+    flat,
+    on_ranks,
+    randperm,
+    rank,
+    shuffled,
+)
 
 row = pytest.mark.row
 STORED = ROOT / "tests/data/v3"
@@ -213,9 +224,9 @@ def check_a_steered_run_on_real_ranks():
 
 
 @row("ranks that steer a run differently")
-@pytest.mark.usefixtures("backend")
-def test_on_ranks():
-    on_ranks(2, check_ranks_that_disagree, check_a_steered_run_on_real_ranks)
+@each_check({2: [check_ranks_that_disagree, check_a_steered_run_on_real_ranks]})
+def test_on_ranks(ranks, check, tmp_path):
+    on_ranks(ranks, check, tmp_path)
 
 
 def test_a_stored_state_of_version_3_continues():

@@ -1,6 +1,7 @@
 """Traces, and the command line that finds planted faults with them."""
 
 import json
+import re
 import shutil
 import struct
 import sys
@@ -12,7 +13,7 @@ import torch
 
 import samestep
 from samestep._cli.main import main
-from support import BUILD, Noisy, loss_of, make_model, run, shuffled, torchrun
+from support import BUILD, ROOT, Noisy, loss_of, make_model, run, shuffled, slowly, torchrun
 
 PLANTED = Path(__file__).parents[1] / "programs/planted.py"
 
@@ -37,53 +38,67 @@ def check(command, fault, model="cnn", ranks=1, flags=()):
     return command("check", *flags, "--", *launcher, PLANTED, fault, model)
 
 
+RACY = {"cause": "op", "op": "planted::racy"}
+#: For each fault of planted.py, the runs that `check` needs, and what it must say.
+VERDICTS = {
+    "init": (2, {"cause": "initial_weights", "step": 0}),
+    "private": (2, {"cause": "batch", "step": 0}),
+    "epoch": (2, {"cause": "batch", "step": 4}),
+    "numpy": (4, {"cause": "generator", "step": 0}),
+    "threads": (2, {"cause": "settings"}),
+    "op": (4, {**RACY, "phase": "forward", "shapes": "float32[8,444]"}),
+    "jitter": (4, {"cause": "op", "op": "planted::jitter"}),
+    "backward": (4, {**RACY, "phase": "backward"}),
+    "bit": (4, {**RACY, "step": 3, "rank": 1}),
+    "reduction": (4, {"cause": "reduction"}),
+    "set": (4, {"cause": "batch"}),
+}
+
+
+def assert_named(verdict, fault):
+    runs, expected = VERDICTS[fault]
+    assert {name: verdict[name] for name in ("status", *expected)} == {"status": 1, **expected}
+    assert len(re.findall(r"check: run \d", verdict["stderr"])) == runs
+    assert ("agreed under PYTHONHASHSEED=0" in verdict["advice"][0]) == (fault == "set")
+
+
+@pytest.mark.parametrize("fault", VERDICTS)
+def test_verdicts_on_stored_traces(command, fault, tmp_path, monkeypatch):
+    """In place of training, each run copies the trace that it wrote when the fault was recorded."""
+    if fault != "set":
+        monkeypatch.setenv("PYTHONHASHSEED", "0")
+    run("tar", "-xf", ROOT / "tests/data/planted/traces.tar.xz", "-C", tmp_path, fault)
+    replay = 'cp -r "$0/$(basename "$SAMESTEP_TRACE")" "$SAMESTEP_TRACE"'
+    assert_named(command("check", "--", "sh", "-c", replay, tmp_path / fault), fault)
+
+
 @pytest.mark.parametrize(
-    ("fault", "expected"),
-    [
-        ("init", {"cause": "initial_weights", "step": 0}),
-        ("private", {"cause": "batch", "step": 0}),
-        ("epoch", {"cause": "batch", "step": 4}),
-        ("numpy", {"cause": "generator", "step": 0}),
-        ("threads", {"cause": "settings"}),
-        (
-            "op",
-            {"cause": "op", "op": "planted::racy", "phase": "forward", "shapes": "float32[8,444]"},
-        ),
-        ("jitter", {"cause": "op", "op": "planted::jitter"}),
-        ("backward", {"cause": "op", "op": "planted::racy", "phase": "backward"}),
-    ],
+    "fault",
+    ["init", "numpy", "backward", *map(slowly, ["private", "epoch", "threads", "op", "jitter"])],
 )
-def test_planted_faults_are_named(command, fault, expected, monkeypatch):
+def test_planted_faults_are_named(command, fault, monkeypatch):
     monkeypatch.setenv("PYTHONHASHSEED", "0")
-    verdict = check(command, fault)
-    assert {name: verdict[name] for name in ("status", *expected)} == {"status": 1, **expected}, (
-        verdict
-    )
-    assert verdict["advice"]
-    if "op" in expected:
+    assert_named(verdict := check(command, fault), fault)
+    if "op" in VERDICTS[fault][1]:
         file, line = verdict["source"].rsplit(":", 1)
         assert "The planted line" in Path(file).read_text().splitlines()[int(line) - 1]
 
 
+@pytest.mark.slow
 def test_a_set_of_strings_is_named(command, new_processes):
     verdict = check(command, "set", flags=["--steps", 2])
-    assert verdict["cause"] == "batch"
-    assert "agreed under PYTHONHASHSEED=0" in verdict["advice"][0]
+    assert_named(verdict, "set")
     assert "up to 4 times" in verdict["stderr"].splitlines()[0]
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_on_one_rank_is_named(command):
-    verdict = check(command, "bit", ranks=2)
-    assert [verdict[name] for name in ("cause", "step", "rank", "op")] == [
-        "op",
-        3,
-        1,
-        "planted::racy",
-    ], verdict
+    assert_named(check(command, "bit", ranks=2), "bit")
 
 
+@pytest.mark.slow
 def test_a_reduction_that_differs_is_named(command):
-    assert check(command, "reduction", ranks=2, flags=["--steps", 1])["cause"] == "reduction"
+    assert_named(check(command, "reduction", ranks=2, flags=["--steps", 1]), "reduction")
 
 
 @pytest.mark.parametrize(("model", "ranks"), [("cnn", 1), ("transformer", 1), ("transformer", 2)])
@@ -202,6 +217,12 @@ def test_an_ops_input_has_the_digest_of_its_present_bytes(write, tmp_path):
     lines = [json.loads(line) for line in next(tmp_path.iterdir()).read_text().splitlines()]
     ours, theirs = (line["in"] for line in lines if line.get("name") == "aten::sin")
     assert ours == theirs
+
+
+def test_an_op_that_samestep_calls_has_the_line_of_its_caller(tmp_path):
+    lines = next(traced(tmp_path, 1, "op").iterdir()).read_text().splitlines()
+    sources = {json.loads(line).get("source", "").rpartition(":")[0] for line in lines}
+    assert {Path(source).name for source in sources} == {"", "support.py", "test_trace.py"}
 
 
 def test_labels_are_printed_as_text(tmp_path, capsys):

@@ -21,6 +21,7 @@ from support import (
     Noisy,
     Rows,
     digest_of,
+    each_check,
     flat,
     gathered,
     loss_of,
@@ -344,28 +345,25 @@ def check_a_buffer_that_grows_reaches_every_rank():
     assert model.seen.tolist() == [1, 2]
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 4])
-@pytest.mark.usefixtures("backend")
-def test_ranks(ranks, tmp_path):
-    checks = [
-        check_the_same_weights,
-        check_shards_and_metrics,
-        check_disagreements,
-        check_ddp_equals_one_big_batch,
-        check_dispatch,
-        check_a_load_that_fails_on_one_rank_changes_none,
-        check_a_buffer_that_grows_reaches_every_rank,
-    ]
-    on_ranks(
-        ranks,
-        *checks,
-        *{
-            2: [check_lanes, check_fsdp_keeps_its_dropout_over_a_resume],
-            3: [],
-            4: [check_lanes, check_sub_groups],
-        }[ranks],
-        folder=tmp_path,
-    )
+EVERYWHERE = [
+    check_the_same_weights,
+    check_shards_and_metrics,
+    check_disagreements,
+    check_ddp_equals_one_big_batch,
+    check_dispatch,
+    check_a_load_that_fails_on_one_rank_changes_none,
+    check_a_buffer_that_grows_reaches_every_rank,
+]
+CHECKS = {
+    3: EVERYWHERE,
+    2: [*EVERYWHERE, check_lanes, check_fsdp_keeps_its_dropout_over_a_resume],
+    4: [*EVERYWHERE, check_lanes, check_sub_groups],
+}
+
+
+@each_check(CHECKS)
+def test_ranks(ranks, check, tmp_path):
+    on_ranks(ranks, check, tmp_path)
 
 
 @pytest.mark.usefixtures("backend")

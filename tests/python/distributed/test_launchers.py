@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 import samestep
 from ranks import free_port, kill, ranks
 from samestep._native import ops
-from support import BUILD, on_ranks, rank, run
+from support import BUILD, each_check, on_ranks, rank, run
 
 row = pytest.mark.row
 PROGRAM = """
@@ -97,8 +97,11 @@ def check_an_interface_that_gloo_cannot_use():
         samestep.prepare(DataLoader(range(4)), device="cpu", timeout=60)
 
 
-def test_what_ranks_are_told_when_they_meet():
-    on_ranks(3, check_ranks_that_share_a_gpu, check_an_interface_that_gloo_cannot_use)
+@each_check(
+    {3: [check_ranks_that_share_a_gpu, check_an_interface_that_gloo_cannot_use]}, backends=["gloo"]
+)
+def test_what_ranks_are_told_when_they_meet(ranks, check, tmp_path):
+    on_ranks(ranks, check, tmp_path)
 
 
 def check_rank_0_leaving_at_once():
@@ -118,7 +121,7 @@ HARDWARE = """
 import os
 os.environ["ATEN_CPU_CAPABILITY"] = "default" if os.environ["RANK"] == "1" else "avx2"
 import torch, samestep
-from support import loud
+from support import each_check, loud
 reducer = samestep.GradientReducer(model := torch.nn.Linear(1, 1))
 loader = samestep.prepare(torch.utils.data.DataLoader(torch.ones(8, 1), 2), device="cpu")
 with loud("rank 0 computes on a CPU with AVX2, and rank 1 on a CPU with (DEFAULT|NO AVX)"):

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from samestep._distributed.group import join
-from support import on_ranks, rank, run
+from support import each_check, on_ranks, rank, run
 
 
 def refused(words):
@@ -55,9 +55,9 @@ def check_two_threads_at_once():
     assert ["two threads" in error for error in errors] == [True] * (1 - rank())
 
 
-def test_the_strict_backend_enforces_each_rule(monkeypatch):
-    monkeypatch.setenv("SAMESTEP_TEST_STRICT", "1")
-    on_ranks(2, check_each_rule, check_two_threads_at_once)
+@each_check({2: [check_each_rule, check_two_threads_at_once]}, backends=["strict"])
+def test_the_strict_backend_enforces_each_rule(ranks, check, tmp_path):
+    on_ranks(ranks, check, tmp_path)
 
 
 @pytest.mark.parametrize(

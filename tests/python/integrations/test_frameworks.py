@@ -17,7 +17,20 @@ from torch.utils.data import DataLoader
 import samestep
 from programs import frameworks
 from samestep._integrations.transformers.trainer import HOOKS
-from support import ROOT, Rows, flat, launcher, loud, need, on_ranks, refused, run, shuffled, world
+from support import (
+    ROOT,
+    Rows,
+    each_check,
+    flat,
+    launcher,
+    loud,
+    need,
+    on_ranks,
+    refused,
+    run,
+    shuffled,
+    world,
+)
 
 row = pytest.mark.row
 assert_equal = partial(torch.testing.assert_close, rtol=0, atol=0)
@@ -377,14 +390,14 @@ def check_a_loader_beside_an_accelerator():
     assert flat(loader) == rest
 
 
-@pytest.mark.parametrize(
-    "check",
-    [
-        check_a_plateau_scheduler_across_a_resume,
-        check_lightning_refuses,
-        check_a_loader_beside_an_accelerator,
-    ],
-)
-def test_on_two_ranks(check, tmp_path):
+CHECKS = [
+    check_a_plateau_scheduler_across_a_resume,
+    check_lightning_refuses,
+    check_a_loader_beside_an_accelerator,
+]
+
+
+@each_check({2: CHECKS}, backends=["gloo"])
+def test_on_two_ranks(ranks, check, tmp_path):
     need("lightning"), need("accelerate")
-    on_ranks(2, check, folder=tmp_path)
+    on_ranks(ranks, check, tmp_path)

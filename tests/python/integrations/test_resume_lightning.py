@@ -16,7 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, TensorDataset
 
 import samestep
-from support import digest_of, loud, need, on_ranks, rank, run, world
+from support import digest_of, each_check, loud, need, on_ranks, rank, run, slowly, world
 
 lightning, torchmetrics = need("lightning.pytorch"), need("torchmetrics")
 callbacks = lightning.callbacks
@@ -202,8 +202,10 @@ SWEEPS = {
 
 
 @pytest.mark.parametrize("name", SWEEPS)
-def test_stopped_at_every_hook(tmp_path, name):
-    sweep(tmp_path, SWEEPS[name][0], **SWEEPS[name][1])
+@pytest.mark.parametrize("sparseness", [7, slowly(1)])
+def test_stopped_at_every_hook(tmp_path, name, sparseness):
+    act, options = SWEEPS[name]
+    sweep(tmp_path, act, **{**options, "stride": options.get("stride", 1) * sparseness})
 
 
 def requeued(folder, stride):
@@ -231,8 +233,9 @@ def requeued(folder, stride):
         assert life(folder / str(at), resume="hpc_ckpt_1.ckpt") == want, (at, counter.hooks[at])
 
 
-def test_slurm_requeues_at_any_hook(tmp_path):
-    requeued(tmp_path, stride=5)
+@pytest.mark.parametrize("stride", [17, slowly(5)])
+def test_slurm_requeues_at_any_hook(tmp_path, stride):
+    requeued(tmp_path, stride)
 
 
 def check_slurm_requeues_several_ranks():
@@ -255,9 +258,20 @@ def check_a_sharded_run_leaves_a_journal():
     fit(os.environ["FOLDER"], saver, module=lambda: Module(sharded=True), max_epochs=2)
 
 
-def test_on_two_ranks_and_then_on_one(tmp_path, caplog):
-    checks = [value for name, value in globals().items() if name.startswith("check_")]
-    on_ranks(2, *checks, folder=tmp_path)
+CHECKS = [
+    check_slurm_requeues_several_ranks,
+    check_a_checkpoint_on_an_exception_on_several_ranks,
+    check_sigterm_for_one_rank_saves_on_all,
+]
+
+
+@each_check({2: CHECKS}, backends=["gloo"])
+def test_on_two_ranks(ranks, check, tmp_path):
+    on_ranks(ranks, check, tmp_path)
+
+
+def test_a_sharded_run_on_two_ranks_is_verified_on_one(tmp_path, caplog):
+    on_ranks(2, check_a_sharded_run_leaves_a_journal, tmp_path)
     # A store of files keeps each as a link, and the folder of shards beside the link.
     for number, file in enumerate(sorted(f for f in tmp_path.glob("step=3*/**/*") if f.is_file())):
         file.symlink_to(file.rename(tmp_path / f"blob{number}"))

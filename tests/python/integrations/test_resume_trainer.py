@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import samestep
-from support import ROOT, digest_of, loud, need, on_ranks, rank, run, world
+from support import ROOT, digest_of, each_check, loud, need, on_ranks, rank, run, slowly, world
 
 transformers = need("transformers")
 Exportable = transformers.trainer_callback.ExportableState
@@ -194,8 +194,9 @@ def sweep(folder, settings, act, stride=1):
 @pytest.mark.parametrize("settings", [BY_STEPS, BY_EPOCHS], ids=["by steps", "by epochs"])
 @pytest.mark.parametrize("act", [kill, preempt, signal_and_exit])
 @pytest.mark.usefixtures("_handler")
-def test_stopped_at_every_event(tmp_path, settings, act):
-    sweep(tmp_path, settings, act)
+@pytest.mark.parametrize("stride", [11, slowly(1)])
+def test_stopped_at_every_event(tmp_path, settings, act, stride):
+    sweep(tmp_path, settings, act, stride)
 
 
 def check_preempted_on_one_of_several_ranks():
@@ -216,9 +217,12 @@ def check_each_node_has_a_disk_of_its_own():
     assert results[0] == results[1]
 
 
-def test_on_two_ranks(tmp_path):
-    checks = check_preempted_on_one_of_several_ranks, check_each_node_has_a_disk_of_its_own
-    on_ranks(2, *checks, folder=tmp_path)
+CHECKS = [check_preempted_on_one_of_several_ranks, check_each_node_has_a_disk_of_its_own]
+
+
+@each_check({2: CHECKS}, backends=["gloo"])
+def test_on_two_ranks(ranks, check, tmp_path):
+    on_ranks(ranks, check, tmp_path)
 
 
 SIZES = {

@@ -1,5 +1,6 @@
 """What a forward pass writes, and other ways for training to depend on ranks or a resume."""
 
+import gc
 import os
 import warnings
 from contextlib import nullcontext
@@ -17,6 +18,7 @@ from support import (
     Noisy,
     Rows,
     digest_of,
+    each_check,
     flat,
     gathered,
     loss_of,
@@ -321,6 +323,24 @@ def check_a_reducer_on_one_rank_only():
     assert digest_of(model) == before, reducer
 
 
+def check_a_dropped_reducer_that_only_one_rank_collects():
+    def student_and_teacher(group):
+        student, teacher = make_model(), make_model(1)
+        # Only the collector can free a reducer that is part of a cycle, and it runs on one rank.
+        cycle = [samestep.GradientReducer(teacher, group)]
+        cycle.append(cycle)
+        del cycle
+        if rank() == 0:
+            gc.collect()
+        reducer = samestep.GradientReducer(student, group)
+        for step in shuffled(Noisy(24), 2, group=group).steps(12):
+            reducer.backward(step, lambda batch: loss_of(student, batch) + loss_of(teacher, batch))
+        return digest_of(student), digest_of(teacher)
+
+    gc.disable()
+    assert student_and_teacher(None) == student_and_teacher(own_group())
+
+
 def outsider(step_it=True, call=lambda f, x: f(x), also=lambda scale: []):
     model, scale = nn.Linear(4, 1), nn.Parameter(torch.ones(()))
     reducer = samestep.GradientReducer([model, *also(scale)])
@@ -388,22 +408,22 @@ def check_a_save_after_a_failure_on_one_rank():
         reducer.backward(step, partial(loss_of, model))
 
 
+CHECKS = [
+    check_the_same_state,
+    check_a_reducer_on_one_rank_only,
+    check_a_dropped_reducer_that_only_one_rank_collects,
+    check_outsiders,
+    check_all_ranks_hear_of_gaps,
+    check_a_save_after_a_failure_on_one_rank,
+]
+
+
 @row("several models, each with a reducer")
 @row("a trained tensor that belongs to no reducer")
 @row("buffers once lane 0 has ended")
-@pytest.mark.parametrize("ranks", [2, 3])
-@pytest.mark.usefixtures("backend")
-def test_on_ranks(ranks, tmp_path):
-    on_ranks(
-        ranks,
-        check_the_same_state,
-        check_a_reducer_on_one_rank_only,
-        check_outsiders,
-        check_all_ranks_hear_of_gaps,
-        check_a_save_after_a_failure_on_one_rank,
-        *[check_lanes_that_end] * (ranks == 2),
-        folder=tmp_path,
-    )
+@each_check({3: CHECKS, 2: [*CHECKS, check_lanes_that_end]})
+def test_on_ranks(ranks, check, tmp_path):
+    on_ranks(ranks, check, tmp_path)
 
 
 def kept(rows):

@@ -17,7 +17,18 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 import samestep
-from support import Noisy, Rows, digest_of, gathered, loud, on_ranks, rank, shuffled, world
+from support import (
+    Noisy,
+    Rows,
+    digest_of,
+    each_check,
+    gathered,
+    loud,
+    on_ranks,
+    rank,
+    shuffled,
+    world,
+)
 from test_distributed import own_group
 from test_training import one_step
 
@@ -302,21 +313,22 @@ def check_a_scaler_on_a_rank_without_a_micro_batch():
     assert gathered(weights(None)) == [weights(own_group())] * world()
 
 
+CHECKS = [
+    check_a_scaler_on_a_rank_without_a_micro_batch,
+    check_equal_weights,
+    check_ranks_that_drift_apart,
+    check_a_micro_batch_that_communicates,
+]
+
+
 @row("ranks whose weights drift apart")
 @row("noise that is drawn in a loop over a step")
 @row("a generator that a module holds")
 @row("a micro-batch that communicates")
 @row("a `GradScaler` on a rank without a micro-batch")
-@pytest.mark.usefixtures("backend")
-def test_on_ranks(tmp_path):
-    on_ranks(
-        3,
-        check_a_scaler_on_a_rank_without_a_micro_batch,
-        check_equal_weights,
-        check_ranks_that_drift_apart,
-        check_a_micro_batch_that_communicates,
-        folder=tmp_path,
-    )
+@each_check({3: CHECKS})
+def test_on_ranks(ranks, check, tmp_path):
+    on_ranks(ranks, check, tmp_path)
 
 
 def one_ahead(steps):

@@ -24,6 +24,7 @@ import samestep
 from support import (
     Noisy,
     digest_of,
+    each_check,
     loss_of,
     make_model,
     on_ranks,
@@ -510,15 +511,15 @@ def check_the_reducer_itself_runs_out_of_memory():
     assert reducer.backward(step, lambda _: weights[0].mean()) == 1
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-@pytest.mark.usefixtures("backend")
-def test_on_ranks(ranks):
-    on_ranks(
-        ranks,
-        check_weights_that_stay_on_the_device,
-        check_buckets_give_the_bits_of_one_rank,
-        check_the_exchange_runs_during_the_backward_pass,
-        check_joint_steps_and_dicts,
-        check_a_failure_in_the_last_backward_pass,
-        *[check_the_reducer_itself_runs_out_of_memory] * (ranks == 2),
-    )
+CHECKS = [
+    check_weights_that_stay_on_the_device,
+    check_buckets_give_the_bits_of_one_rank,
+    check_the_exchange_runs_during_the_backward_pass,
+    check_joint_steps_and_dicts,
+    check_a_failure_in_the_last_backward_pass,
+]
+
+
+@each_check({3: CHECKS, 2: [*CHECKS, check_the_reducer_itself_runs_out_of_memory]})
+def test_on_ranks(ranks, check, tmp_path):
+    on_ranks(ranks, check, tmp_path)

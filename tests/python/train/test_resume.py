@@ -21,6 +21,7 @@ from support import (
     Noisy,
     Rows,
     digest_of,
+    each_check,
     flat,
     gathered,
     loss_of,
@@ -203,22 +204,26 @@ def check_a_resume_from_two_ranks():
     assert Program(folder("late")).run() == Program(folder("whole")).run()
 
 
-def test_on_several_ranks(tmp_path):
-    on_ranks(
-        2,
-        check_signals_on_all_ranks,
-        check_a_save_inside_a_step_is_put_off,
-        check_a_signal_that_reaches_the_ranks_in_different_steps,
-        check_a_signal_that_reaches_some_ranks_only_after_the_loop,
-        check_each_rank_gets_its_own_generators,
-        folder=tmp_path,
-    )
-    on_ranks(
-        3,
-        check_other_ranks_get_equal_generators_back_and_others_keyed,
-        check_a_resume_from_two_ranks,
-        folder=tmp_path,
-    )
+def test_a_signal_that_reaches_the_ranks_in_different_steps(tmp_path):
+    on_ranks(2, check_a_signal_that_reaches_the_ranks_in_different_steps, tmp_path)
+    on_ranks(3, check_a_resume_from_two_ranks, tmp_path)
+
+
+def test_each_rank_gets_its_own_generators_and_further_ranks_keyed_ones(tmp_path):
+    on_ranks(2, check_each_rank_gets_its_own_generators, tmp_path)
+    on_ranks(3, check_other_ranks_get_equal_generators_back_and_others_keyed, tmp_path)
+
+
+CHECKS = [
+    check_signals_on_all_ranks,
+    check_a_save_inside_a_step_is_put_off,
+    check_a_signal_that_reaches_some_ranks_only_after_the_loop,
+]
+
+
+@each_check({2: CHECKS}, backends=["gloo"])
+def test_on_several_ranks(ranks, check, tmp_path):
+    on_ranks(ranks, check, tmp_path)
 
 
 def test_generators_come_back_only_with_a_loader(tmp_path):

@@ -35,6 +35,7 @@ from sharding import (
 from support import (
     ROOT,
     Rows,
+    each_check,
     each_rank,
     gathered,
     loud,
@@ -477,10 +478,9 @@ CHECKS = {
 
 @row("FSDP2, HSDP and tensor parallelism")
 @row("torch's clipping, a fused optimizer, or one that takes norms, on shards")
-@pytest.mark.parametrize("ranks", CHECKS)
-@pytest.mark.usefixtures("backend")
-def test_sharded_training(ranks, tmp_path):
-    on_ranks(ranks, *CHECKS[ranks], folder=tmp_path)
+@each_check({ranks: CHECKS[ranks] for ranks in (2, 3, 1, 4, 6, 7)})
+def test_sharded_training(ranks, check, tmp_path):
+    on_ranks(ranks, check, tmp_path)
 
 
 def test_initialize_keys_each_module_by_its_name():

@@ -29,7 +29,7 @@ from sharding import (
     shard,
     whole,
 )
-from support import FROZEN, ROOT, gathered, on_ranks, rank, world
+from support import FROZEN, ROOT, each_check, gathered, on_ranks, rank, world
 
 
 def folder():
@@ -247,10 +247,9 @@ CHECKS = {
 }
 
 
-@pytest.mark.parametrize("ranks", CHECKS)
-@pytest.mark.usefixtures("backend")
-def test_on_several_ranks(ranks, tmp_path):
-    on_ranks(ranks, *CHECKS[ranks], folder=tmp_path)
+@each_check(CHECKS)
+def test_on_several_ranks(ranks, check, tmp_path):
+    on_ranks(ranks, check, tmp_path)
 
 
 @pytest.mark.filterwarnings("ignore:samestep. the checkpoint")

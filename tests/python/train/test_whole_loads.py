@@ -14,7 +14,7 @@ from torch.utils.data import ConcatDataset, DataLoader, TensorDataset
 
 import samestep
 from sharding import assert_same, mesh_of, whole
-from support import Noisy, digest_of, loud, make_model, on_ranks, rank, shuffled
+from support import Noisy, digest_of, each_check, loud, make_model, on_ranks, rank, shuffled
 
 row = pytest.mark.row
 
@@ -231,6 +231,14 @@ def check_loads_that_race_with_saves():
         thread.join()
 
 
-def test_on_two_ranks(tmp_path):
-    checks = [value for name, value in globals().items() if name.startswith("check_")]
-    on_ranks(2, *checks, folder=tmp_path)
+CHECKS = [
+    check_sharded_state_keeps_its_bits,
+    check_files_that_are_links_into_a_store,
+    check_a_file_that_only_some_ranks_have_is_not_missing,
+    check_loads_that_race_with_saves,
+]
+
+
+@each_check({2: CHECKS}, backends=["gloo"])
+def test_on_two_ranks(ranks, check, tmp_path):
+    on_ranks(ranks, check, tmp_path)
