@@ -24,6 +24,8 @@ def be_rank(rank, command):
     # Processes that were started apart have different random numbers.
     torch.seed()
     np.random.seed()
+    # After a fork torch makes its thread pool anew, and two threads that get there at once crash.
+    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
     if "SAMESTEP_TEST_STRICT" in os.environ:
         importlib.import_module("strict").install()
     if command[0] != "--function":

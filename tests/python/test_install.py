@@ -28,6 +28,7 @@ def outside_project(prefix, folder):
     return folder / "build/outside"
 
 
+@pytest.mark.slow
 def test_cmake_installs_a_package(tmp_path):
     run("cmake", "--install", BUILD, "--prefix", tmp_path / "a prefix")
     outside_project(tmp_path / "a prefix", tmp_path / "project")

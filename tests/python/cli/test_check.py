@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import samestep
-from support import BUILD, FROZEN, Noisy, need, run, shuffled
+from support import BUILD, FROZEN, Noisy, need, run, shuffled, slowly
 from test_trace import command, traced  # noqa: F401
 
 TRAINER = """
@@ -41,6 +41,7 @@ def checked(command, tmp_path):  # noqa: F811
     return check
 
 
+@pytest.mark.slow
 def test_each_stage_of_a_command_is_compared(checked):
     program = "train(chance() * (sys.argv[1] == 'noisy'), int(sys.argv[2]))"
     verdict, outcome = checked(program, "$0 $1 quiet 3 && $0 $1 quiet 2")
@@ -73,7 +74,7 @@ CHILDREN = """
 """
 
 
-@pytest.mark.parametrize("how", ["fork", "spawn"])
+@pytest.mark.parametrize("how", ["fork", slowly("spawn")])
 def test_trainers_that_a_program_starts_are_compared_in_any_sequence(checked, how):
     verdict, outcome = checked(
         CHILDREN.format(how=how, noises="(1, 2, 3)" if how == "fork" else "(1,)")
@@ -83,6 +84,7 @@ def test_trainers_that_a_program_starts_are_compared_in_any_sequence(checked, ho
         assert checked(CHILDREN.format(how=how, noises="(1, chance())"))[1][0] == 1
 
 
+@pytest.mark.slow
 def test_a_trainer_that_outlives_the_command_is_waited_for(checked, new_processes):
     program = """
         import time
@@ -292,6 +294,7 @@ def test_the_compiled_region_is_named_and_stays_as_it_was(checked, phase, tmp_pa
         assert len(set(lines[1::2])) == 1 and len(json.loads(lines[-1])) >= 5
 
 
+@pytest.mark.slow
 def test_an_op_inside_a_region_of_the_default_compiler_is_named_with_it(checked):
     program = """
         @torch.library.custom_op("planted::racy", mutates_args=())

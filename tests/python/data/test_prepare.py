@@ -25,6 +25,7 @@ from support import (
     randperm,
     refused,
     shuffled,
+    slowly,
 )
 
 
@@ -228,7 +229,7 @@ def collate_with_pid(samples):
 
 
 @pytest.mark.parametrize(
-    ("context", "persistent"), [("fork", False), ("fork", True), ("spawn", True)]
+    ("context", "persistent"), [("fork", False), ("fork", True), slowly("spawn", True)]
 )
 def test_every_setting_survives(context, persistent):
     generator = torch.Generator().manual_seed(7)

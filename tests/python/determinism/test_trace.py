@@ -101,7 +101,9 @@ def test_a_reduction_that_differs_is_named(command):
     assert_named(check(command, "reduction", ranks=2, flags=["--steps", 1]), "reduction")
 
 
-@pytest.mark.parametrize(("model", "ranks"), [("cnn", 1), ("transformer", 1), ("transformer", 2)])
+@pytest.mark.parametrize(
+    ("model", "ranks"), [("cnn", 1), ("transformer", 1), slowly("transformer", 2)]
+)
 def test_clean_runs_raise_no_alarm_even_at_op_level(command, tmp_path, model, ranks):
     launcher = [sys.executable] if ranks == 1 else torchrun(ranks)
     words = [

@@ -228,6 +228,8 @@ class ShardedRun:
 
 
 def check_fsdp_keeps_its_dropout_over_a_resume():
+    shuffled(8)  # It starts the process group, which FSDP needs.
+
     def resumed(seed_steps):
         folder = Path(os.environ["FOLDER"]) / f"fsdp-{seed_steps}"
         first = ShardedRun(seed_steps).train(6)

@@ -31,6 +31,7 @@ os.write(1, f"saw {seen}\\n".encode())
 SAW = f"saw {list(range(8))}"
 
 
+@pytest.mark.slow
 def test_two_agents_regroup_after_one_has_lost_its_rank(tmp_path):
     # Rank 0 does not notice the failure, so its agent restarts it without counting that.
     program = PROGRAM.replace("# One", "if not restarted: time.sleep(300)\n# One").replace(

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from samestep._distributed.group import join
-from support import each_check, on_ranks, rank, run
+from support import each_check, on_ranks, rank, run, slowly
 
 
 def refused(words):
@@ -37,6 +37,7 @@ def check_each_rule():
 
 
 def check_two_threads_at_once():
+    join("test")
     errors, other = [], dist.new_group(backend="gloo")
 
     def reduce():
@@ -62,7 +63,7 @@ def test_the_strict_backend_enforces_each_rule(ranks, check, tmp_path):
 
 @pytest.mark.parametrize(
     ("ending", "peers", "aborted"),
-    [("pass", "", False), ("1 / 0", "GONE", True), ("sys.exit(1)", "GONE", True)],
+    [("pass", "", False), ("1 / 0", "GONE", True), slowly("sys.exit(1)", "GONE", True)],
 )
 def test_a_program_ends_though_its_shutdown_would_wait_for_ever(ending, peers, aborted):
     code = f"import sys, strict, samestep; strict.install(); samestep.prepare(0); {ending}"

@@ -29,6 +29,7 @@ from support import (
     refused,
     run,
     shuffled,
+    slowly,
     world,
 )
 
@@ -96,7 +97,7 @@ def test_the_same_weights_on_any_ranks_and_after_a_kill(framework, tmp_path):
         assert {(log["rows"], log["number"]) for log in three["stream"][1]} == {(4, 0.5)}
 
 
-@pytest.mark.parametrize("framework", ["trainer", "lightning"])
+@pytest.mark.parametrize("framework", ["trainer", slowly("lightning")])
 def test_the_same_weights_with_fsdp2(framework, tmp_path):
     for package in {"trainer": ["trl", "peft"]}.get(framework, [framework]):
         need(package)
@@ -397,7 +398,7 @@ CHECKS = [
 ]
 
 
-@each_check({2: CHECKS}, backends=["gloo"])
+@each_check({2: CHECKS}, backends=["gloo"], slow=[check_a_plateau_scheduler_across_a_resume])
 def test_on_two_ranks(ranks, check, tmp_path):
     need("lightning"), need("accelerate")
     on_ranks(ranks, check, tmp_path)

@@ -9,6 +9,7 @@ import signal
 import sys
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -203,6 +204,12 @@ def check_preempted_on_one_of_several_ranks():
     sweep(Path(os.environ["FOLDER"], "sweep"), BY_EPOCHS, preempt, stride=4)
 
 
+def check_only_the_rank_that_saves_keeps_the_marker_of_an_unfinished_checkpoint():
+    with mock.patch("transformers.trainer_jit_checkpoint.open", wraps=open) as opened:
+        life(Path(os.environ["FOLDER"]), BY_EPOCHS, Stopper(12, preempt))
+    assert opened.call_count == (rank() == 0)
+
+
 def check_each_node_has_a_disk_of_its_own():
     os.environ.update(LOCAL_RANK="0")
     need("accelerate").state.AcceleratorState._reset_state(reset_partial_state=True)
@@ -217,7 +224,11 @@ def check_each_node_has_a_disk_of_its_own():
     assert results[0] == results[1]
 
 
-CHECKS = [check_preempted_on_one_of_several_ranks, check_each_node_has_a_disk_of_its_own]
+CHECKS = [
+    check_only_the_rank_that_saves_keeps_the_marker_of_an_unfinished_checkpoint,
+    check_preempted_on_one_of_several_ranks,
+    check_each_node_has_a_disk_of_its_own,
+]
 
 
 @each_check({2: CHECKS}, backends=["gloo"])
@@ -310,6 +321,7 @@ def test_a_model_that_came_from_files_with_old_names(tmp_path):
     assert resumes(tmp_path, lambda: Tagger.from_pretrained(tmp_path / "old", 32))
 
 
+@pytest.mark.slow
 def test_the_real_bert(tmp_path, bert_folder):
     def model():
         return transformers.BertForMaskedLM.from_pretrained(bert_folder, num_hidden_layers=2)

@@ -31,6 +31,7 @@ from support import (
     on_ranks,
     rank,
     shuffled,
+    slowly,
 )
 
 row = pytest.mark.row
@@ -140,8 +141,9 @@ def sweep(folder, act, stride=1):
 @row("a save from a signal handler, or inside a step")
 @row("a save on an epoch's last step")
 @pytest.mark.parametrize("act", [send_signal, save_there, save_there_and_stop])
-def test_stopped_at_every_point(tmp_path, act):
-    sweep(tmp_path, act)
+@pytest.mark.parametrize("stride", [3, slowly(1)])
+def test_stopped_at_every_point(tmp_path, act, stride):
+    sweep(tmp_path, act, stride)
 
 
 def folder(name):
@@ -221,7 +223,7 @@ CHECKS = [
 ]
 
 
-@each_check({2: CHECKS}, backends=["gloo"])
+@each_check({2: CHECKS}, backends=["gloo"], slow=[check_a_save_inside_a_step_is_put_off])
 def test_on_several_ranks(ranks, check, tmp_path):
     on_ranks(ranks, check, tmp_path)
 

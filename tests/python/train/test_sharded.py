@@ -478,7 +478,7 @@ CHECKS = {
 
 @row("FSDP2, HSDP and tensor parallelism")
 @row("torch's clipping, a fused optimizer, or one that takes norms, on shards")
-@each_check({ranks: CHECKS[ranks] for ranks in (2, 3, 1, 4, 6, 7)})
+@each_check({ranks: CHECKS[ranks] for ranks in (2, 3, 1, 4, 6, 7)}, backends=["strict", "gloo"])
 def test_sharded_training(ranks, check, tmp_path):
     on_ranks(ranks, check, tmp_path)
 

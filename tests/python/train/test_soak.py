@@ -13,7 +13,7 @@ import pytest
 
 import samestep
 from ranks import ranks
-from support import BUILD, run, torchrun
+from support import BUILD, run, slowly, torchrun
 
 TRAINERS = {
     "cpp": [BUILD / "tests/cpp/soak_trainer"],
@@ -62,7 +62,7 @@ def stop_inside_a_save(process, partial):
     pytest.fail(f"the trainer ended, and was never caught writing {partial.name}")
 
 
-@languages
+@pytest.mark.parametrize("language", ["cpp", slowly("python")])
 def test_kills_at_random_moments_change_nothing(language, tmp_path, new_processes):
     kills = int(os.environ.get("SAMESTEP_SOAK_KILLS", 6 if language == "cpp" else 3))
     chance, epochs = random.Random(8), 4 * kills
@@ -83,6 +83,7 @@ def test_kills_at_random_moments_change_nothing(language, tmp_path, new_processe
         assert results(processes[0].stdout.read()) == {undisturbed(language, tmp_path, epochs)}
 
 
+@pytest.mark.slow
 def test_kills_and_resizes_of_a_sharded_run_change_nothing(tmp_path, new_processes):
     kills = int(os.environ.get("SAMESTEP_SOAK_KILLS", 3))
     chance, epochs, folder = random.Random(9), 4 * kills, tmp_path.resolve()
@@ -144,6 +145,7 @@ def test_a_fault_ends_every_process_and_keeps_the_checkpoint(
     assert samestep.load_checkpoint(tmp_path / "checkpoint")["uses"].max() == 1
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_python_unaided(tmp_path):
     output = run(*torchrun(2, "--max-restarts", 1), TRAINERS["python"][1], tmp_path, 0, 3).stdout
     assert results(output) == {undisturbed("python", tmp_path, 3)}

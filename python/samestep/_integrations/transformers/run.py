@@ -66,7 +66,7 @@ class TrainerRun:
         self._preempted = False
         self._due_before_jit: list[str] = []
         self._first_states = callbacks.states_of(trainer)
-        self._freezes: FrozenParts | None = None
+        self._frozen: FrozenParts | None = None
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -142,7 +142,7 @@ class TrainerRun:
             "epoch_stopped": control.should_epoch_stop and not self._epoch_ended,
             "stopper": self._stopper,
             "callbacks": self._first_states,
-            "freezes": self._freezes.state_dict() if self._freezes else {},
+            "freezes": self._frozen.state_dict() if self._frozen else {},
             "numbers": numbers_of(bare_model(trainer.model)),
             "loss": (trainer._tr_loss.item(), trainer._globalstep_last_logged),
             "noted": self._noted if undone else trl_metrics.noted_so_far(trainer),
@@ -166,7 +166,7 @@ class TrainerRun:
         self._gate.close()
         if not self.resumed:
             send()
-            self._freezes = FrozenParts(bare_model(trainer.model))
+            self._frozen = FrozenParts(bare_model(trainer.model))
             return
         # A callback may read its state in this event, and may also reset it.
         states = copy.deepcopy(trainer.state.stateful_callbacks)
@@ -179,8 +179,8 @@ class TrainerRun:
         # The Trainer's save fails for a callback that the saved run did not have.
         for name, own in self._first_states.items():
             trainer.state.stateful_callbacks.setdefault(name, own[0] if len(own) == 1 else [])
-        self._freezes = FrozenParts(bare_model(trainer.model))
-        self._freezes.load_state_dict(saved.get("freezes", {}))
+        self._frozen = FrozenParts(bare_model(trainer.model))
+        self._frozen.load_state_dict(saved.get("freezes", {}))
         set_numbers(bare_model(trainer.model), saved.get("numbers", {}))
         self._finish_saved_step()
 
@@ -309,5 +309,10 @@ class TrainerRun:
         if any(self.loader._group.gather(manager.is_checkpoint_requested)):
             manager.is_checkpoint_requested = self._preempted = True
             self._due_before_jit = [flag for flag in _DUE if getattr(trainer.control, flag)]
-            getattr(self._jit, event)(trainer.args, trainer.state, trainer.control)
+            # Only a rank that saves may keep the marker of an unfinished checkpoint. If all did,
+            # they would race to remove it.
+            save = partial(trainer._save_checkpoint, trainer.model, None)
+            execute = manager.execute_jit_checkpoint if trainer.args.should_save else save
+            with replaced(manager, execute_jit_checkpoint=execute):
+                getattr(self._jit, event)(trainer.args, trainer.state, trainer.control)
             self._due_before_jit = []
