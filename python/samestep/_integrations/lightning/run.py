@@ -168,7 +168,7 @@ class LightningRun:
 
     def _start_run(self, stock: Any) -> None:
         stock()
-        self._freezes = FrozenParts(self._trainer.lightning_module, modes=True)
+        self._frozen = FrozenParts(self._trainer.lightning_module, modes=True)
         if self.loader is None:
             self.use(self._trainer.train_dataloader)
         for optimizer in self._trainer.optimizers:
@@ -224,7 +224,7 @@ class LightningRun:
             # Lightning would raise this after the first batch, when hooks may have swapped weights.
             if self._trainer.received_sigterm:
                 raise self._sigterm
-            self._flags = self._freezes.present()
+            self._flags = self._frozen.present()
             result = validate()
             self._flags = None
             return result
@@ -293,7 +293,7 @@ class LightningRun:
             "cut_short": self._cut_short,
             "hooks": self._hooks.state(stage.value),
             "reloads": (loop._last_train_dl_reload_epoch, validation._last_val_dl_reload_epoch),
-            "freezes": self._freezes.state_dict(self._flags),
+            "freezes": self._frozen.state_dict(self._flags),
             "metrics": metrics.state_of(trainer, sums, group),
             "generators": gather_generators(group, trainer.strategy.root_device),
             "epoch_generators": self._epoch_generators,
@@ -351,7 +351,7 @@ class LightningRun:
             start_epoch_again(trainer, self._call)
         set_numbers(trainer.lightning_module, state.get("numbers", {}))
         warn(SWAPPED if state["swapped"] else None)
-        self._freezes.load_state_dict(state["freezes"])
+        self._frozen.load_state_dict(state["freezes"])
         metrics.load(trainer, state["metrics"], self._group)
         batch = self.loader.step_from(state["step"]) if "step" in state else None
         restore_generators(self._group, trainer.strategy.root_device, state["generators"])
