@@ -10,9 +10,14 @@
 
 namespace samestep {
 
-/// A value is a plain number or struct, which travels as it lies in memory, so that a double keeps
-/// every bit. Or it is made of values: a string, vector, map, pair or tuple, or a struct whose
-/// member `fields()` ties them together. Messages are never stored, so they have no version.
+/// Encodes and decodes these values, nested to any depth:
+///
+/// - a trivially copyable number or struct, which travels as it lies in memory, so that a double
+///   keeps every bit;
+/// - a string, vector, map, pair or tuple;
+/// - a struct that lists its members, as in `auto fields() { return std::tie(slot, name); }`.
+///
+/// Messages are never stored, so they have no version.
 class Message {
  public:
   template <typename Value>
@@ -50,6 +55,7 @@ class Message {
     } else {
       size_t count = value.size();
       carry(count);
+      // Each item takes at least a byte. Refuse a wrong count before allocating memory for it.
       require_unread(count);
       value.resize(count);
       if constexpr (std::is_trivially_copyable_v<typename Value::value_type>) {
@@ -69,6 +75,7 @@ class Message {
     }
   }
 
+  /// While a message is being read, throws unless `size` bytes are left. Otherwise it does nothing.
   void require_unread(size_t size) const {
     require<std::runtime_error>(!unread_ || size <= unread_->size(),
                                 "samestep: a rank sent a message that this one cannot read. Run "

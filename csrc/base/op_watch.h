@@ -10,7 +10,10 @@ namespace samestep {
 
 /// While it lives, `owner.before_op(call)` is called for each op of this thread. So is
 /// `owner.after_op(call)`, if there is such a member. It cannot see into fused kernels, such as
-/// those of torch.compile. Watches for one type of owner must end in the reverse of their sequence.
+/// those of torch.compile.
+///
+/// Watches for one type of owner must be destroyed in the reverse sequence of their construction.
+/// While several live on a thread, only the newest owner is called, once for each of the watches.
 template <typename Owner>
 class OpWatch : NotCopyable {
  public:
@@ -49,7 +52,8 @@ class OpWatch : NotCopyable {
   at::CallbackHandle handle_;
 };
 
-/// The tensors in an op's argument or result that have memory of their own.
+/// The tensors in an op's argument or result, which may be a list. Those that are undefined or have
+/// no storage, such as sparse ones, are left out.
 inline std::vector<at::Tensor> tensors_in(const c10::IValue& value) {
   std::vector<at::Tensor> tensors;
   if (value.isTensorList()) {

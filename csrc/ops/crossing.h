@@ -26,8 +26,9 @@ using Integers = std::vector<int64_t>;
 using Tensors = std::vector<at::Tensor>;
 using Text = const std::string&;
 
-/// Specialize this for a struct that is to cross, as a tuple of pointers to its members. A member
-/// that is left out does not reach Python, and has its default in a struct that comes from there.
+/// To let a struct cross, specialize this as a tuple of pointers to its members, as is done for
+/// Launch below. A member that is left out does not reach Python, and has its default in a struct
+/// that comes from there.
 template <typename Struct>
 inline constexpr auto kFields = nullptr;
 
@@ -47,7 +48,8 @@ inline constexpr bool kIs = false;
 template <template <typename...> typename Template, typename... Args>
 inline constexpr bool kIs<Template<Args...>, Template> = true;
 
-/// A Group only ever comes from Python, so this is declared for the sake of its type alone.
+/// This is never defined, because a Group only ever comes from Python. The declaration makes
+/// Passed<Group> a string.
 std::string to_python(const Group& group);
 
 /// Converts a value to a type that a schema can name.
@@ -89,7 +91,8 @@ auto to_python(const Value& value) {
 template <typename Argument>
 using Passed = decltype(to_python(std::declval<Argument>()));
 
-/// Undoes to_python(). It moves from `passed`, except that a string_view goes on referring to it.
+/// Undoes to_python(). It moves from `passed`. But a string_view result points into `passed`, which
+/// must then outlive it.
 template <typename Argument, typename Value = std::remove_cvref_t<Argument>>
 Value from_python(Passed<Value>&& passed) {
   if constexpr (kAmong<Value, Passed<Value>>) {
@@ -109,6 +112,7 @@ Value from_python(Passed<Value>&& passed) {
     const auto fill = [&](auto member, auto& item) {
       value.*member = from_python<decltype(value.*member)>(std::move(item));
     };
+    // Fill member I of kFields from item I of the tuple, for each I.
     [&]<size_t... I>(std::index_sequence<I...>) {
       (fill(std::get<I>(kFields<Value>), std::get<I>(passed)), ...);
     }(std::make_index_sequence<std::tuple_size_v<Passed<Value>>>());

@@ -38,6 +38,7 @@ struct Change {
   std::vector<int64_t> numbers = {};
   std::vector<double> weights = {};
 
+  /// Whether this change took effect later than the given epoch and position.
   bool after(int64_t other_epoch, int64_t other_position) const {
     return std::pair(epoch, position) > std::pair(other_epoch, other_position);
   }
@@ -59,7 +60,7 @@ struct Change {
   bool operator==(const Change&) const = default;
 };
 
-/// In the sequence of Change::Kind.
+/// The name of each Change::Kind in a state's text, in the sequence of that enum.
 inline constexpr std::array<std::string_view, 4> kKinds{"seek", "mix", "batch", "across"};
 
 /// Returns the text before the next `separator`, and moves `rest` past that separator.
@@ -69,6 +70,8 @@ inline std::string_view take_until(std::string_view& rest, char separator) {
   return first;
 }
 
+/// Parses a list such as "8,9" or "0.7,0.3". Throws std::invalid_argument for a number that is
+/// malformed, negative or too large.
 template <typename Number>
 inline std::vector<Number> numbers_in(std::string_view list) {
   std::vector<Number> numbers;
@@ -84,6 +87,9 @@ inline std::vector<Number> numbers_in(std::string_view list) {
   return numbers;
 }
 
+/// Parses one change, which has the form `KIND EPOCH,POSITION NUMBERS [WEIGHTS]`. For example, "mix
+/// 0,4 8,9 0.7,0.3" says that from position 4 of epoch 0, two sources of 8 and 9 samples have the
+/// weights 0.7 and 0.3. Throws std::invalid_argument for anything else.
 inline Change parse_change(std::string_view rest) {
   const std::string_view whole = rest;
   const auto kind = std::ranges::find(kKinds, take_until(rest, ' ')) - kKinds.begin();
@@ -108,7 +114,8 @@ inline Change parse_change(std::string_view rest) {
 /// A loader's changes, in the sequence in which they were made.
 class History {
  public:
-  /// Reads what text() has written. Throws std::invalid_argument, with only a reason, if it cannot.
+  /// Reads what text() has written. If it cannot, it throws a std::invalid_argument whose message
+  /// is only a clause, such as "its changes hold ...", for the caller to build into its own.
   static History parse(std::string_view changes) {
     History history;
     while (!changes.empty()) {
@@ -129,8 +136,12 @@ class History {
   uint64_t hash(size_t count) const { return count == 0 ? 0 : hashes_[count - 1]; }
   uint64_t hash() const { return hash(changes_.size()); }
 
-  /// Records a change, unless it only repeats the one in force. Returns whether it was recorded. A
-  /// run that has gone back is taking another course, so later changes of that kind are dropped.
+  /// Records a change, unless it only repeats the setting in force. Returns whether the history is
+  /// now different. Every seek is recorded.
+  ///
+  /// A run that has gone back and makes a change is taking another course, so the changes of that
+  /// kind at later positions are dropped. For example, a global batch that is set at position 50
+  /// removes one that was set at position 100.
   bool add(Change change) {
     if (change.kind != Change::Kind::Seek) {
       const auto last = [&] {
@@ -139,9 +150,10 @@ class History {
       const auto overtaken = [&](const Change& other) {
         return other.kind == change.kind && other.after(change.epoch, change.position);
       };
-      // Changes of one kind are in the sequence of their positions, so the last tells for all.
+      // Changes of one kind are sorted by position. If the last is not overtaken, none is.
       const bool dropped = last() != nullptr && overtaken(*last());
       if (dropped) {
+        // Start from an empty history, so that the text and the hashes are built anew.
         for (Change& other : std::exchange(*this, {}).changes_) {
           if (!overtaken(other)) {
             append(std::move(other));
@@ -157,7 +169,7 @@ class History {
     return true;
   }
 
-  /// The positions in a step, if they were ever set.
+  /// The global batch that was set last, or nothing if no change has set one.
   std::optional<int64_t> global_batch() const {
     const std::vector<size_t>& own = of_kind(Change::Kind::Batch);
     return own.empty() ? std::nullopt : std::optional(changes_[own.back()].numbers[0]);
@@ -186,6 +198,7 @@ class History {
   std::vector<Change> changes_;
   std::string text_;
   std::array<std::vector<size_t>, 4> by_kind_;
+  /// Item i is the hash of the first i + 1 changes.
   std::vector<uint64_t> hashes_;
 };
 

@@ -40,8 +40,9 @@ struct TrainedStep {
   uint64_t gradients = 0;
 };
 
-/// A step as it lies in the file. The check ties it to its checkpoint, its loader and its number,
-/// so the file needs no header, and a checkpoint's loaders can all append to it.
+/// A step as it lies in the file. `check` is a hash that ties it to its checkpoint, its loader and
+/// its number among that loader's notes. So the file needs no header, and all loaders of a
+/// checkpoint can append to it.
 struct Note {
   TrainedStep step;
   uint64_t check = 0;
@@ -51,11 +52,13 @@ static_assert(sizeof(Note) == 48);
 /// Names the notes that belong to one loader of one checkpoint.
 struct JournalName {
   std::filesystem::path checkpoint;
-  /// Tells this checkpoint from others that have had its path. For ours it is the checksum.
+  /// Tells this checkpoint from others that have had its path. It is the checksum of a file from
+  /// save_checkpoint(), and a random number in a checkpoint of Lightning's.
   uint64_t id = 0;
   std::string loader;
 };
 
+/// The Note::check that `step` must have as note number `number`, counted from 0, of `name`.
 inline uint64_t check_of(const TrainedStep& step, const JournalName& name, int64_t number) {
   const uint64_t owner = absorb(absorb(0, name.id), hash_text(name.loader));
   return absorb(absorb(owner, static_cast<uint64_t>(number)), hash_bytes(&step, sizeof step));
@@ -74,7 +77,8 @@ inline std::string difference(const TrainedStep& own, const TrainedStep& noted) 
   return digested && own.gradients != noted.gradients ? "its gradients differ" : "";
 }
 
-/// What a comparison has found. At most one is set, and only once after a load.
+/// What the comparison with a journal has found. After a load, at most one step gets a verdict that
+/// is not empty, and that has only one of these set.
 struct JournalVerdict {
   /// A line for the log, once all notes have matched.
   std::optional<std::string> verified = std::nullopt;
@@ -82,18 +86,22 @@ struct JournalVerdict {
   std::optional<std::string> departed = std::nullopt;
 };
 
-/// One loader's notes. Every rank keeps one, and only one rank writes. It is not thread-safe.
+/// Writes one loader's steps to the journals of recent checkpoints, and compares them with the
+/// journal of a loaded one. Every rank has this object, but only one rank writes. It is not
+/// thread-safe.
 class Journal {
  public:
-  /// The first so many steps after a save or a load get a digest of their gradients.
+  /// How many steps after a save or a load get a digest of their gradients.
   static constexpr int64_t kDigestedSteps = 3;
   /// The most steps that a checkpoint's journal holds.
   static constexpr int64_t kMostSteps = 1000;
-  /// A later save ends a journal, but not before it holds so many steps.
+  /// A later save ends a journal, but not before it holds this many steps. So a program that saves
+  /// often has several journals open at once.
   static constexpr int64_t kLeastSteps = 8;
 
-  /// Starts the journal of a checkpoint whose cursor is at `position` of `epoch`. That may be the
-  /// start of the step which was noted last, and the journal then begins with that step.
+  /// Starts the journal of a checkpoint whose cursor is at `position` of `epoch`. `writes` is true
+  /// on the rank that writes the file. A checkpoint may hold the start of the step that was noted
+  /// last. A resumed run then repeats that step, so the journal begins with its notes.
   void begin(const JournalName& name, int64_t epoch, int64_t position, bool writes) {
     undigested_ = kDigestedSteps;
     if (!writes) {
@@ -139,6 +147,7 @@ class Journal {
     }
     for (auto file = files_.begin(); file != files_.end();) {
       file->append(step);
+      // Only the newest checkpoint's journal grows to the full length.
       const int64_t most = std::next(file) == files_.end() ? kMostSteps : kLeastSteps;
       file = file->steps() >= most ? files_.erase(file) : std::next(file);
     }
@@ -167,8 +176,8 @@ class Journal {
                            (saved.st_mode & 0666) | S_IWUSR);
       }
       if (descriptor_ >= 0) {
-        // After a failed write, a reader finds no later note of this loader, which is as it should
-        // be.
+        // The result is ignored, since a journal is only evidence. If a note is lost, the later
+        // ones no longer have the numbers that a reader expects, so it ignores them too.
         std::ignore = write(descriptor_, waiting_.data(), waiting_.size());
         waiting_.clear();
       }
@@ -180,14 +189,16 @@ class Journal {
     JournalName name_;
     int descriptor_ = -1;
     int64_t steps_ = 0;
-    /// The notes that wait for the checkpoint, which a framework may be writing in the background.
+    /// The bytes of the notes that could not be written yet, because the checkpoint does not exist.
+    /// A framework may still be writing it in the background.
     std::string waiting_;
   };
 
   JournalVerdict compare(const TrainedStep& step) {
     const TrainedStep noted = expected_.front();
     expected_.pop_front();
-    // One of the two runs has taken another course on purpose.
+    // One of the two runs has changed its global batch, its mixture or its position on purpose.
+    // Their steps are then meant to differ, so the comparison ends without a verdict.
     if (step.choices != noted.choices) {
       expected_.clear();
       return {};
@@ -225,7 +236,8 @@ class Journal {
   int64_t matched_ = 0;
 };
 
-/// The steps in a journal, up to the first that is missing or damaged.
+/// The steps in a journal, up to the first that is missing or damaged. If the checkpoint is a
+/// symbolic link, the first journal along its links that has such steps counts.
 inline std::vector<TrainedStep> read_journal(const JournalName& name) {
   // This leaves room for 64 loaders, and keeps a huge file of something else from being read.
   constexpr int64_t kMostNotes = 64 * Journal::kMostSteps;
@@ -240,6 +252,7 @@ inline std::vector<TrainedStep> read_journal(const JournalName& name) {
     Note note;
     for (int64_t i = 0; i < kMostNotes && in.read(reinterpret_cast<char*>(&note), sizeof note);
          ++i) {
+      // This passes over the notes of other loaders and checkpoints, and all after a damaged one.
       if (note.check == check_of(note.step, name, std::ssize(steps))) {
         steps.push_back(note.step);
       }

@@ -18,7 +18,7 @@ struct Cursor {
   int64_t position = 0;
   /// Whether `position` is the end of the epoch.
   bool ended = false;
-  /// Whether, at the end of the epoch, the caller is still inside the pass that has come there.
+  /// Whether the epoch's last batch has been handed out, but the caller's loop has not ended yet.
   bool open = false;
 
   bool operator==(const Cursor&) const = default;
@@ -57,10 +57,11 @@ class Progress {
   /// The state of a loader whose order is `identity` in the epoch of cursor().
   State state(const Identity& identity) const;
 
-  /// Tells that the caller has asked for a pass, which joins others; see joined_pass.h. Returns its
-  /// number.
+  /// Records that the caller has asked for a pass, and returns that pass's number. Passes that are
+  /// opened together, as by zip(), are joined; see joined_pass.h.
   int64_t open_pass();
-  /// Tells that the caller has seen the end of that pass or, without `ended`, has dropped it.
+  /// Records that the caller is done with the pass of that number. `ended` is true if its loop ran
+  /// to the end, and false if the caller dropped it early.
   void leave_pass(int64_t pass, bool ended);
   /// The first leg of a pass, or nothing if the pass is empty. A pass starts at the cursor, except
   /// that plain iteration over a sequential order, as in evaluation, starts at 0 unless a load or a
@@ -71,7 +72,8 @@ class Progress {
   /// Records that the leg has handed out everything before `position`. If the leg no longer owns
   /// the cursor, nothing changes.
   void advance(int64_t leg, int64_t position, bool ended);
-  /// Does the same for a step that may have run on into later epochs, which have `size` positions.
+  /// Does advance() for a step that may have run on into later epochs. Each epoch has `size`
+  /// positions, so position 12 with a size of 10 is position 2 of the next epoch.
   void advance_across(int64_t leg, int64_t position, int64_t size);
   /// The leg that follows `last`, or nothing if the pass is over. `reached` is how far `last` came.
   /// The new leg starts at the cursor, if that is still in the pass's epoch. But if only a nested
@@ -83,22 +85,24 @@ class Progress {
   /// `interrupted` stays open in a state, since the code after its loop has not run.
   void end_pass(int64_t leg, bool peeked, bool interrupted = false);
 
-  /// Starts `epoch` from 0. Between a load or a seek and the next batch, that position is kept if
-  /// `epoch` is its own. An epoch before a loaded one throws std::invalid_argument.
+  /// Starts `epoch` from 0. But if a load or a seek has put the cursor into this very epoch, and no
+  /// batch has been handed out since, that position is kept. Until that batch, an epoch before a
+  /// loaded one throws std::invalid_argument.
   void set_epoch(int64_t epoch);
   /// Moves to `position` of an epoch that has `size` positions, and returns that epoch. By default
   /// it is the epoch of the next batch, and the seed stays.
   int64_t seek(int64_t position, int64_t size, std::optional<int64_t> epoch = std::nullopt,
                std::optional<uint64_t> seed = std::nullopt);
 
-  /// Records a change that takes effect with the next batch, and so sets its epoch and position.
-  /// Unless it repeats the one in force, a pass drops what it has fetched ahead.
+  /// Records a change that takes effect with the next batch. The change's own epoch and position
+  /// are overwritten with those of that batch. Unless it only repeats the setting in force, the
+  /// present leg ends, so that the pass drops what it has fetched ahead.
   void change(Change change);
   /// Does seek(), and records that as a change.
   void jump(int64_t epoch, int64_t position, int64_t size);
-  /// Tells whether the steps of the leg that has just begun run across epochs.
+  /// Records whether the steps of the leg that has just begun may run on into the next epoch.
   void use_across(bool across);
-  /// Returns what `read` makes of the changes, which cannot change meanwhile.
+  /// Returns `read(history)`. The mutex is held meanwhile, so that no change can be added.
   template <typename Read>
   auto with_history(const Read& read) const {
     const std::scoped_lock lock(mutex_);
@@ -118,10 +122,11 @@ class Progress {
   /// a checkpoint, or 0 where it is unknown.
   void load(const State& state, int64_t global_batch);
 
-  /// Takes the samples_text() by which this loader's states know its data.
+  /// Sets the digests by which this loader's states recognize its data; see samples.h.
   void know_samples(std::string samples) { set(samples_, std::move(samples)); }
 
-  /// Gives a new loader the seed of the last member of its family.
+  /// Gives a new loader that has no explicit seed the one that follows from its place in `family`,
+  /// which it has just joined; see implicit_seed.h.
   void shuffle_as(ImplicitSeed family);
   /// Whether the next pass keeps the cursor that a load or a seek has set, even in evaluation.
   bool held() const { return get(held_).has_value(); }
@@ -135,20 +140,23 @@ class Progress {
   /// checkpoint that was saved with another.
   std::optional<std::string> use_global_batch(int64_t size);
 
-  /// Tells that a reducer begins the step at `start`. Until end_step(), a state holds that step's
-  /// start, so that a resumed run trains it. That lasts if the step fails. The pass itself is not
-  /// affected: a caller who goes on to the next step has chosen to skip this one. Returns whether
-  /// the journal wants a digest of the step's gradients.
+  /// Records that a reducer begins the step at `start`. Until end_step(), a state holds that step's
+  /// start, so that a resumed run trains it. If the step fails, states go on holding its start
+  /// until the cursor moves. The pass itself is not affected: a caller who goes on to the next step
+  /// has chosen to skip this one. Returns whether the journal wants a digest of the step's
+  /// gradients.
   bool begin_step(const Cursor& start);
   /// Tells that the reducer has computed the gradients of that step.
   void end_step(const Cursor& start);
-  /// Makes a state hold the start of the last step that has ended, or with `false` no longer. A
-  /// framework calls it for a save that comes before its optimizer has used the gradients.
+  /// While `back` is true, a state holds the start of the last step that has ended. A framework
+  /// sets it for a save that comes before its optimizer has used that step's gradients.
   void take_back_step(bool back) { set(taken_back_, back); }
-  /// Makes a state hold `trained` in place of the cursor, or with nothing no longer. That is for a
-  /// program that takes its steps ahead of training them. Moving the cursor ends it too.
+  /// Makes a state hold `trained` in place of the cursor. That is for a program that takes steps
+  /// from the loader before it has trained the earlier ones, so that the cursor is ahead of the
+  /// model. It lasts until a call with std::nullopt, or until set_epoch(), a seek or a load.
   void lag(std::optional<Cursor> trained) { set(trained_, trained); }
-  /// A warning for a state that is taken now, if the step that it repeats is partly done.
+  /// A step may have several backward passes, as in a GAN. If one has succeeded and a later one has
+  /// not, a state repeats a step that is partly trained. This returns a warning in that case.
   std::optional<std::string> half_step() const;
 
   /// Journal::begin(), for a checkpoint that holds cursor().
@@ -173,17 +181,17 @@ class Progress {
     member = std::move(value);
   }
 
-  /// Puts the cursor somewhere else than a pass would. That ends the present leg, and what is known
-  /// of its steps.
+  /// Moves the cursor from outside a pass, as a seek does. That ends the present leg, and forgets
+  /// which steps a reducer has begun or trained.
   void move_to(const Cursor& cursor);
   /// Starts a leg at the cursor, or returns nothing if that has left `epoch`.
   std::optional<Leg> new_leg(int64_t epoch, bool steps);
-  /// Records that the caller has left the pass that came to the cursor.
+  /// Records that the caller's loop has ended, so that a state no longer shows an open pass.
   void close_pass();
   /// The cursor, or the start of the next epoch if a joined pass has ended this one.
   Cursor unless_cut_off() const;
-  /// Parts the latest pass from those that it was joined with, one of which may have ended its
-  /// epoch.
+  /// Detaches the latest pass from those that it was joined with. If the end of one of those has
+  /// cut it off, this also ends its epoch.
   void leave_joined();
 
   const bool sequential_;
@@ -195,13 +203,18 @@ class Progress {
   /// Where a load or a seek put the cursor, until the next batch is handed out.
   std::optional<Cursor> held_;
   bool held_by_load_ = false;
-  /// Whether the caller has asked for an epoch that `held_` had finished. Its loop over that epoch
-  /// must then get no batch, or it would take the next epoch's and then ask for those again.
+  /// Whether the next pass must yield nothing, because a load or set_epoch() has left the cursor at
+  /// the end of an epoch that the caller is about to loop over. Otherwise that loop would get the
+  /// next epoch's batches, and the following loop would ask for those again.
   bool next_pass_empty_ = false;
-  /// The id of the last leg. A move from outside a pass raises it too, so that no leg has it.
+  /// The id of the leg that owns the cursor. A move from outside a pass raises it too, so that no
+  /// leg owns the cursor afterwards.
   int64_t owner_ = 0;
+  /// The epoch of the latest leg.
   int64_t owners_epoch_ = 0;
-  /// Legs with a lower id than this were overtaken by something other than an evaluation pass.
+  /// A leg with a lower id than this has lost the cursor to a deliberate move, such as a seek, and
+  /// must follow it. Any other can only have lost it to a nested evaluation pass, which follow()
+  /// undoes.
   int64_t steered_at_ = 0;
   int64_t open_passes_ = 0;
   /// The first leg of the latest nested evaluation pass, and the cursor that it found.
@@ -212,14 +225,16 @@ class Progress {
   std::optional<ImplicitSeed> family_;
   /// See lag().
   std::optional<Cursor> trained_;
-  /// Since the cursor last moved: the step that has begun and not ended, the last that has ended,
-  /// and whether that one has been taken back.
+  /// Since the cursor last moved: the start of the step that has begun and not ended, and that of
+  /// the last step that has ended.
   std::optional<Cursor> untrained_;
   std::optional<Cursor> succeeded_;
+  /// See take_back_step().
   bool taken_back_ = false;
   std::string samples_;
   Journal journal_;
   int64_t global_batch_ = 0;
+  /// Whether `global_batch_` is a checkpoint's, which no pass has been compared with yet.
   bool global_batch_loaded_ = false;
 };
 

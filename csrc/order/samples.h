@@ -1,5 +1,6 @@
-// How a state knows its data: by the digests of a few samples, which prepare() takes under a fixed
-// key. A state holds them as one text, whose form docs/formats.md gives.
+// Lets a loader notice that a state was saved with other data. prepare() fetches a few samples
+// under a fixed seed, and a state holds their digests as one text, whose form docs/formats.md
+// gives. A load compares that text with the loader's own.
 #pragma once
 
 #include <samestep/order/order.h>
@@ -16,7 +17,8 @@
 
 namespace samestep {
 
-/// Eight hexadecimal digits are enough to tell data apart by accident, and keep a state short.
+/// The first eight hexadecimal digits of a hash. They are enough to notice an accidental change of
+/// the data, and keep a state short.
 inline std::string short_hex(uint64_t value) {
   return hex(value).substr(0, 8);
 }
@@ -24,8 +26,9 @@ inline std::string short_hex(uint64_t value) {
 /// The seed under which those samples are fetched, whatever the loader's own is.
 inline constexpr uint64_t kSampleSeed = 0;
 
-/// The dataset indices of the samples, for a loader with this order. Each source of a mixture gets
-/// its own, which stay among the samples that the source had when the run began.
+/// The dataset indices of the samples to fetch, for a loader with this order. They are four that
+/// are spread evenly over the dataset. For a mixture they are the first and the last sample of each
+/// of up to 16 sources. A source may grow, so its size from the start of the run is used.
 inline std::vector<int64_t> sampled_indices(const Order& order) {
   constexpr size_t kMostSources = 16;
   std::vector<int64_t> indices;
@@ -53,8 +56,10 @@ struct SampleDigests {
   std::optional<uint64_t> second;
 };
 
-/// The text for a state. `machine` describes what else than the data decides a sample's bits. A
-/// sample that came out in two ways is left out.
+/// The text for a state, such as "c++ 1a2b3c4d 5e6f7a8b:9c0d1e2f -". Its words are the language, a
+/// hash of `machine`, and `LABEL:DIGEST` for each sample. `machine` describes everything besides
+/// the data that decides a sample's bits. A sample gets "-" if a fetch failed or its two fetches
+/// differed. If all would get that, the text is empty.
 inline std::string samples_text(std::string_view language, std::string_view machine,
                                 const std::vector<SampleDigests>& samples) {
   std::string words;
@@ -71,7 +76,8 @@ inline std::string samples_text(std::string_view language, std::string_view mach
 struct SampleDifference {
   int64_t compared = 0;
   int64_t differing = 0;
-  /// Whether only the data can be the cause.
+  /// Whether both texts are from the same kind of machine and build, so that only the data can have
+  /// caused a difference.
   bool one_machine = false;
 };
 inline SampleDifference difference_of(const std::string& first, const std::string& second) {
@@ -82,6 +88,7 @@ inline SampleDifference difference_of(const std::string& first, const std::strin
     return {};
   }
   SampleDifference found;
+  // The samples follow the language and the machine. Only those with equal labels are compared.
   for (size_t i = 2; i < std::min(theirs.size(), ours.size()); ++i) {
     const size_t colon = ours[i].find(':');
     if (colon != std::string::npos && theirs[i].starts_with(ours[i].substr(0, colon + 1))) {
@@ -103,8 +110,8 @@ inline std::string unrepeatable(std::string_view what) {
       what, kCheckOff);
 }
 
-/// Compares the text of a state with that of a loader. Throws std::invalid_argument if a sample
-/// differs, unless the machine does too, and then it returns a warning.
+/// Compares the text of a state with that of a loader, and throws std::invalid_argument if a sample
+/// differs. If the machine differs too, rounding may be the cause, so it returns a warning instead.
 inline std::optional<std::string> compare_samples(const std::string& saved,
                                                   const std::string& own) {
   const auto [compared, differing, one_machine] = difference_of(saved, own);

@@ -1,8 +1,10 @@
 // Decides which source of a mixture each draw goes to.
 //
-// The sources are the leaves of a Huffman tree over their weights. Of a node's first n draws,
-// round(n x left / whole) go left, as in Bresenham's line algorithm. So the source of any draw is
-// found by one walk down the tree, without making the earlier draws.
+// A draw is one position of the mixture. The sources are the leaves of a Huffman tree over their
+// weights. Of a node's first n draws, round(n x left / whole) go left, as in Bresenham's line
+// algorithm, where `left` is the weight of the left child and `whole` that of the node. With the
+// weights 1 and 3, for example, draws 1, 5, 9 and so on go left. So the source of any draw is found
+// by one walk down the tree, without making the earlier draws.
 //
 // A source's count is within 1.7 samples of its share. The rounding at each node errs by at most
 // 1/2, which reaches the leaf scaled by its share of that node. Weights on a Huffman path grow at
@@ -55,9 +57,13 @@ class SourceTree {
     return {at, static_cast<int64_t>(draw)};
   }
 
-  /// Does walk() for the draws from `first`, which share the work at each node. `places` has an
-  /// item for each, and is overwritten. It calls `visit(source, earlier, own)` for each source that
-  /// gets any, with how many earlier draws went to it, and the items of its draws in sequence.
+  /// Does walk() for `places.size()` consecutive draws from number `first`, but faster, since they
+  /// share the divisions at each node. `places[i]` is any label for draw `first + i`, such as where
+  /// its result belongs. `places` is overwritten.
+  ///
+  /// For each source that gets any of the draws, it calls `visit(source, earlier, labels)`.
+  /// `earlier` is how many draws before `first` went to that source, and `labels` are those of its
+  /// new draws, in sequence.
   template <typename Visit>
   void deal(uint64_t first, std::span<uint32_t> places, const Visit& visit) const {
     std::vector<uint32_t> scratch(places.size());
@@ -94,15 +100,17 @@ class SourceTree {
     return {went_left, scaled + left >= Uint128{went_left + 1} * node.weight};
   }
 
-  /// Copies to `out` the items of the draws that go to one side of a node. Each draw adds `step` to
-  /// a sum that starts at `rest`, and goes to this side if that reaches a multiple of `whole`.
+  /// Copies to `out` the labels of those draws in `places` that go to one side of a node. `out` has
+  /// exactly the room for them. Each draw adds `step` to a sum that starts at `rest`, and goes to
+  /// this side if the sum thereby reaches the next multiple of `whole`.
   static void pick(std::span<const uint32_t> places, uint64_t rest, uint64_t step, uint64_t whole,
                    std::span<uint32_t> out) {
     if (out.empty()) {
       return;
     }
-    // Two such draws lie `stride` or one more apart. `spare` is how far the sum may still fall
-    // behind before a draw comes one later.
+    // Jump from one such draw to the next, which lies `stride` or `stride + 1` draws on. A jump of
+    // `stride` adds `lag` less than `whole` to the sum. `spare` is how far the sum would be past
+    // the next multiple after such a jump. If that is negative, it takes one more draw.
     const uint64_t stride = whole / step;
     const uint64_t lag = whole % step;
     uint64_t at = (whole - 1 - rest) / step;
@@ -132,11 +140,14 @@ class SourceTree {
     const uint64_t whole = node.weight;
     const uint64_t went_left = split(node, first).first;
     const size_t lefts = split(node, first + places.size()).first - went_left;
-    // What the first division left over. It is below `whole`, so the products may wrap around.
+    // The remainder of the division in split(node, first). The products may wrap around, but the
+    // true result is below `whole`, so it still comes out right.
     const uint64_t rest = (first * step) + (whole / 2) - (went_left * whole);
     pick(places, rest, step, whole, scratch.first(lefts));
-    // A draw goes right just when the mirrored sum reaches a multiple.
+    // The other draws go right. They are those at which a sum reaches a multiple of `whole` if it
+    // starts at `whole - 1 - rest` and grows by the right child's weight.
     pick(places, whole - 1 - rest, whole - step, whole, scratch.subspan(lefts));
+    // The labels are now in `scratch`, so the two buffers swap roles for the children.
     deal(node.left, went_left, scratch.first(lefts), places.first(lefts), visit);
     deal(node.right, first - went_left, scratch.subspan(lefts), places.subspan(lefts), visit);
   }

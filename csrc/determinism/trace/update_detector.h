@@ -1,7 +1,8 @@
-// Finds the optimizer's steps for a C++ trace. LibTorch's optimizers have no hooks, so
-// optimizer.step() is recognized by what it does: with gradients off, it writes to a parameter that
-// has a gradient. The update ends at the next thing that cannot be part of it: an op with gradients
-// on, a batch, a recorded value, or the end of the trace.
+// Finds the optimizer's steps for a C++ trace, which records the gradients before each and the
+// weights after it. LibTorch's optimizers have no hooks, so optimizer.step() is recognized by what
+// it does: with gradients off, it writes to a parameter that has a gradient. That begins an update.
+// The update ends at the next thing that cannot be part of it: an op with gradients on, a batch, a
+// recorded value, or the end of the trace.
 #pragma once
 
 #include <ATen/core/ivalue.h>
@@ -42,10 +43,12 @@ struct SeenTensors {
   }
 };
 
+/// What the functions below have learned. The process has one, which they reach as
+/// Locked<Detector>.
 struct Detector {
   SeenTensors parameters;
   SeenTensors buffers;
-  /// The parameters under update; empty at other times.
+  /// During an update, all known parameters. It is empty at other times.
   std::vector<at::Tensor> updating;
   /// The buffers at the start of that update.
   std::vector<at::Tensor> its_buffers;
@@ -93,8 +96,8 @@ inline void detect_update(std::string_view op, c10::ArrayRef<const c10::IValue> 
     return;
   }
   const Locked<Detector> own;
-  // Only an in-place op can start an update. Its name ends in "_", and it writes
-  // its first argument.
+  // Only an in-place op can start an update. Its name ends in "_", and it writes its first
+  // argument.
   if (!own->updating.empty() || !op.ends_with('_') || arguments.empty()) {
     return;
   }
@@ -104,7 +107,8 @@ inline void detect_update(std::string_view op, c10::ArrayRef<const c10::IValue> 
     });
   };
   if (std::ranges::any_of(tensors_in(arguments[0]), is_trained)) {
-    // A model that only `last` has kept alive is not part of this update.
+    // Let go of the last update's tensors first. If the program has dropped that model, it is freed
+    // here, and so does not count among the living parameters.
     own->last.clear();
     std::vector<at::Tensor> weights = own->parameters.living();
     own->its_buffers = own->buffers.living();
@@ -114,7 +118,8 @@ inline void detect_update(std::string_view op, c10::ArrayRef<const c10::IValue> 
 }
 
 /// Returns the parameters and buffers of the last update, and forgets them. They are kept alive
-/// until then, so that a trace that outlives the model still sees what became of them.
+/// until this call, so that a trace can digest their final values even if it is closed after the
+/// model has been destroyed.
 inline std::vector<at::Tensor> take_last_tensors() {
   return std::exchange(Locked<Detector>()->last, {});
 }

@@ -16,9 +16,10 @@
 
 namespace samestep {
 
-/// The field of the entry "run" that records buffers_have_varied.
+/// The entry "run" is a JSON object that describes the saving run. This field of it is present if a
+/// step has made or reshaped a buffer; see buffers_have_varied in model_state.h.
 inline constexpr const char* kVaryingBuffers = "varying_buffers";
-/// The field that records Entries::language.
+/// The field of that entry that records Entries::language.
 inline constexpr const char* kLanguage = "language";
 
 /// A checkpoint's JSON texts and tensors, by name. docs/formats.md gives the names.
@@ -27,6 +28,7 @@ struct Entries {
   /// In entries that were read, these are meta tensors, which have only a dtype and a shape. The
   /// contents stay in `file` until they are asked for, so a load needs no room for a second model.
   std::map<std::string, at::Tensor> tensors;
+  /// In entries that were read, the main file and the shards that hold the tensors' contents.
   std::shared_ptr<TensorFile> file = nullptr;
   std::shared_ptr<Shards> shards = nullptr;
   /// The settings of this run on which the bits depend. A save writes them as the entry "run", and
@@ -34,7 +36,8 @@ struct Entries {
   Record settings = platform();
   /// The language of this run, which is "c++" or "python".
   std::string language = "c++";
-  /// Further names in `tensors`, each with the name of the tensor in the file that it stands for.
+  /// Maps a name that was added to `tensors` after reading to the name that the tensor has in the
+  /// file. That lets C++ read the state of a Python optimizer under the names that it expects.
   std::map<std::string, std::string> aliases = {};
 
   /// Reads a tensor from the file, onto the CPU.
@@ -44,8 +47,8 @@ struct Entries {
     return tensor;
   }
 
-  /// Reads a tensor into `target`, and converts it as copy_() does. `target` has its shape, or is
-  /// the piece of it that starts at `offsets`.
+  /// Reads a tensor into `target`, and converts it as copy_() does. `target` has the tensor's
+  /// shape. Or it is smaller, and gets the box of elements whose first index is `offsets`.
   void read_into(const std::string& name, const at::Tensor& target,
                  std::vector<int64_t> offsets = {}) const {
     if (const auto alias = aliases.find(name); alias != aliases.end()) {
@@ -65,7 +68,7 @@ struct Entries {
   }
 };
 
-/// Fills the main file, but for its list of shards.
+/// Writes the entry "run" and all of `entries` to the main file. ShardFolder::list() adds the rest.
 inline void add_entries(EntryWriter& writer, const Entries& entries) {
   Record run = entries.settings;
   run.add(kLanguage, entries.language);
@@ -83,6 +86,7 @@ inline void add_entries(EntryWriter& writer, const Entries& entries) {
   }
 }
 
+/// A digest of the sharded tensors' names and whole shapes, which must be equal on all ranks.
 inline uint64_t digest_of_pieces(const Pieces& pieces) {
   uint64_t hash = 0;
   for (const auto& [name, piece] : pieces) {
@@ -92,9 +96,11 @@ inline uint64_t digest_of_pieces(const Pieces& pieces) {
   return hash;
 }
 
+/// See Attempt::seen.
 inline constexpr const char* kNoFile = "none";
 
-/// One rank's attempt to open a checkpoint.
+/// One rank's attempt to open a checkpoint. It keeps an error instead of throwing it, so that the
+/// ranks can first compare what they have found.
 struct Attempt {
   Entries entries;
   std::exception_ptr error;
@@ -129,8 +135,8 @@ inline uint64_t write_together(const Group& group, const std::filesystem::path& 
   // then fails without having replaced the earlier checkpoint.
   agree(group, kWho, Record().add("the sharded tensors", hex(digest_of_pieces(pieces))),
         "Save the same sharded objects on every rank.");
-  // Only rank 0 has these. It locks the main file first, so that no other job writes or removes
-  // shards meanwhile.
+  // Only rank 0 fills these three. It locks the main file first, so that no other job writes or
+  // removes shards meanwhile.
   Entries entries;
   std::optional<EntryWriter> main;
   std::optional<ShardFolder> folder;
@@ -168,20 +174,22 @@ inline uint64_t write_together(const Group& group, const std::filesystem::path& 
   return checksum;
 }
 
-/// Collective. Every rank verifies the file, and reads its texts, and the ranks verify its shards.
-/// All ranks throw if one of them cannot read it, or if they see different files. If a save
-/// replaces the checkpoint meanwhile, they read the old one or the new one. The error has the code
-/// ENOENT only if no rank finds the file, since a program may take that to mean that it starts
-/// afresh.
+/// Collective. Every rank verifies the main file and reads its texts, and each shard is verified by
+/// one rank. All ranks throw if one of them cannot read the checkpoint, or if they see different
+/// files. If a save replaces it meanwhile, they all read the old one or all the new one. The error
+/// has the code ENOENT only if no rank finds the file, since a program may take that code to mean
+/// that it should start afresh.
 inline Entries read_together(const Group& group, const std::filesystem::path& path) {
   const Unobserved unobserved;
   constexpr std::string_view kWho = "load_checkpoint";
   constexpr int kMostAttempts = 50;
   // A save may replace the file between two ranks' reads of it, or remove its shards before they
-  // are opened. So the ranks try again, until they succeed or find the same as the time before.
+  // are opened. So the ranks try again until they succeed. If two attempts in a row have the same
+  // outcome on every rank, no save is the cause, and they give up.
   std::vector<std::string> before;
   for (int number = 1;; ++number) {
     Attempt own(group, path);
+    // With no fields to compare, agree() only gathers each rank's outcome.
     const std::vector<std::string> all =
         agree(group, kWho, {}, "", own.seen + (own.error ? " failed" : ""));
     const bool alike = std::ranges::count(all, all[0]) == std::ssize(all);
@@ -202,8 +210,8 @@ inline Entries read_together(const Group& group, const std::filesystem::path& pa
         std::rethrow_exception(own.error);
       }
     });
-    // One path can name different files on different machines, and the ranks would then resume
-    // from different checkpoints.
+    // No rank has failed, so their checksums differ, and this throws. One path can name different
+    // files on different machines, and the ranks would then resume from different checkpoints.
     agree(group, kWho, Record().add("the file's checksum", own.seen),
           "Load one file, from a folder that all ranks share.");
   }

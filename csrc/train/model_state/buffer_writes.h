@@ -1,10 +1,17 @@
-// Looks after the buffers for which it is not enough to keep the first micro-batch's write. It adds
-// up the changes of those that the caller has named, and finds any other that loses data.
+// A step normally keeps only what its first micro-batch wrote to a buffer; see model_state.h. That
+// is wrong for a buffer such as `count += tokens`. This file does two things about it.
 //
-// A buffer loses data if two things hold: micro-batches write different values to it, and each
-// value follows from the one that it held. Digests of the values show the first. Once they have, a
-// BufferFlow looks for the second in two more steps, since it is slow.
-// A moving average that the loss does not use is a statistic, like those of batch normalization.
+// For a buffer that the reducer's `combine` option gives the rule "sum" or "mean", it adds up the
+// changes of all micro-batches, along the same tree as the gradients.
+//
+// Among the buffers without a rule, it finds those that lose data. A buffer loses data if the
+// micro-batches write different values to it, and each new value is computed from the old one.
+// Digests of the values show the first. The second takes a BufferFlow, which watches every op and
+// is slow. So that runs only for a buffer whose values have differed, and only until they have
+// differed in three steps. The buffer is then refused, or taken to be harmless for good.
+//
+// Statistics are not refused. They are the buffers of batch normalization and its like, and any
+// moving average that the loss does not use.
 #pragma once
 
 #include <ATen/TensorOperators.h>
@@ -24,7 +31,7 @@ inline bool adds_up(Combine rule) {
   return rule == Combine::Sum || rule == Combine::Mean;
 }
 
-/// Changes are added in float64, or exactly.
+/// The tensor in the dtype in which changes are added: float64, complex128, or int64 for integers.
 inline at::Tensor widened(const at::Tensor& tensor) {
   if (tensor.is_complex()) {
     return tensor.to(at::kComplexDouble);
@@ -32,13 +39,17 @@ inline at::Tensor widened(const at::Tensor& tensor) {
   return tensor.to(tensor.is_floating_point() ? at::kDouble : at::kLong);
 }
 
-/// Collective. The sum of all ranks' nodes along the tree. `like` has a change's form.
+/// Collective. The sum of all micro-batches' changes to one buffer, along the tree over `count`
+/// slots. `own` has this rank's changes, `slots[r]` has the slots of rank r, and `like` has the
+/// shape and the dtype of a change.
 inline at::Tensor total_change(const Group& group, Tree<at::Tensor>& own, const at::Tensor& like,
                                const std::vector<std::vector<int64_t>>& slots, int64_t count) {
   const auto values =
       transformed(own.nodes(), [](const auto& node) { return node.value.reshape(-1); });
   const at::Tensor rows = gather_rows(
       group, "backward", values.empty() ? like.new_empty({0, like.numel()}) : at::stack(values));
+  // The rows come rank by rank, without their ranges. Work those out by building each rank's tree
+  // without values. The map then sorts the nodes by their first slot.
   std::map<int64_t, std::pair<SlotRange, at::Tensor>> nodes;
   for (const std::vector<int64_t>& of_one : slots) {
     Tree<bool> shape(count);
@@ -58,9 +69,10 @@ inline at::Tensor total_change(const Group& group, Tree<at::Tensor>& own, const 
   return total.defined() ? total.view(like.sizes()) : like.new_zeros(like.sizes());
 }
 
-/// The rule for each of these names, from patterns as in a shell and their rules' names. The first
-/// pattern that fits decides. With `strict`, one that fits no name throws std::invalid_argument, as
-/// an unknown rule always does.
+/// Returns the rule for each of `names`. `patterns` pairs a shell pattern with a rule, as in
+/// {"*.load", "sum"}. The first pattern that fits a name decides, and a name that none fits gets
+/// Combine::Unnamed. Throws std::invalid_argument for an unknown rule and, with `strict`, for a
+/// pattern that fits no name.
 inline std::vector<Combine> combine_rules(
     const std::vector<std::pair<std::string, std::string>>& patterns,
     const std::vector<std::string>& names, bool strict) {
@@ -88,8 +100,8 @@ inline std::vector<Combine> combine_rules(
   return rules;
 }
 
-/// A Reduction calls begin() and release() for each step, and enter() and leave() for each
-/// micro-batch. It ends a step with report(), judge() and combine().
+/// Does both jobs for one reducer. A Reduction calls begin() and release() for each step, and
+/// enter() and leave() for each micro-batch. It ends a step with report(), judge() and combine().
 class BufferWrites {
  public:
   /// What a rank's micro-batches have done to one buffer in this step.
@@ -109,10 +121,11 @@ class BufferWrites {
     }
   };
 
-  /// By the buffer's number in the own model.
+  /// By the buffer's number among the tensors of the reducer's own model.
   using Notes = std::map<int64_t, Note>;
 
-  /// `state` has begun the step. Only the buffers of the model `own` are judged, if there is one.
+  /// Starts a step, which `state` must have begun already. `own` is the id of the reducer's own
+  /// model, whose buffers are checked for lost data. Without it, none are checked.
   void begin(StepState& state, std::optional<int64_t> own, int64_t slots) {
     state_ = &state;
     own_ = own;
@@ -129,6 +142,7 @@ class BufferWrites {
     }
   }
 
+  /// Starts a micro-batch, and watches its ops if a buffer is under suspicion.
   void enter() {
     if (own_ && !followed_.empty()) {
       const auto tensor = [&](int64_t number) {
@@ -138,23 +152,28 @@ class BufferWrites {
     }
   }
 
-  /// Tells that the micro-batch has put `value`, which has another form, in the place of `buffer`.
+  /// Records that the micro-batch has assigned `value` to the name of `buffer`, and that `value`
+  /// has not been copied into that tensor, for example because its shape differs.
   void rebound(const at::Tensor& buffer, const at::Tensor& value) {
     rebound_[buffer.unsafeGetTensorImpl()] = value;
   }
 
-  /// Takes the micro-batch's loss, or in a joint step a part of its encoding.
+  /// Takes the micro-batch's loss, or in a joint step a part of its encoding, to learn which
+  /// buffers it depends on.
   void note_loss(const at::Tensor& loss) {
     if (flow_) {
       flow_->note_loss(loss);
     }
   }
 
-  /// Call this before the state is reset. Without a slot, it is the end of a joint loss.
+  /// Ends a micro-batch, and records what it has written. Call this before StepState::reset()
+  /// undoes that. The loss of a joint step belongs to no micro-batch, so it has no `slot`.
   void leave(std::optional<int64_t> slot) {
     for (auto& [address, tree] : changes_) {
       const StepState::Cell& cell = state_->cells().at(address);
-      // The new value of a TorchScript module's buffer has been moved into the old tensor.
+      // The change is read from the buffer's tensor, so that must hold the new value. After
+      // rebound() it does not, except in a TorchScript module, where the new value has been moved
+      // into the old tensor.
       const bool holds_it = cell.moved() || !rebound_.contains(cell.tensor.unsafeGetTensorImpl());
       require(holds_it && cell.tensor.sizes() == cell.initial.sizes(),
               R"(backward: combine adds up the changes of {}, so it must keep its )"
@@ -181,7 +200,8 @@ class BufferWrites {
 
   /// What the other ranks must know.
   const Notes& report() const { return notes_; }
-  /// Takes all ranks' reports, and returns a refusal if a buffer has lost data in three steps.
+  /// Takes all ranks' reports. Returns a refusal if a buffer loses data in this step, and this is
+  /// at least the third step in which micro-batches have written different values to it.
   std::optional<std::string> judge(const std::vector<Notes>& reports) {
     Notes all;
     for (const auto& [number, note] : reports | std::views::join) {
@@ -193,7 +213,8 @@ class BufferWrites {
       if (!note.varied || !own_) {
         continue;
       }
-      // A queue is overwritten too, but in another part each time.
+      // A write to a queue does not use the old value, just like one to a cache. But it goes to
+      // another part of the buffer in each step, so the older parts still matter.
       const int64_t part = std::exchange(past.part, note.fate.part);
       const bool moves_on = part >= 0 && note.fate.part >= 0 && part != note.fate.part;
       const bool statistic = note.fate.statistics || (note.fate.decays && !note.fate.reaches_loss);
@@ -215,7 +236,9 @@ class BufferWrites {
         lossy.size() > 1 ? text(" (and {} more, up to {})", lossy.size() - 1, lossy.back()) : "");
   }
 
-  /// Collective. Call it after StepState::share(). `slots` has those of each rank's micro-batches.
+  /// Collective. Sets each buffer that has the rule "sum" or "mean" to its initial value plus the
+  /// sum or the mean of the changes. Call it after StepState::share(), whose result for those
+  /// buffers it overwrites. `slots[r]` has the slots of rank r's micro-batches.
   void combine(const Group& group, const std::vector<std::vector<int64_t>>& slots) {
     const int64_t count = std::ranges::distance(slots | std::views::join);
     for (auto& [address, tree] : changes_) {
@@ -228,6 +251,7 @@ class BufferWrites {
       if (cell.rule == Combine::Mean && count > 0) {
         change = initial.scalar_type() == at::kLong ? change.div(count, "trunc") : change / count;
       }
+      // Every rank has computed the joint loss, if there is one, so its change is added once.
       cell.home.copy_(initial + add_nodes(joint_changes_[address], change));
     }
   }
@@ -245,12 +269,15 @@ class BufferWrites {
 
   /// What is known of a buffer that has been written.
   struct Past {
-    /// The steps in which micro-batches wrote it differently, and BufferFate::part in the last.
+    /// The number of steps in which micro-batches wrote different values to it, and
+    /// BufferFate::part in the last of them.
     int64_t steps = 0;
     int64_t part = -1;
+    /// Whether it has been found to lose no data. It is then never looked at again.
     bool harmless = false;
   };
 
+  /// Adds to `notes_` each buffer without a rule that the present micro-batch has changed.
   void note_writes() {
     std::vector<int64_t> numbers;
     // Each buffer's initial value, and then its present one.
@@ -261,6 +288,8 @@ class BufferWrites {
       }
       const auto other = rebound_.find(cell.tensor.unsafeGetTensorImpl());
       const bool sign = cell.shows_a_write() || other != rebound_.end();
+      // A write through `.data` leaves no sign. So once a buffer has been seen written, it is
+      // digested after every micro-batch, until it proves harmless.
       if ((sign || pasts_.contains(address.second)) && !pasts_[address.second].harmless) {
         numbers.push_back(address.second);
         values.insert(values.end(),
@@ -285,12 +314,14 @@ class BufferWrites {
   StepState* state_ = nullptr;
   std::optional<int64_t> own_;
   int64_t slots_ = 0;
-  /// These three go by a buffer's number in the own model.
+  /// `pasts_`, `notes_` and `followed_` know a buffer by its number in the reducer's own model.
+  /// Only `pasts_` lasts from step to step.
   std::map<int64_t, Past> pasts_;
   Notes notes_;
   /// The buffers that `flow_` follows in this step.
   std::vector<int64_t> followed_;
   std::optional<BufferFlow> flow_;
+  /// What rebound() has been told in this micro-batch: the new value, by the buffer's tensor.
   std::unordered_map<const c10::TensorImpl*, at::Tensor> rebound_;
   /// For each buffer with a sum or a mean, this rank's changes, and that of a joint loss.
   std::map<Address, Tree<at::Tensor>> changes_;

@@ -1,5 +1,6 @@
-// Completes the tree across ranks, a bucket of gradients at a time, while the backward pass goes
-// on.
+// Completes the summation tree across ranks while the backward pass goes on. The parameters are
+// grouped into buckets, as in DDP, and each bucket is sent once its gradients are complete. peers.h
+// has the algorithm; this file adds the memory, the threads and the GPU streams.
 #pragma once
 
 #include <c10/core/Stream.h>
@@ -18,16 +19,18 @@
 
 namespace samestep {
 
-/// The bytes that a bucket holds, unless it has a single parameter, and that travel at a time.
-/// Small buckets leave little to send once the backward pass has ended. A GPU's links need larger
-/// ones.
+/// The most bytes in a bucket, and the most that travel at a time. A parameter that is larger gets
+/// a bucket to itself, which travels in several stretches. Small buckets leave little to send once
+/// the backward pass has ended. A GPU's links need larger ones.
 inline int64_t bucket_bytes(at::Device device) {
   return (device.is_cpu() ? int64_t{4} : int64_t{32}) << 20;
 }
 
-/// One step's exchange. What travels depends only on the buckets' sizes and the numbers of slots
-/// and ranks. So a rank that fails on the way can still do its part, and report its failure
-/// afterwards.
+/// One step's exchange. Call start(), then send() for each bucket in sequence, and then finish().
+///
+/// The sizes of the messages depend only on the buckets' sizes and the numbers of slots and ranks.
+/// So a rank that fails on the way can still do its part by calling finish(), and report its
+/// failure afterwards.
 class Exchange : NotCopyable {
  public:
   /// Allocates all the memory that the exchange needs, and communicates nothing.
@@ -54,6 +57,7 @@ class Exchange : NotCopyable {
           {.length = sum->length(), .place = static_cast<size_t>(place - places_.begin())});
     }
     for (Place& place : places_) {
+      // A single rank sends nothing, so it needs none of this.
       if (group_.size() == 1) {
         break;
       }
@@ -75,15 +79,17 @@ class Exchange : NotCopyable {
 
   ~Exchange() { stop(); }
 
-  /// Lets send() begin. All ranks must have agreed on the buckets. `divisor` is a float64 scalar.
+  /// Lets send() begin. All ranks must have agreed on the buckets. `divisor` is the float64 scalar
+  /// by which the sums are divided, which is normally the total of the micro-batches' weights.
   void start(at::Tensor divisor) { divisor_ = std::move(divisor); }
   bool started() const { return divisor_.defined(); }
   /// How many buckets have been sent.
   size_t sent() const { return sent_; }
 
   /// Collective. Starts the next bucket on its way, and returns without waiting for other ranks.
-  /// `nodes` are this rank's, and get overwritten. After finish(), `result` holds the root divided
-  /// by the divisor. It may be the first node.
+  /// `nodes` are this rank's nodes of the tree, and get overwritten. After finish(), `result` holds
+  /// the tree's root divided by the divisor. It may be the same tensor as the first node, and on a
+  /// single rank it must be.
   void send(std::vector<at::Tensor> nodes, at::Tensor result) {
     Bucket& bucket = buckets_.at(sent_);
     bucket.nodes = std::move(nodes);
@@ -101,8 +107,9 @@ class Exchange : NotCopyable {
     }
   }
 
-  /// Collective. Sends meaningless bytes for the buckets that are left, and waits for all. On a GPU
-  /// it is the current stream that waits.
+  /// Collective. Waits until all buckets have been exchanged; on a GPU it is the current stream
+  /// that waits. If this rank has failed before it sent them all, the rest are sent with
+  /// meaningless bytes, so that the other ranks do not wait for ever.
   void finish() {
     while (sent_ < buckets_.size()) {
       send({}, {});
@@ -121,7 +128,8 @@ class Exchange : NotCopyable {
   int64_t bytes_sent() const { return bytes_sent_; }
 
  private:
-  /// Two threads take turns, so that one keeps the link busy while the other adds.
+  /// The buckets alternate between two threads, each with its own channel of all_to_all(). So one
+  /// keeps the link busy while the other adds.
   static constexpr size_t kChannels = 2;
 
   struct Bucket {
@@ -137,15 +145,18 @@ class Exchange : NotCopyable {
     at::TensorOptions options;
     /// The most elements that travel at a time.
     int64_t stretch = 0;
-    /// For each channel, a row for each node of any rank, in which this rank receives its slice.
+    /// For each channel, the matrix into which this rank receives its slices. It has a row for each
+    /// node of each rank.
     std::vector<at::Tensor> landings = {};
-    /// Stands in for the nodes and the result of a rank that has failed.
+    /// A row for each channel, which stands in for the nodes and the result if this rank has
+    /// failed.
     at::Tensor junk = {};
     /// On a GPU, the stream on which the exchange runs beside the backward pass.
     std::optional<c10::Stream> stream = std::nullopt;
   };
 
-  /// Whether a thread of the bucket's channel sends it, and not the caller of send().
+  /// Whether a thread of the bucket's channel sends it, and not the caller of send(). Threads are
+  /// needed only where a collective would block the backward pass, which NCCL's does not.
   bool threaded(const Bucket& bucket) const {
     // A lone bucket is complete only when the backward pass is, so there is nothing to overlap
     // with.
@@ -194,6 +205,7 @@ class Exchange : NotCopyable {
                                : place.junk[static_cast<int64_t>(channel)].narrow(0, 0, length);
       };
       std::vector<at::Tensor> nodes = bucket.nodes;
+      // A rank that has failed has no nodes. cut() turns these undefined ones into junk.
       nodes.resize(ranges_[static_cast<size_t>(group_.rank())].size());
       NodeSum sum(slots_);
       bytes_sent_ += peers.add_slices(sum, ranges_, transformed(nodes, cut), length, place.options,

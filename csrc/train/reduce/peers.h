@@ -1,7 +1,10 @@
-// Completes the tree across ranks. Each rank has summed its own slots as far as the tree allows.
-// Peer number p then receives slice p of every peer's nodes, completes the tree on that slice, and
-// shares the result. So the collectives only move bytes, and no backend chooses the sequence of an
-// addition.
+// Completes the summation tree of tree.h across ranks. Each rank has summed its own slots as far as
+// the tree allows, which leaves it with a few nodes, each a flat tensor. The ranks that add their
+// nodes together are called peers. Every node is cut into one slice for each peer. Peer number p
+// receives slice p of every peer's nodes, completes the tree on that slice, and shares the result.
+//
+// That is a reduce-scatter and an all-gather, except that the collectives only move bytes. So no
+// backend chooses the sequence of an addition.
 #pragma once
 
 #include <ATen/ops/div.h>
@@ -12,7 +15,8 @@
 
 namespace samestep {
 
-/// One all_to_all() among some of the ranks. Those that are not named get and give nothing.
+/// The tensors of one all_to_all(). Set to(r) to what rank r is to get, and from(r) to memory for
+/// what it sends, and then call deliver(). Nothing travels where they are left empty.
 struct Parcels {
   Parcels(const Group& group, const at::TensorOptions& options)
       : outgoing(static_cast<size_t>(group.size()), at::empty({0}, options)), incoming(outgoing) {}
@@ -20,7 +24,8 @@ struct Parcels {
   at::Tensor& to(int64_t rank) { return outgoing[static_cast<size_t>(rank)]; }
   at::Tensor& from(int64_t rank) { return incoming[static_cast<size_t>(rank)]; }
 
-  /// Collective. Returns the bytes that have left this rank. Its parcel to itself arrives uncopied.
+  /// Collective. Returns the bytes that have left this rank. What a rank sends to itself is not
+  /// copied: from() then gives the very tensor that to() was set to.
   int64_t deliver(const Group& group, int channel = 0) {
     from(group.rank()) = to(group.rank());
     if (group.size() > 1) {
@@ -37,8 +42,9 @@ struct Parcels {
   std::vector<at::Tensor> incoming;
 };
 
-/// This rank, and those whose numbers differ from its own by a multiple of `stride`. Both calls are
-/// collective over the whole group, and return the bytes that this rank has sent.
+/// This rank, and those whose numbers differ from its own by a multiple of `stride`. With 6 ranks
+/// and a stride of 2, ranks 1, 3 and 5 are each other's peers 0, 1 and 2. add_slices() and
+/// share_mean() are collective over the whole group, and return the bytes that this rank has sent.
 struct Peers {
   Group group;
   int64_t stride = 1;
@@ -49,9 +55,12 @@ struct Peers {
   int64_t own() const { return group.rank() / stride; }
   int64_t rank_of(int64_t peer) const { return (peer * stride) + (group.rank() % stride); }
 
-  /// Adds this rank's slice of all peers' nodes to `sum`. `ranges` has the slots of each peer's
-  /// nodes, and `nodes` are this rank's, which have `length` elements. The slices land in the rows
-  /// of `room`. If that is undefined, they get new memory, and `sum` keeps no node alive.
+  /// Adds this rank's slice of all peers' nodes to `sum`. `ranges[p]` has the slots that each node
+  /// of peer p covers. `nodes` are this rank's, and have `length` elements each.
+  ///
+  /// If `room` is defined, each slice from another peer is received into one of its rows, and the
+  /// sum may overwrite this rank's own slice of `nodes`. Otherwise all slices get new memory, that
+  /// one too, so that `sum` does not keep a whole node alive.
   int64_t add_slices(NodeSum& sum, const std::vector<std::vector<SlotRange>>& ranges,
                      const std::vector<at::Tensor>& nodes, int64_t length,
                      const at::TensorOptions& options, const at::Tensor& room = {}) const {
@@ -63,6 +72,7 @@ struct Peers {
     int64_t sent = 0;
     for (int64_t row = 0; Parcels& parcels : turns) {
       const auto i = static_cast<size_t>(&parcels - turns.data());
+      // `slices` is not read in a turn for which this rank has no node.
       const auto slices = i < nodes.size() ? nodes[i].tensor_split(count()) : nodes;
       for (int64_t peer = 0; peer < count(); ++peer) {
         if (i < nodes.size()) {

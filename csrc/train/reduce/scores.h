@@ -17,10 +17,14 @@
 
 namespace samestep {
 
+/// The name under which a micro-batch's weight stands among its values.
 inline constexpr const char* kWeight = "weight";
 
+/// For tests only; see defer_cpu_weights().
 inline std::atomic<bool> cpu_weights_wait = false;
 
+/// A float64 copy of a tensor with one element, on its device and without its graph. It is a copy
+/// because it is read only at the step's end, and the caller may change the original before then.
 inline at::Tensor scalar_copy(const at::Tensor& value) {
   return value.detach().reshape({}).to(at::kDouble, false, /*copy=*/true);
 }
@@ -40,7 +44,9 @@ inline double tree_sum(const std::vector<double>& values) {
   return tree.nodes().at(0).value;
 }
 
-/// Returns a refusal if the second values of a step's pairs look like accuracies.
+/// A loss function may return the pair (loss, weight), so one that returns (loss, accuracy) would
+/// silently be misread. Given the second values of a step's pairs, this returns a refusal if they
+/// look like accuracies: none is above 1, one is a fraction, and they are not all equal.
 inline std::optional<std::string> judge_pairs(const std::vector<double>& seconds) {
   const auto fraction = std::ranges::find_if(seconds, [](double w) { return w != std::floor(w); });
   if (fraction == seconds.end() || std::ranges::max(seconds) > 1 ||
@@ -66,9 +72,9 @@ struct Score {
 };
 
 /// Makes a score from the tensors and the plain numbers that a function has returned. "weight" may
-/// be among either. Throws std::invalid_argument unless there is a "loss" that is one
-/// floating-point number, all others are real numbers, and no weight is known to lie outside 0 to
-/// 2^64.
+/// be among either. Throws std::invalid_argument unless "loss" is one floating-point number, each
+/// other value is one real number, and the weight is from 0 to 2^64. Reading a weight on a GPU
+/// would make the host wait, so that one is checked later, by Scores::fetch().
 inline Score make_score(Score::Form form, Metrics tensors,
                         const std::map<std::string, double>& numbers) {
   require(tensors.contains("loss"),
@@ -104,7 +110,8 @@ inline Score make_score(Score::Form form, Metrics tensors,
   return score;
 }
 
-/// Makes a weight that is a CPU tensor wait as one on a GPU does, so that tests reach that code.
+/// Makes a weight that is a CPU tensor stay unread until the step's end, as one on a GPU does. So
+/// tests reach that code without a GPU.
 inline void defer_cpu_weights(bool on) {
   cpu_weights_wait = on;
 }
@@ -128,13 +135,15 @@ class Scores {
   struct Entry {
     int64_t slot = 0;
     std::string name;
-    /// The form of the result that gave it. A default weight counts as given by a lone loss.
+    /// The form in which the function returned it. A default weight has Form::Loss, so that
+    /// combine() takes it neither for a named weight nor for the second value of a pair.
     Score::Form form = Score::Form::Loss;
     double value = 0;
 
     auto fields() { return std::tie(slot, name, form, value); }
   };
-  /// Adds a micro-batch. `weight` is the score's own or the default.
+  /// Adds a micro-batch. `weight` is the score's own or the default. No tensor is read before
+  /// fetch().
   void add(int64_t slot, const Score& score, const Weight& weight) {
     const Score::Form form = score.weight ? score.form : Score::Form::Loss;
     entries_.push_back({.slot = slot, .name = kWeight, .form = form, .value = weight.value});
@@ -157,9 +166,10 @@ class Scores {
     return all;
   }
 
-  /// Copies all values to the host, which is the one time in a step that it waits for a GPU.
+  /// Copies all values to the host, which is the one time in a step that the host waits for a GPU.
   /// Returns the slots whose weight is above 0. Throws std::invalid_argument if a weight is out of
-  /// range. `others` are further float64 tensors, which are replaced by copies on the host.
+  /// range. `others` are further float64 tensors that the caller wants to read without a second
+  /// wait. Each is replaced by a flat copy on the host.
   std::vector<int64_t> fetch(std::vector<at::Tensor>& others) {
     std::vector<at::Tensor> all = waiting_;
     append(all, others);
@@ -231,6 +241,7 @@ class Scores {
       std::vector<double> own_weights(weights.size());
       std::vector<double> products(weights.size());
       for (const Entry& entry : entries) {
+        // A micro-batch with the weight 0 is left out, since its value may be NaN.
         if (const auto slot = static_cast<size_t>(entry.slot); weights.at(slot) > 0) {
           own_weights[slot] = weights[slot];
           products[slot] = weights[slot] * entry.value;

@@ -1,11 +1,18 @@
 // Sums the gradients of an interleaved step, of which each rank keeps only its own shard.
 //
-// The ranks form a grid with a row for each replica, and each row divides the parameters among its
-// ranks. In a round the ranks have consecutive slots. So when each sends every other of its row
-// that one's shard of its gradient, a rank gets its shard of consecutive leaves, and adds them
-// along the tree. With several rows, each column then does the same with the nodes that its ranks
-// have made. FSDP has one row, HSDP has several, and a parameter that is not sharded has one for
-// each rank.
+// The ranks form a grid. Each row holds one replica of the model, and divides the parameters among
+// its ranks. FSDP has one row, HSDP has several, and for a parameter that is not sharded each rank
+// is a row of its own. Here is HSDP on 4 ranks, with 2 ranks in a row:
+//
+//                 shard 0   shard 1
+//     replica 0   rank 0    rank 1
+//     replica 1   rank 2    rank 3
+//
+// In a round, each rank computes one micro-batch, whose gradient is a leaf of the summation tree.
+// The ranks have consecutive slots. Each rank cuts its whole gradient into shards, and sends each
+// to the rank of its row that owns it. So a rank gets its own shard of consecutive leaves, and adds
+// them along the tree. With several rows, the ranks of each column then add up the resulting nodes,
+// as peers.h describes.
 #pragma once
 
 #include <ATen/ops/empty_strided.h>
@@ -33,9 +40,9 @@ struct ShardedParameter {
 /// What all ranks know about a round as they exchange its gradients.
 struct Round {
   int64_t number = 0;
-  /// By rank. That of a rank without a leaf in this round is 0.
+  /// The weight of each rank's micro-batch. It is 0 for a rank without a leaf in this round.
   std::vector<Weight> weights = {};
-  /// Whether each rank has a leaf. A weight on a GPU does not tell that.
+  /// Whether each rank has a leaf. `weights` cannot tell that, since one on a GPU is not read.
   std::vector<uint8_t> leaves = {};
 };
 
@@ -59,9 +66,10 @@ class ShardSum {
     added_ = false;
   }
 
-  /// Collective. Adds a round, and returns the bytes that this rank has sent. Rounds must rise,
-  /// and one that is left out adds nothing. `gradients` are whole, and may be undefined. They
-  /// travel within a row in the dtype `narrow`, if that is given, so it must hold them exactly.
+  /// Collective. Adds a round, and returns the bytes that this rank has sent. Rounds must come in
+  /// rising sequence, and one that is left out adds nothing. `gradients` has this rank's unsharded
+  /// gradient of each parameter, or an undefined tensor. Within a row they travel in the dtype
+  /// `narrow`, if that is given, so it must hold them exactly.
   int64_t add(const Group& group, const Round& round, std::span<const at::Tensor> gradients,
               std::optional<at::ScalarType> narrow) {
     const at::ScalarType wide = within_.options().dtype().toScalarType();
@@ -92,6 +100,7 @@ class ShardSum {
         within_.add(0, std::exchange(parcels.from(rank), {}).to(wide));
       }
     }
+    // With several rows, pass this round's nodes along the column.
     if (const Peers column{.group = group, .stride = ways_}; column.count() > 1) {
       const auto ranges = transformed(
           std::views::iota(int64_t{0}, column.count()),
@@ -102,14 +111,16 @@ class ShardSum {
     return sent;
   }
 
-  /// Collective. Appends this rank's shard of each parameter's sum over `divisor` to `means`, or an
-  /// undefined tensor if no round was added. Returns the bytes that this rank has sent.
+  /// Collective. For each parameter, appends to `means` this rank's shard of the sum, divided by
+  /// `divisor`. It appends undefined tensors if no round was added. Returns the bytes that this
+  /// rank has sent.
   int64_t finish(const Group& group, const at::Tensor& divisor, std::vector<at::Tensor>& means) {
     if (!added_) {
       means.resize(means.size() + members_.size());
       return 0;
     }
-    // The divisor is a tensor on the sum's device, for the reason that exchange.h gives.
+    // The divisor is a tensor on the sum's device, because CUDA divides by a plain number by
+    // multiplying with its reciprocal, which rounds differently.
     const at::Tensor by = divisor.to(within_.options());
     at::Tensor mean;
     int64_t sent = 0;
@@ -131,7 +142,9 @@ class ShardSum {
   }
 
  private:
-  /// A parameter, seen as a matrix whose rows are dealt to the ranks `chunk` at a time.
+  /// A parameter, seen as a matrix whose rows run along `dim`. Each rank of a replica owns `chunk`
+  /// consecutive rows, except that the last ranks may have fewer or none. A parameter that is not
+  /// sharded is a single row.
   struct Member {
     /// A meta tensor like the shard.
     at::Tensor form;
@@ -139,8 +152,8 @@ class ShardSum {
     int64_t rows = 1;
     int64_t chunk = 1;
     int64_t columns = 0;
-    /// Where its chunk starts in a flat shard. Short chunks are padded, so that is alike on all
-    /// ranks.
+    /// Where its chunk starts in a flat shard, which holds one rank's chunks of all parameters end
+    /// to end. Short chunks are padded, so the offset is the same on all ranks.
     int64_t offset = 0;
   };
 
@@ -168,7 +181,7 @@ class ShardSum {
     return members;
   }
 
-  /// A matrix with the flat shard for each rank of the row.
+  /// Lays out whole gradients as a matrix whose row r is the flat shard for rank r of this replica.
   at::Tensor pack(std::span<const at::Tensor> gradients, at::ScalarType dtype) const {
     at::Tensor packed;
     for (size_t i = 0; i < members_.size(); ++i) {
@@ -182,6 +195,7 @@ class ShardSum {
                 : matrix.to_dense().movedim(member.dim, 0).reshape({member.rows, member.columns});
       }
       const bool even = member.rows == member.chunk * ways_;
+      // A single parameter that divides evenly has that layout already.
       if (members_.size() == 1 && even && matrix.defined()) {
         return matrix.to(dtype).contiguous().view({ways_, length});
       }
@@ -190,7 +204,8 @@ class ShardSum {
       }
       const at::Tensor place = packed.narrow(1, member.offset, length);
       const int64_t full = matrix.defined() && length > 0 ? member.rows / member.chunk : 0;
-      // -0 is the one number that changes no bit of what it is added to.
+      // The first `full` ranks get a whole chunk. Fill the others' with -0, which is the one number
+      // that changes no bit of what it is added to. The next rank then gets any rows that are left.
       place.slice(0, full).fill_(-0.0);
       if (full > 0) {
         place.slice(0, 0, full)
@@ -204,7 +219,7 @@ class ShardSum {
     return packed;
   }
 
-  /// The slots that the row `replica` has in a round.
+  /// The slots that the ranks of the row `replica` have in a round.
   SlotRange slots_in(const Group& group, int64_t round, int64_t replica) const {
     const int64_t first = (round * group.size()) + (replica * ways_);
     return {.begin = std::min(first, slots_), .end = std::min(first + ways_, slots_)};
@@ -214,7 +229,8 @@ class ShardSum {
   std::vector<Member> members_;
   /// The sum within the row: of the whole step if there is one row, and else of a round.
   TreeSum within_;
-  /// With several rows, the sum of this rank's slice of its shard.
+  /// With several rows, the sum over all rows and rounds. The ranks of a column share that work, so
+  /// this covers only this rank's slice of its shard.
   NodeSum across_{1};
   int64_t slots_ = 1;
   bool added_ = false;

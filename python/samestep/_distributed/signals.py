@@ -3,7 +3,11 @@
 Schedulers announce a pre-emption with these signals, and a program's handler then saves. Python
 calls it between any two lines, such as after the loader has handed out a step and before the
 optimizer has trained it. So for such stretches the handler is replaced by a stand-in, which only
-notes the signal. Signals without a handler of the program's are left alone, Ctrl-C too.
+notes the signal. A signal for which the program has set no handler is left alone, so Ctrl-C
+normally still interrupts at once.
+
+Two things make the handlers wait. A Block does so for a stretch of samestep's own code. A Gate does
+so for the body of the caller's training loop, and lets them run between two steps.
 """
 
 import _thread
@@ -38,11 +42,15 @@ exempt: list[Callable[..., Any]] = [signal.default_int_handler]
 
 
 class _StandIn:
+    """Takes the place of one of the program's handlers, and notes the signal for later."""
+
     def __init__(self, handler: Callable[..., Any]) -> None:
         self.handler = handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        # The program may have taken a stand-in for its own handler, and have put it back later.
+        # A stand-in may be installed while nothing waits: the program may have saved it from
+        # signal.signal() as the previous handler, and put it back later. It then passes the call
+        # on.
         if _blocks or _closed:
             _waiting[number] = self.handler
         else:
@@ -107,16 +115,21 @@ def note_backward() -> None:
 class Gate:
     """Makes the handlers wait during each step of one loop.
 
+    The loop calls close() before each step, end_step() after it, and open() when it has ended.
+
     `group` has the ranks that take those steps together, or is None. `name` is the same on all of
-    them, and no other gate has it. A framework's gate is `needed` even before it makes its reducer.
+    them, and no other gate has it. A gate closes only once the program has made a reducer, unless
+    it is `needed`, as a framework's is from the start.
     """
 
-    #: Whether the program has made a reducer. Without one, a step counts when it is handed out.
+    #: Whether the program has made a reducer. Without one, samestep cannot tell when a step has
+    #: been trained. It then counts as done once it is handed out, and handlers need not wait.
     needed = False
 
     def __init__(self, group: Any, name: str, needed: bool = False) -> None:
         self._needed = needed
         self._group, self._name = group if group is not None and group.size() > 1 else None, name
+        #: How many steps have ended, and whether the ranks have already put off the present signal.
         self._steps, self._has_waited = 0, False
 
     def close(self) -> None:
@@ -129,8 +142,9 @@ class Gate:
     def end_step(self, last: bool = False) -> None:
         """Calls the handlers that wait. Call it when the loop asks for its next step.
 
-        After a pass's `last` step they cannot wait for another, and the pass must still be open
-        when they save, or a resumed run would pass over the code after the loop.
+        On several ranks they may be put off by a step; see _ranks_meet(). After a pass's `last`
+        step there is no other, so they run at once. They must also run before that pass is closed,
+        or a run that resumes from their checkpoint would skip the code after the loop.
         """
         self._steps += 1
         if self not in _closed or not _on_main_thread():
@@ -140,13 +154,14 @@ class Gate:
         if self._group is None:
             _closed.remove(self)
             _restore_handlers()
-        # With zip() over two loaders, the first may have handed out its next step already.
+        # With zip() over two loaders, the other one may have handed out its next step already. A
+        # checkpoint would skip that step, so the handlers wait while any step is untrained.
         if _waiting and not (_blocks or _untrained) and (last or self._ranks_meet()):
             self._has_waited = False
             _call_handlers()
 
     def heed(self) -> None:
-        """Lets the handlers run here, in a framework's loop, where they wait at other times."""
+        """Runs the handlers that wait, and closes the gate again. Frameworks call it in a loop."""
         try:
             self.end_step()
         finally:
@@ -163,10 +178,11 @@ class Gate:
                     _call_handlers()
 
     def open_in_finalizer(self) -> object:
-        """Does open() for a generator that is being dropped, where Python would ignore an error.
+        """Does open() for a generator that is being dropped, as by `break` in the caller's loop.
 
-        If a handler raises one, as `sys.exit` does, that is raised again once the result of this
-        call is gone. So keep the result in a variable of the generator.
+        Python ignores an error that is raised there, so a handler's `sys.exit()` would be lost. If
+        a handler raises, this returns an object that has the error raised again once the object is
+        freed. Keep it in a variable of the generator, so that it is freed with the generator.
         """
         number = next(iter(_waiting), None)
         try:
@@ -180,11 +196,15 @@ class Gate:
         return None
 
     def _ranks_meet(self) -> bool:
-        """Whether to call the handlers now. A handler that saves must be called on all ranks.
+        """Returns whether to call the handlers now. A handler that saves must run on all ranks.
 
         A signal reaches the ranks at slightly different moments, so some may be in the next step
-        already. The others then take that step too. After it they no longer wait for a rank that
-        has no signal. The store carries this, so a step without a signal costs nothing.
+        already. Each rank that has the signal waits here for the others, for up to _PATIENCE
+        seconds. If they do not all come, the waiting ranks take the next step too, and try again
+        after it. That second time they call the handlers even if a rank is still missing.
+
+        The ranks meet in the group's store, not in a collective, so a step without a signal costs
+        nothing.
         """
         if self._group is None:
             return True
@@ -197,17 +217,22 @@ class Gate:
                 time.sleep(0.005)
             proposal = "now" if all_here or self._has_waited else "later"
             self._has_waited = True
+            # The first rank to propose decides for all.
             return bool(store.compare_set(key, "", proposal) == b"now")
         return True
 
 
 def _raising_when_dropped(number: int, error: BaseException) -> object:
-    """Returns an object whose end makes the main thread raise `error`, by way of that signal."""
+    """Returns an object that, when it is freed, makes the main thread raise `error`.
+
+    It does so by simulating the signal `number`, whose handler it replaces for that one call.
+    """
     handler = signal.getsignal(number)
     interrupt = partial(_thread.interrupt_main, signal.Signals(number))
 
     def raise_error(*unused: object) -> None:
         # A generator around ours, such as a progress bar's, may still be in its own finalizer.
+        # The error would be ignored there too, so try again in a moment.
         if isinstance(sys.exc_info()[1], GeneratorExit):
             threading.Timer(0.001, interrupt).start()
             return

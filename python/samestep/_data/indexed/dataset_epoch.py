@@ -1,4 +1,9 @@
-"""Passes a loader's epoch on to a map-style dataset that has set_epoch()."""
+"""Passes a loader's epoch on to a map-style dataset that has set_epoch().
+
+To make those calls is to steer the dataset. DatasetEpoch steers it in the caller's process, and
+WorkerEpoch repeats the calls on each worker's copy. A loader does not steer a dataset whose `epoch`
+attribute the caller has changed, since the caller evidently calls set_epoch() itself.
+"""
 
 import itertools
 import weakref
@@ -14,6 +19,7 @@ from samestep._order.keys import make_key
 
 #: For each dataset that has set_epoch(): the seed and epoch that it was told last, if any.
 GivenEpochs = tuple[tuple[int, int] | None, ...]
+#: Counts up, to tell which of two events came first.
 _clock = itertools.count()
 
 
@@ -61,10 +67,15 @@ _records: dict[int, _DatasetRecord] = {}
 
 
 def _record_of(dataset: Any) -> _DatasetRecord:
+    """Returns the record that all loaders over this dataset share, and makes it if need be."""
     if (record := _records.get(id(dataset))) is None:
-        # A dataset that arrives in a later epoch than 0 has been moved there by the caller.
+        # A dataset that arrives in a later epoch than 0 has been moved there by the caller. It gets
+        # a `left_at` of 0, which differs from its attribute, so it is left alone. None, 0 and a
+        # negative value such as -1 are what a new dataset may have, and are kept.
         shown = _epoch_attribute(dataset)
         record = _DatasetRecord(shown and min(shown, 0))
+        # A dataset that allows no weak reference gets a record that is not shared. Its id could
+        # otherwise outlive it, and be taken for another dataset's.
         with suppress(TypeError):
             weakref.finalize(dataset, _records.pop, id(dataset), None)
             _records[id(dataset)] = record
@@ -79,6 +90,7 @@ class WorkerEpoch:
         self.told: GivenEpochs = (None,) * len(self.datasets)
 
     def catch_up(self, told: GivenEpochs) -> None:
+        """Repeats on this copy the calls of set_epoch() that it has missed."""
         for dataset, old, new in zip(self.datasets, self.told, told, strict=True):
             if new is not None and new != old:
                 _tell(dataset, *new)
@@ -89,24 +101,31 @@ class DatasetEpoch:
     """Steers the dataset in the caller's process.
 
     It calls set_epoch() when the loader's epoch changes, and not when a pass starts. So a caller
-    who sets the dataset's epoch before each pass has the last word.
+    who sets the dataset's epoch before each pass has the last word. `evaluates` is true for a
+    loader that does not shuffle.
     """
 
     def __init__(self, copies: WorkerEpoch, evaluates: bool) -> None:
         self._copies, self._evaluates = copies, evaluates
         self._records = [_record_of(dataset) for dataset in copies.datasets]
+        #: The loader's epoch at the last follow(), and the tick of _clock at which that ended.
         self._epoch, self._time = 0, next(_clock)
         for record in () if evaluates else self._records:
             record.trainers.add(self)
 
     def _steered(self) -> Iterator[tuple[Any, _DatasetRecord]]:
+        """Yields the datasets that are steered neither by the caller nor by a training loader."""
         for dataset, record in zip(self._copies.datasets, self._records, strict=True):
             left_to_trainer = self._evaluates and record.trainers
             if _epoch_attribute(dataset) == record.left_at and not left_to_trainer:
                 yield dataset, record
 
     def follow(self, seed: int, epoch: int) -> None:
-        """Hears of the loader's epoch. It also takes the dataset back from another loader."""
+        """Takes the loader's present epoch, and tells the datasets if it has changed.
+
+        A dataset is also told if another loader has given it another seed or epoch since the last
+        call.
+        """
         changed, self._epoch = epoch != self._epoch, epoch
         for dataset, record in self._steered():
             if changed or (record.time > self._time and record.told != (seed, epoch)):
@@ -116,8 +135,13 @@ class DatasetEpoch:
         self._time = next(_clock)
 
     def for_workers(self) -> tuple[GivenEpochs, list[int | None]]:
-        """Returns what workers must tell their copies, and the epochs that the caller has set."""
+        """Returns what workers must tell their copies, and the epochs that the caller has set.
+
+        The first has None for a dataset that the caller steers. Workers get such a dataset's epoch
+        only with a new copy, so they must be restarted when the second changes.
+        """
         pairs = list(zip(map(_epoch_attribute, self._copies.datasets), self._records, strict=True))
+        # A worker that starts from now on copies datasets that have already been told this.
         self._copies.told = tuple(r.told if shown == r.left_at else None for shown, r in pairs)
         return self._copies.told, [shown for shown, record in pairs if shown != record.left_at]
 

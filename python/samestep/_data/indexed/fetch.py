@@ -27,8 +27,9 @@ from samestep._data.loader.workers import raise_at
 from samestep._foreign.datasets import is_plain_table
 from samestep._native import ops
 
-#: What is needed to fetch a batch: the seed, the epoch, its first position and its indices; across
-#: epochs the size of one, else 0; and under on_error="skip" each sample's spares.
+#: What is needed to fetch a batch: (seed, epoch, position, indices, wrap, spares). `position` is
+#: the batch's first. `wrap` is the size of an epoch if steps may run on into the next, and else 0.
+#: Under on_error="skip", `spares` lists for each sample the indices to try if it fails.
 Request = tuple[int, int, int, list[Any], int, list[list[Any]] | None]
 
 
@@ -51,6 +52,7 @@ def _draws_nothing(dataset: Any) -> bool:
 
 
 def _select(dataset: TensorDataset, indices: list[int]) -> list[torch.Tensor]:
+    """Makes the batch of a TensorDataset with one index_select() for each of its tensors."""
     rows = torch.frombuffer(array("q", indices), dtype=torch.int64)
     return [t.index_select(0, rows if t.is_cpu else rows.to(t.device)) for t in dataset.tensors]
 
@@ -78,13 +80,16 @@ class Fetcher:
         self.collate = loader.collate_fn
         self.collates = loader.batch_sampler is not None
         self.rng = rng
+        #: Whether the order's positions count whole batches, as with a batch sampler.
         self._batched = batched
-        #: How many samples of the last fetch were None. Whoever asks must clear it first.
+        #: How many samples of the last fetch were None. Not every kind of fetch sets this, so set
+        #: it to 0 before a fetch for which you will read it.
         self.gaps = 0
         #: The samples that the last fetch has skipped.
         self.skipped: Skipped = []
         default = self.collates and self.collate is default_collate
         self._whole = _whole_batch(self.dataset) if default else None
+        #: Whether a fetch seeds the generators. Making a whole batch in one go uses none.
         self.keys = rng is not None and self._whole is None
         #: Whether fetching is known to use no generator, and to be safe before a fork.
         self.inert = self._whole is not None or _draws_nothing(self.dataset)
@@ -102,7 +107,11 @@ class Fetcher:
         return not (self.inert and self.collate in (default_collate, default_convert))
 
     def __call__(self, request: Request, look: Callable[[Any], Any] | None = None) -> Any:
-        """Returns the batch. If given, `look` stands in for `collate_fn`, under its key."""
+        """Returns the batch.
+
+        `look` lets prepare() inspect the samples. If it is given, it is called in place of
+        `collate_fn`, with the generators seeded as they would be for that.
+        """
         if self._whole is not None and look is None:
             try:
                 return self._whole(self.dataset, request[3])
@@ -113,9 +122,11 @@ class Fetcher:
         if not self.keys:
             return self._fetch(request, None, look)
         if self.private.refresh(request[1]):
-            # A dataset may make a generator at its first call, or use one then and never again, say
-            # to fix a permutation. Such a draw must not depend on which sample comes first, so the
-            # first batch leaves the private generators unkeyed, and counts only if it used none.
+            # This process has not fetched with these private generators before. A dataset may make
+            # a generator at its first call, or use one then and never again, say to fix a
+            # permutation. Such a draw must not depend on which sample comes first. So the batch is
+            # first fetched with only the global generators keyed. If that has made or used a
+            # private one, the result is thrown away and the batch is fetched again below.
             saved = SavedStates(self.private.generators())
             batch = self._fetch(request, key_fetch, look)
             used = saved.moved()
@@ -127,6 +138,7 @@ class Fetcher:
         return self._fetch_keyed(request, look) if self.private.find_new() else batch
 
     def _fetch_keyed(self, request: Request, look: Callable[[Any], Any] | None) -> Any:
+        """Fetches with both the global and the private generators keyed."""
         if not (generators := self.private.generators()):
             return self._fetch(request, key_fetch, look)
         # The caller may share a generator with the dataset, and gets it back as it was.
@@ -144,16 +156,19 @@ class Fetcher:
     def _fetch(
         self, request: Request, key: Callable[[int], None] | None, look: Callable[[Any], Any] | None
     ) -> Any:
-        """Fetches and collates, and has `key` seed the generators on the way."""
+        """Fetches and collates. `key` is the function that seeds the generators, or None."""
         seed, epoch, position, indices, wrap, spares = request
         dataset, count = self.dataset, len(indices)
         needed = key or spares
+        # There is a key for each sample, and then one for the batch as a whole.
         keys = ops._batch_keys(seed, epoch, position, count, self._batched, wrap) if needed else []
         each = key if self.rng == "sample" else None
         #: While samples are fetched one by one, this holds the indices still to come. Their number
         #: tells which sample raised an error, at no cost to the loop that fetches them.
         rest: Iterator[Any] | None = None
         try:
+            # Seed once here, unless each sample is seeded in a loop below. Without automatic
+            # batching there is a single item, which under rng="sample" gets the first sample's key.
             if key and not (each and self.collates):
                 key(keys[0] if each else keys[-1])
             bulk = getattr(dataset, "__getitems__", None) and (not each or _draws_nothing(dataset))
@@ -182,7 +197,7 @@ class Fetcher:
             raise_at(error, f"fetching {what} at epoch {epoch}, position {position}")
 
     def _fetch_whole(self, indices: list[Any]) -> Any:
-        """Returns the samples, or None if that fails, so that they are fetched one by one."""
+        """Returns all samples from `__getitems__`, or None if the caller must try them singly."""
         self.skipped = []
         with suppress(Exception):
             return self.dataset.__getitems__(indices)
@@ -195,6 +210,8 @@ class Fetcher:
         spares: list[list[Any]],
         key: Callable[[int], None] | None,
     ) -> list[Any]:
+        """Fetches the samples one by one, replaces any that fails, and lists those in `skipped`."""
+
         def fetch(own: int, index: Any) -> Any:
             if key and self.rng == "sample":
                 key(own)
@@ -217,6 +234,10 @@ class Fetcher:
     def _fetch_each(
         self, indices: Iterator[Any], keys: list[int], each: Callable[[int], None] | None
     ) -> list[Any]:
+        """Fetches the samples one by one, and has `each` seed the generators for each, if given.
+
+        Without `each`, it only sets the key that sample_seed() returns.
+        """
         dataset = self.dataset
         if not keys:
             return [dataset[index] for index in indices]

@@ -1,4 +1,9 @@
-"""Finds out whether a stream starts otherwise when the same epoch is opened again."""
+"""Finds out whether a stream gives other first rows when the same epoch is opened again.
+
+A resumed run opens the epoch again, so such a stream could not be resumed. There are two causes.
+The stream may be unrepeatable, as when it shuffles by the clock. Or it may have memory: reading it
+changes a counter or a generator of its own, on which its rows depend.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -24,13 +29,17 @@ _UNREPEATABLE = (
     "samestep: the stream gives other rows each time that it is read, as it does if it shuffles by "
     f"the clock. A rerun or a resumed run would get other rows. {REMEDY}"
 )
-#: A function of a server and a stream, which opens that stream's epoch. The server is an argument
-#: because a function that held it would form a cycle, which keeps a dropped loader's stream open.
+#: `opening(server, stream)` opens the stream's epoch for a StreamServer. The server is an argument
+#: because it owns the RepeatCheck that stores this function. A function that held the server would
+#: form a reference cycle, which keeps a dropped loader's stream open.
 Opening = Callable[[Any, Any], Reader]
 
 
 def aside(stream: Any) -> Any:
-    """Returns the stream to open besides the reading of a pass, which must not be disturbed."""
+    """Returns a form of the stream that can be read without disturbing a pass over it.
+
+    That is a copy, except for a stream of the `datasets` library, which reading does not change.
+    """
     return stream if is_stream(stream) else safe_copy(stream)
 
 
@@ -45,26 +54,34 @@ class _FirstReading(NamedTuple):
 class RepeatCheck:
     """Opens a copy of a stream a second time, and compares the first rows of both readings.
 
-    A stream that reads from a pipe would lose rows that way, or wait for ever. So it does this only
-    if the first reading has changed the stream's attributes, or has used a generator.
+    A stream that reads from a pipe would lose rows that way, or wait for ever. So it is opened
+    again only if the first reading has changed its attributes, or has used or made a generator.
 
-    Files that come in `shards` can be opened at any time, so they are compared at once. So is a
-    stream that uses a generator and holds no iterator. Any other is compared at its epoch's end.
+    `shards` says that the stream is read in lanes. It then consists of files, which can be opened
+    at any time, so it is compared as soon as it is opened. So is a stream that uses a generator and
+    holds no iterator, file or queue. Any other is compared at its epoch's end.
     """
 
     def __init__(self, stream: Any, enabled: bool, shards: bool) -> None:
-        # A stream of `datasets` has no memory, and may take seconds to close.
+        # A stream of the `datasets` library has no memory, and a second reader of it may take
+        # seconds to close.
         self.enabled = enabled and not is_stream(stream)
-        #: Whether reading the stream has changed what it gives. Its first reading is still right.
+        #: Whether the stream was found to have memory. The reading that is under way is still
+        #: right, so it is up to the feed when to raise HAS_MEMORY.
         self.remembers = False
         self._stream, self._shards = stream, shards
         self._first: _FirstReading | None = None
 
     def __getstate__(self) -> dict[str, Any]:
+        # The first reading belongs to this process, and its `opening` cannot be pickled.
         return {**vars(self), "_first": None}
 
     def open(self, server: Any, opening: Opening, from_the_start: bool) -> Reader:
-        """Returns a pass's reader. One that goes straight to a later place is not probed."""
+        """Opens the stream for a pass, and returns its reader.
+
+        Nothing is checked unless the reader will read `from_the_start`. One that restores a saved
+        state instead never reads the first rows.
+        """
         self._first = None
         if not (self.enabled and from_the_start):
             return opening(server, self._stream)
@@ -72,26 +89,33 @@ class RepeatCheck:
         made = current.generators_made
         reader = opening(server, self._stream)
         self._first = _FirstReading(memory, reader.digest_after(FIRST_ROWS), opening)
+        # Whether the reading has made a `random.Random` with a seed, which may be the clock's.
         made = current.generators_made != made
         if self._shards or ((made or memory.drew()) and not Snapshot(self._stream).holds_a_source):
+            # A copy from before the reading has no memory of it. If even that gives other rows, the
+            # stream is unrepeatable.
             if made and self._differs(server, untouched):
                 raise ValueError(_UNREPEATABLE)
             self._compare(server)
+            # Each lane opens the same stream, so one check is enough for all.
             self.enabled = not self._shards
         return reader
 
     def _differs(self, server: Any, stream: Any) -> bool:
+        """Opens `stream`, and tells whether its first rows differ from the first reading's."""
         assert self._first is not None
         with as_in_a_worker():
             digest = self._first.opening(server, stream).digest_after(FIRST_ROWS)
-        # A stream that can be read only once has no row now, and says so in the next epoch.
+        # A digest of 0 means that there were no rows. That is a stream that can be read only once,
+        # for which the next epoch has an error of its own.
         return digest not in (0, self._first.digest)
 
     def _compare(self, server: Any) -> None:
+        """If the first reading has changed the stream, finds out whether that changes its rows."""
         if self._first is not None and not self.remembers and self._first.memory.changed():
             self.remembers = self._differs(server, safe_copy(self._stream))
 
     def end_epoch(self, server: Any) -> None:
-        """Called when a pass has read the last row. A counter may move only then."""
+        """Call it when a pass has read the last row. Some streams count their epochs only then."""
         self._compare(server)
         self._first = None

@@ -24,7 +24,9 @@ from samestep._train.model_state.numbers import is_number, note_changed
 #: Stands for a name that a table does not have.
 _ABSENT: Any = object()
 _SCALARS = (bool, int, float, str, type(None))
-#: A name's kind, the name, and what a micro-batch had bound to it.
+#: A name's kind, the name, and what a micro-batch had bound to it. The kinds are "buffer", "cache"
+#: for a buffer that is not persistent, "number" for an int or a float that checkpoints must hold,
+#: and "attribute" for any other attribute.
 _Undone = tuple[str, str, Any]
 #: Tells whether any of some tensors has other values than when the step began.
 _Changed = Callable[[list[torch.Tensor]], bool]
@@ -51,7 +53,10 @@ def _bind(table: Any, name: str, value: Any) -> None:
 
 
 def _is_state(name: str, value: Any) -> bool:
-    """Whether an attribute's new value may be part of what a module computes with."""
+    """Whether an attribute's new value is of a kind that a step can undo and send to other ranks.
+
+    Those are scalars, tensors, and the deletion of the attribute. `training` is left to the caller.
+    """
     plain = value is _ABSENT or type(value) in _SCALARS or isinstance(value, torch.Tensor)
     return plain and name != "training"
 
@@ -61,7 +66,7 @@ def _is_new_number(value: Any, before: Any) -> bool:
 
 
 def _is_metric(module: nn.Module) -> bool:
-    """A metric of torchmetrics adds up all micro-batches, and brings the ranks together itself."""
+    """Whether it is a torchmetrics Metric, which counts all micro-batches and syncs by itself."""
     return isinstance(module, getattr(sys.modules.get("torchmetrics"), "Metric", ()))
 
 
@@ -73,6 +78,7 @@ def _fits(value: Any, original: Any) -> bool:
         and value.shape == original.shape
         and original.layout == torch.strided
         and not original.is_inference()
+        # An expanded tensor has a stride of 0, and cannot be written to.
         and 0 not in original.stride()
     )
 
@@ -87,9 +93,11 @@ class _Names:
         self.attributes = dict(vars(module))
 
     def undo_buffers(self, reshaped: list[tuple[torch.Tensor, torch.Tensor]]) -> list[_Undone]:
-        """Binds the buffers' names as they were, and returns those that got another form.
+        """Binds each buffer's name to the tensor that it had when the step began.
 
-        It adds the old and the new tensor of those to `reshaped`.
+        A new tensor that fits is copied into the old one. To C++ that looks like a write in place,
+        so it takes over from there. Any other assignment, such as of a tensor with another shape,
+        is returned. If that replaced one tensor by another, the pair is also added to `reshaped`.
         """
         undone, copies = [], []
         for name, value in _changes(self.buffers, self.module._buffers).items():
@@ -109,22 +117,30 @@ class _Names:
         return undone
 
     def undo_attributes(self, changed: _Changed, rebound: set[int]) -> list[_Undone]:
-        """Does the same for plain attributes. `rebound` has the ids of modules with such buffers.
+        """Binds the plain attributes as they were when the step began, and returns what they had.
 
-        A number goes back, such as a count of calls. An attribute may also describe tensors, as
-        the length of a cache does, or a flag that says "initialized". It must then go back with
-        them. But one is left alone if it may describe something that does not go back. Which it is
-        can only be told by what else has changed.
+        An attribute often describes other state, and must stay consistent with that. The length of
+        a cache must go back if the cache does, but an index into a Python list must not, since the
+        list does not. What an attribute describes can only be guessed from what else has changed.
+        So a module's changed attributes all go back if one of these holds, and otherwise none do:
+
+        - A number has changed, such as a count of calls, and no attribute has got a value that
+          cannot be undone, such as a list. Metrics of torchmetrics are exempt.
+        - A buffer of the module or of a submodule got a value that did not fit its old tensor.
+          `rebound` has the ids of the modules with such buffers.
+        - Its parameters or buffers have changed too, as when a flag says "initialized".
         """
         module, every = self.module, _changes(self.attributes, vars(self.module))
         attributes = {name: value for name, value in every.items() if _is_state(name, value)}
         if not attributes:
             return []
-        # A tensor with a graph, such as weight norm's, is made anew by each forward pass.
+        # A tensor with a graph, such as weight norm's, is made anew by each forward pass. So it is
+        # no sign of state that lasts.
         lasting = [v for v in attributes.values() if getattr(v, "grad_fn", None) is None]
         numbers = {k for k, v in attributes.items() if _is_new_number(v, self.attributes.get(k))}
         counts = numbers and every.keys() <= {*attributes, "training"} and not _is_metric(module)
-        # Batch norm changes in every pass, so a buffer further down counts only beside a flag.
+        # A submodule's batch norm changes its buffers in every pass, which says nothing about this
+        # module. So the buffers of submodules count only if a bool attribute has changed.
         flag = any(type(value) is bool for value in lasting)
         reshaped = bool(rebound) and any(id(inner) in rebound for inner in module.modules())
         own = [*module.parameters(), *module.buffers(recurse=flag)]
@@ -132,7 +148,9 @@ class _Names:
             return []
         for name in attributes:
             _bind(vars(module), name, self.attributes.get(name, _ABSENT))
-        # A checkpoint has no cache, and so must not have the number that tells its length.
+        # Checkpoints hold the attributes of the kind "number". But they hold neither tensor
+        # attributes nor buffers that are not persistent. A number that changed along with one of
+        # those may be its length, and a resumed run must not get the one without the other.
         names = module._non_persistent_buffers_set
         caches = [cache for name in names if (cache := self.buffers.get(name)) is not None]
         if any(map(torch.is_tensor, lasting)) or (names and reshaped) or changed(caches):
@@ -140,6 +158,7 @@ class _Names:
         return [("number" if k in numbers else "attribute", k, v) for k, v in attributes.items()]
 
     def replaced_parameter(self) -> str | None:
+        """Returns the name of a parameter that has been added, removed or replaced, if any."""
         if _same(self.module._parameters.values(), self.parameters.values()):
             return None
         # FSDP swaps its own parameters, for gathered ones and back.
@@ -149,15 +168,25 @@ class _Names:
 
 
 class Undone(NamedTuple):
-    """What a micro-batch had bound: for redo(), and each buffer with its tensor of another form."""
+    """The assignments of a micro-batch that undo() has taken back.
+
+    `tensors` and `notes` are what redo() takes. Their keys are JSON lists of the module's key, the
+    kind and the name. Each assignment has a note, which is a JSON list too: `[value]` for a scalar,
+    and `[]` for a tensor or a deleted name.
+    """
 
     tensors: dict[str, torch.Tensor]
     notes: dict[str, str]
+    #: The old and the new tensor of each buffer whose new one could not be copied into the old.
     reshaped: list[tuple[torch.Tensor, torch.Tensor]]
 
 
 class Bindings:
-    """The names of some modules during one step. `modules` has keys that are equal on all ranks."""
+    """Remembers what the names of some modules were bound to when a step began.
+
+    undo() puts that back after each micro-batch. When the step ends, redo() repeats the first
+    micro-batch's assignments on every rank. The keys of `modules` must be equal on all ranks.
+    """
 
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
         self._names = {key: _Names(module) for key, module in modules.items()}
@@ -165,13 +194,15 @@ class Bindings:
         self._objects = list(self._bound())
 
     def _bound(self) -> Iterable[Any]:
-        """All that the names are bound to. One look at it rules out a change in the usual case."""
+        """All that the names are bound to now. If that equals `_objects`, nothing was assigned."""
         return chain.from_iterable([table.values() for table in self._tables])
 
     def generators(self) -> dict[str, Any]:
         """Returns the modules' private generators, under names that are equal on all ranks."""
         if not any(issubclass(kind, KINDS) for kind in set(map(type, self._objects))):
             return {}
+        # A module's key is "REDUCER/NUMBER". The reducer's id is random, and these names go into
+        # the generators' keys, so it is left out: the result is "2.rng", for example.
         return {
             f"{key.partition('/')[2]}.{name}": value
             for key, names in self._names.items()
@@ -180,7 +211,7 @@ class Bindings:
         }
 
     def undo(self, changed: _Changed) -> Undone:
-        """Ends a micro-batch."""
+        """Takes back what a micro-batch has assigned, and returns that."""
         tensors, notes, reshaped = undone = Undone({}, {}, [])
         if _same(self._bound(), self._objects):
             return undone
@@ -200,6 +231,7 @@ class Bindings:
             key, kind, name = json.loads(where)
             if key in self._names:
                 module = self._names[key].module
+                # An empty note without a tensor means that the name was deleted.
                 value = tensors[where] if where in tensors else [*json.loads(note), _ABSENT][0]
                 _bind(module._buffers if kind in ("buffer", "cache") else vars(module), name, value)
                 if kind == "number":
@@ -221,7 +253,7 @@ class Bindings:
             yield
 
     def refusal(self) -> str | None:
-        """Tells of a parameter that the step has made, if any."""
+        """Returns an error message if a forward pass has made a new parameter, and else None."""
         for names in () if _same(self._bound(), self._objects) else self._names.values():
             if name := names.replaced_parameter():
                 return (

@@ -22,7 +22,7 @@ from samestep._train.sharded.rounds import SplitParameters
 from samestep._train.sharded.updates import watch_optimizers
 
 _WHO = "GradientReducer"
-#: How many reducers of sharded models each group has had, by its name.
+#: How many reducers of sharded models have been made for each group, by the group's name.
 _sharded_reducers = Counter[str]()
 
 
@@ -34,6 +34,7 @@ def _check_module(model: nn.Module) -> None:
                 "GradientReducer: SyncBatchNorm mixes ranks, so its result depends on their "
                 "number. Use BatchNorm, GroupNorm or LayerNorm."
             )
+        # FSDP1 can be in use only if it has been imported. No module is an instance of ().
         fsdp1 = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
         if isinstance(module, (nn.parallel.DistributedDataParallel, fsdp1)):
             raise ValueError(
@@ -44,7 +45,8 @@ def _check_module(model: nn.Module) -> None:
 
 def _parts_of(model: Any) -> list[Member]:
     """Checks the constructor's argument, and returns its modules and parameters."""
-    # A set is refused because its sequence differs between ranks.
+    # A list or any other iterable is unpacked. These kinds are not, although some are iterable. A
+    # set is thereby refused below, because its sequence differs between ranks.
     single = isinstance(model, (nn.Module, torch.Tensor, str, Mapping, set, frozenset))
     parts = list(model) if isinstance(model, Iterable) and not single else [model]
     for part in parts:
@@ -66,19 +68,23 @@ def _parts_of(model: Any) -> list[Member]:
 
 
 def checked_combine(who: str, combine: Any) -> list[tuple[str, str]]:
+    """Checks the option `combine`, and returns it as a list of (pattern, rule)."""
     if combine is None:
         return []
+    # Anything but a mapping becomes a pair that fails the next test.
     rules: Any = list(combine.items()) if isinstance(combine, Mapping) else [(combine, None)]
     if not all(isinstance(text, str) for rule in rules for text in rule):
         raise TypeError(
             f"{who}: combine must map patterns to rules; got {combine!r:.80}. Pass a dict such as "
             '{"*.load": "sum"}.'
         )
+    # Without names to match, this only refuses unknown rules.
     ops._combine_rules(rules, [], False)
     return list(rules)
 
 
 def _before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    """Raises if the optimizer is about to train a tensor that no reducer covers."""
     if torch.compiler.is_compiling():
         return
     if text := ops._stepped_outsider(optimized_by(optimizer)):
@@ -87,12 +93,17 @@ def _before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 
 @cache
 def _watch_outsiders() -> None:
-    """Has every optimizer report what it steps; see csrc/train/reduce/outsiders.h."""
+    """Installs that check for all optimizers, once; see csrc/train/reduce/outsiders.h."""
     register_optimizer_step_pre_hook(_before_any_step)
 
 
 def _split(members: Iterable[Member], parameters: Iterable[torch.Tensor]) -> SplitParameters:
-    """FSDP puts its shards back into the modules here, so `parameters` must be read lazily."""
+    """Separates the parameters that FSDP manages in `members` from the rest of `parameters`.
+
+    After a forward pass, a module may still hold FSDP's gathered copies of its parameters. Making
+    the Sharding puts the shards back. So `parameters` must be a lazy iterator, which reads the
+    modules only after that.
+    """
     sharding = Sharding([member for member in members if isinstance(member, nn.Module)])
     managed = {id(parameter) for unit in sharding.units for parameter in unit.parameters}
     loose = {id(parameter): parameter for parameter in parameters if id(parameter) not in managed}
@@ -100,17 +111,25 @@ def _split(members: Iterable[Member], parameters: Iterable[torch.Tensor]) -> Spl
 
 
 class CoveredModels(NamedTuple):
-    """All that a step looks after, as it begins. What is the reducer's own comes first."""
+    """The models that a step looks after: the reducer's own first, and then other reducers'.
 
+    The others count because a micro-batch may run them too, as in a GAN; see coverage.py.
+    """
+
+    #: The parameters and buffers, described for C++.
     fields: list[ModelFields]
-    #: Only those of reducers that have the same ranks.
+    #: The parameters of this reducer, and of each other one that works on the same group.
     parameters: list[SplitParameters]
     #: Each module comes once, under a key that is equal on all ranks.
     modules: dict[str, nn.Module]
 
 
 class ReducerCore:
-    """Making one is collective."""
+    """The part of a GradientReducer that lasts from step to step. An OpenStep uses it for one.
+
+    Making one is collective. It checks the model, chooses the group, and gives all ranks the
+    weights of rank 0, except for the shards that each rank owns.
+    """
 
     def __init__(
         self, model: Any, group: Any, overlap: bool, combine: list[tuple[str, str]], checks: bool
@@ -135,11 +154,14 @@ class ReducerCore:
             self.group, self.companions = data_parallel(group, sharding.units, parameters)
         self.device = parameters[0].device if parameters else torch.device("cpu")
         buffers = [buffer for member in members for buffer in buffers_of(member)]
+        # Only tensors that all ranks hold alike are copied from rank 0. `number` is an id for the
+        # model, which is equal on all ranks.
         shared = (whole_on_each(self.group, tensors) for tensors in (loose, buffers))
         number = ops._adopt_rank_0(self.group.name, *shared)
         if sharding.units:
             check_start(self.group, sharding.units)
             watch_optimizers()
+        # The C++ Reduction. True says that Python reports the optimizers' steps to it.
         self.handle = ops._reduction(overlap, checks, True)
         if self.group.size > 1:
             _watch_outsiders()
@@ -148,7 +170,10 @@ class ReducerCore:
 
     @cached_property
     def host(self) -> Group:
-        """The group in which the ranks meet during an interleaved step. Collective at first."""
+        """The same ranks with a CPU backend, over which they meet during an interleaved step.
+
+        The first use is collective.
+        """
         return with_cpu_backend(self.group)
 
     def _parameters(self) -> Iterator[torch.Tensor]:
@@ -156,12 +181,15 @@ class ReducerCore:
             yield from part.parameters() if isinstance(part, nn.Module) else [part]
 
     def covered(self, interleaved: bool) -> CoveredModels:
-        """Call it as a step begins. It is collective if the step is interleaved."""
+        """Lists what the step that now begins must look after. Collective if it is interleaved."""
         own = self.coverage
         others = {other: other.members() for other in own.begin_step(self._parts)}
+        # The comparison asks whether the group has had a sharded reducer other than this one.
         if interleaved and _sharded_reducers[self.group.name] > self.sharded:
-            # All ranks must gather the same sharded modules. If a rank has lost some to its garbage
-            # collector, they are garbage on the others too.
+            # All ranks must gather the same sharded modules, but each rank's garbage collector
+            # frees a dropped model at another moment. So the ranks compare how many members each
+            # other reducer has left, and leave out those for which the numbers differ. What one
+            # rank has freed is garbage on the others too.
             sizes = {f"{o.id}:{len(members)}": o for o, members in others.items() if o.sharded}
             ranks = [said.split() for said in self.host.agree("backward", {}, "", " ".join(sizes))]
             for size in sizes.keys() - set(sizes).intersection(*ranks):
@@ -178,10 +206,13 @@ class ReducerCore:
             parameters = (one for member in members.values() for one in parameters_of(member))
             split = _split(members.values(), parameters)
             splits += [split] if other.is_on(self.group) else []
-            # A reducer that has made no step since this one was made may never make another. So its
-            # gradients are not protected, and an optimizer that steps them is noticed.
+            # The step sets aside the gradients of another reducer's parameters, and puts them back
+            # afterwards. But a reducer that has made no step since this one was made may never make
+            # another. Its parameters then count as covered by no reducer, so that
+            # _before_any_step() raises if an optimizer trains them.
             loose, in_use = set(map(id, split.loose)), other.stepped > own.made
-            # Each member is a model of its own to C++, so that none depends on whether others live.
+            # C++ gets each member as a separate model. So it does not matter to one member whether
+            # the garbage collector has already freed another on this rank.
             for number, member in members.items():
                 keys.setdefault(id(member), (f"{other.id}/{number}", member))
                 parameters = [p for p in parameters_of(member) if id(p) in loose]

@@ -36,7 +36,7 @@ _open_steps: list["OpenStep"] = []
 
 
 def find_open_step(loaders: Collection[Progress] = ()) -> "OpenStep | None":
-    """Returns the step of one of these loaders, or else the one that this thread is in, if any.
+    """Returns a step that is under way on this thread or from one of these loaders, if any.
 
     On a GPU, a hook of the backward pass runs on another thread. Its step is found by the loader.
     """
@@ -51,7 +51,11 @@ def _backward_from(loss: torch.Tensor) -> None:
 
 
 def _forget_optimized_graph(module: nn.Module) -> None:
-    """TorchScript goes on using a graph that it optimized earlier, even with its optimizer off."""
+    """Makes TorchScript drop a graph that it has optimized earlier.
+
+    Such a graph rounds differently. A step turns graph optimization off, but TorchScript would go
+    on using a graph that it already has.
+    """
     if isinstance(module, torch.jit.ScriptModule) and module._c._has_method("forward"):
         module._c._get_method("forward")._debug_flush_compilation_cache()
 
@@ -72,9 +76,11 @@ def _compare_with_companions(core: ReducerCore, step: Step, draw: int) -> None:
 
 
 def _fields_of(part: Batch) -> tuple[int, int, int, bool]:
-    """Returns a micro-batch's slot, position and samples, and whether their number is unknown.
+    """Returns a micro-batch's slot, position, number of samples, and whether that is in doubt.
 
-    A `collate_fn` may drop samples that are None, or replace them. Its tensors tell which.
+    If some samples were None, `collate_fn` may have dropped them or replaced them. The first
+    dimension of the batch's tensors tells which. For 8 samples of which 2 were None, it is 6 or 8.
+    If the tensors show both sizes or neither, the number is in doubt.
     """
     rows: set[int] = set()
 
@@ -91,7 +97,14 @@ def _fields_of(part: Batch) -> tuple[int, int, int, bool]:
 
 
 class OpenStep:
-    """One step of a reducer. A method that raises has given the step up, on all ranks."""
+    """One step of a reducer, from its start until finish() or give_up().
+
+    The caller takes each micro-batch from batches(), passes its loss to backward(), and then calls
+    finish(). C++ sums the gradients. This class adds what only Python can reach: its generators,
+    the modules' attributes, FSDP, signal handlers, and saves that are asked for during the step.
+
+    A method that raises has given the step up, on all ranks.
+    """
 
     def __init__(self, core: ReducerCore, step: Step, draw: int, joint: bool) -> None:
         if not isinstance(step, Step):
@@ -116,13 +129,14 @@ class OpenStep:
         #: None unless the step is interleaved.
         self._fsdp: FsdpDriver | None = None
         self.thread, self.progress = threading.get_ident(), step._progress
-        #: Whether at_start() is to work after the step has ended, as a framework needs.
+        #: A framework sets this if it needs at_start() to work even after the step has ended.
         self.keeps_start = False
         #: The saves that wait for the step's end, by path.
         self._saves: dict[str, Callable[[], None]] = {}
         self._restore_generators = numpy_and_random_restorer()
         self._signals = Block()
-        # A checkpoint's journal is rank 0's, so a group without that rank has nothing to compare.
+        # Only global rank 0 writes and reads a checkpoint's journal. So the steps of a group
+        # without that rank are neither noted nor compared.
         group = core.group.process_group
         self._journals = group is None or dist.get_global_rank(group, 0) == 0
         with self.guarded():
@@ -130,8 +144,11 @@ class OpenStep:
             _open_steps.append(self)
             self._cleanup.callback(_open_steps.remove, self)
             self._cleanup.callback(self._restore_generators)
+            # Iterating over the step would otherwise key the generators too, with other keys.
             step._keyed_batches.in_reducer = True
             self._cleanup.callback(setattr, step._keyed_batches, "in_reducer", False)
+            # From here on, the loader's state holds this step's start. `digest` tells whether the
+            # journal wants a digest of the gradients.
             digest = step._begin()
             self._cleanup.enter_context(training_guard())
             models, (own, *others), modules = core.covered(step._layout.interleaved)
@@ -159,6 +176,7 @@ class OpenStep:
             self._bindings = Bindings(modules)
             self._generators = self._bindings.generators()
             self._cleanup.callback(SavedStates(self._generators.values()).restore)
+            # `step._loader[1]` tells on which thread the loader handed this step out.
             if step._seeded and step._loader and step._loader[1].thread != self.thread:
                 self._handle.refuse(
                     "backward: with seed_steps, the thread that takes the steps seeds the global "
@@ -180,11 +198,13 @@ class OpenStep:
             raise
 
     def give_up(self, error: BaseException) -> None:
+        """Ends the step because of `error`, and puts the models back as they were at its start."""
         if self._ended:
             return
         self._collectives.end()
         # With a reason, abandon() is collective and makes the other ranks raise too. Ctrl-C and
-        # SystemExit give none, so that this process can end without waiting for the others.
+        # SystemExit give none, so that this process can end without waiting for the others. Nor
+        # does a failure in an all-gather, since the others are stuck there and would not answer.
         heard = self._fsdp is None or not self._fsdp.stranded
         reason = ascii(error) if isinstance(error, Exception) and heard else None
         try:
@@ -201,7 +221,10 @@ class OpenStep:
 
     @contextmanager
     def _last_part(self) -> Iterator[None]:
-        """Signal handlers wait until this block has ended, and then as long as a loop wants."""
+        """Wraps the last work of the step, after which signal handlers no longer wait for it.
+
+        A loop's Gate may still hold them back, until the optimizer has used the gradients.
+        """
         try:
             yield
         finally:
@@ -226,9 +249,9 @@ class OpenStep:
             yield
 
     def save(self, path: str, save: Callable[[], None]) -> None:
-        """Calls `save` under at_start(): at once if the step can pause, and else at its end.
+        """Calls `save` under at_start(), at once if the step can pause, and otherwise at its end.
 
-        Of several saves to one path that wait, the last is made.
+        If several saves to one path are waiting by then, only the last is made.
         """
         self._saves[path] = save
         if self._handle.can_pause():
@@ -241,6 +264,7 @@ class OpenStep:
                 save()
 
     def _came_inside(self) -> None:
+        """Call it once C++ has entered a micro-batch, or the loss of a joint step."""
         self._inside = True
         # C++ has keyed torch's generators, but cannot reach Python's.
         key_numpy_and_random(key := self._handle.key())
@@ -248,6 +272,7 @@ class OpenStep:
             key_private(generator, key, path)
 
     def _leave(self) -> None:
+        """Ends the present micro-batch, if there is one, and undoes what it wrote to the models."""
         if self._inside:
             self._inside = False
             self._after_forward()
@@ -277,6 +302,7 @@ class OpenStep:
             yield batch
 
     def _after_forward(self) -> None:
+        """Stops watching for the caller's collectives. If there was one, finish() will raise."""
         self._handle.refuse(self._collectives.end())
 
     def backward(self, result: Any) -> None:
@@ -289,9 +315,13 @@ class OpenStep:
             self._collect()
 
     def jointly(self, encode: Callable[[Any], Any], loss: Callable[..., Any]) -> None:
-        """Does all of a joint step but finish()."""
-        # Gradients stay on for the first encoding too, since torch picks other kernels without
-        # them.
+        """Does all of a joint step but finish().
+
+        It encodes each micro-batch, and computes one loss from all ranks' encodings. It then
+        encodes each micro-batch again, to take that loss's gradient back through the model.
+        """
+        # The first encoding has no backward pass, but gradients stay on. Without them torch picks
+        # other kernels, and the two encodings would differ.
         for batch in self.batches():
             encoding = encoding_of(encode(batch))
             self._after_forward()
@@ -314,6 +344,7 @@ class OpenStep:
             self._leave()
             if self._fsdp is not None and self._entered == len(self._step._parts):
                 self._fsdp.catch_up()
+            # refuse() does nothing with None. With a reason, it makes finish() raise on all ranks.
             self._handle.refuse(self._bindings.refusal())
             self._handle.refuse(self._fsdp.refusal() if self._fsdp else None)
             result = self._handle.finish(self.keeps_start or bool(self._saves))
@@ -322,9 +353,11 @@ class OpenStep:
             return self._apply(result)
 
     def _apply(self, result: StepResult) -> Any:
+        """Applies what C++ has returned to the modules and the loader, and returns the means."""
         means, named, (tensors, notes, _), shards, warning, loss, digest = result
         step = self._step
         self._core.coverage.end_step()
+        # All ranks make the assignments that the step's first micro-batch made.
         self._bindings.redo(tensors, notes)
         if self._fsdp is not None:
             self._fsdp.assign(shards, self._core.checks)

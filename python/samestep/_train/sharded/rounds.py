@@ -1,4 +1,10 @@
-"""Takes the gradients of an interleaved step from the model; see csrc/train/sharded/rounds.h."""
+"""Connects FSDP to the C++ code that sums the gradients of an interleaved step.
+
+Such a step runs in rounds, in each of which a rank has at most one micro-batch. A unit is a set of
+parameters that FSDP gathers together. Every rank must take part in each all-gather, even one that
+has no use for it. So the ranks meet before each, to tell each other which units they need.
+csrc/train/sharded/rounds.h describes those meetings.
+"""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -24,6 +30,7 @@ class SplitParameters(NamedTuple):
 
 
 def _take_gradient(parameter: Any) -> torch.Tensor | None:
+    """Removes a loose parameter's gradient, and returns this rank's part as a plain tensor."""
     gradient, parameter.grad = parameter.grad, None
     if is_distributed(gradient):
         # Under sequence parallelism, each rank has only a summand of a replicated gradient.
@@ -32,10 +39,11 @@ def _take_gradient(parameter: Any) -> torch.Tensor | None:
 
 
 class FsdpDriver:
-    """Steers FSDP during one step.
+    """Takes over FSDP's all-gathers during one step, and hands its gradients to C++.
 
-    C++ numbers the units: first the reducer's own, then those of `others`, which are gathered but
-    get no gradient, and last one for all loose parameters.
+    `own` has the reducer's parameters, and `others` those of other reducers on the same ranks. C++
+    knows the units by number: first the reducer's own, then those of `others`, which are gathered
+    but get no gradient, and last one that stands for all of the reducer's loose parameters.
     """
 
     def __init__(
@@ -57,13 +65,18 @@ class FsdpDriver:
         self._sharded = [parameter for unit in self._own for parameter, _, _ in unit.trainable()]
         self._loose = [parameter for parameter in own.loose if parameter.requires_grad]
         self._cleared = [*own.loose, *(p for unit in self._own for p in unit.parameters)]
-        #: C++ protects the gradients of other reducers' plain parameters, but cannot see these.
+        #: Other reducers' tensor-parallel parameters, whose gradients are set aside for the step.
+        #: C++ does that for plain parameters, but of these it sees only the local tensors.
         self._shielded = [p for parts in others for p in parts.loose if is_distributed(p)]
         #: Whether this rank has failed in an all-gather, where the others cannot hear of it.
         self.stranded = False
 
     def fields(self) -> list[UnitFields]:
-        """Sets FSDP up, and describes the units."""
+        """Sets FSDP up, and describes the units for C++.
+
+        A unit is the number of ranks that divide it, and a ShardedParameter for each parameter to
+        sum; see csrc/train/sharded/shard_sum.h.
+        """
         for sharding in self._shardings:
             sharding.start()
         own = [
@@ -75,6 +88,7 @@ class FsdpDriver:
 
     def begin(self, cleanup: ExitStack) -> None:
         """Clears the gradients, and takes over from FSDP until `cleanup` is closed."""
+        # These two undo what samestep does to sharded tensors between steps, for the optimizer.
         end_watch()
         leave_sums_alone()
         for parameter in self._shielded:
@@ -85,6 +99,7 @@ class FsdpDriver:
         cleanup.enter_context(others_refused(self._units))
         for number, unit in enumerate(self._units):
             hooks = partial(self._meet, number), partial(self._offer, number)
+            # The thorough search for writes to parameters is slow, so only the first step has it.
             cleanup.enter_context(unit.steered(*hooks, thorough=not self._handle.trained()))
 
     def _end(self) -> None:
@@ -99,7 +114,12 @@ class FsdpDriver:
     def _meet(
         self, wanted: int | None = None, gather: Callable[[], Any] = bool, done: bool = False
     ) -> Any:
-        """Meets the other ranks, and gathers what any needs. Returns the result of `gather`."""
+        """Meets the other ranks, and takes part in each all-gather that any of them needs.
+
+        If this rank needs the unit `wanted`, `gather` is FSDP's own call for that, and its result
+        is returned. The default, `bool`, is only a placeholder. `done` says that this rank has
+        nothing left to do in this round.
+        """
         with self._collectives.excused():
             numbers, result = self._handle.meet(wanted, done), None
             self.stranded = True
@@ -112,6 +132,10 @@ class FsdpDriver:
         return result
 
     def _offer(self, number: int, gradients: list[torch.Tensor | None], last: bool) -> None:
+        """Hands a unit's gradients to C++. `last` says that this backward pass will give no more.
+
+        With overlap, a meeting then lets them travel while the backward pass goes on.
+        """
         own = number < len(self._own)
         if own and self._handle.offer(number, gradients, last and self._overlap):
             # The memory of the whole gradients can then be freed as soon as they have been sent.
@@ -138,12 +162,12 @@ class FsdpDriver:
             sharding.settle(reshard=False)
 
     def catch_up(self) -> None:
-        """Serves the other ranks until this one's next micro-batch is due, or the stage ends."""
+        """Serves the other ranks until this one's next micro-batch is due, or the rounds end."""
         while self._handle.owes_round():
             self._meet(done=True)
 
     def refusal(self) -> str | None:
-        """Tells what has made this step wrong, if anything."""
+        """Returns an error message if the step has done something that FSDP cannot reproduce."""
         for name in (name for unit in self._units for name in sorted(unit.written)):
             return (
                 f"backward: a forward pass has written to the sharded parameter {name}. FSDP loses "
