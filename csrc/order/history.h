@@ -61,7 +61,7 @@ struct Change {
 };
 
 /// The name of each Change::Kind in a state's text, in the sequence of that enum.
-inline constexpr std::array<std::string_view, 4> kKinds{"seek", "mix", "batch", "across"};
+inline constexpr std::array<std::string_view, 4> kKindNames{"seek", "mix", "batch", "across"};
 
 /// Returns the text before the next `separator`, and moves `rest` past that separator.
 inline std::string_view take_until(std::string_view& rest, char separator) {
@@ -92,7 +92,7 @@ inline std::vector<Number> numbers_in(std::string_view list) {
 /// weights 0.7 and 0.3. Throws std::invalid_argument for anything else.
 inline Change parse_change(std::string_view rest) {
   const std::string_view whole = rest;
-  const auto kind = std::ranges::find(kKinds, take_until(rest, ' ')) - kKinds.begin();
+  const auto kind = std::ranges::find(kKindNames, take_until(rest, ' ')) - kKindNames.begin();
   const std::vector<int64_t> cursor = numbers_in<int64_t>(take_until(rest, ' '));
   Change change{.kind = static_cast<Change::Kind>(kind),
                 .numbers = numbers_in<int64_t>(take_until(rest, ' '))};
@@ -102,7 +102,7 @@ inline Change parse_change(std::string_view rest) {
       change.kind == Change::Kind::Mix
           ? count > 0 && change.weights.size() == count
           : change.weights.empty() && count == (change.kind == Change::Kind::Seek ? 2U : 1U);
-  if (std::cmp_equal(kind, kKinds.size()) || cursor.size() != 2 || !fits ||
+  if (std::cmp_equal(kind, kKindNames.size()) || cursor.size() != 2 || !fits ||
       (change.kind == Change::Kind::Batch && change.numbers[0] == 0)) {
     fail(R"(its changes hold "{}", which is no change)", printable(whole.substr(0, 40)));
   }
@@ -186,7 +186,7 @@ class History {
  private:
   void append(Change change) {
     const std::string own =
-        fmt::format("{} {},{} {}{}{}", kKinds[static_cast<size_t>(change.kind)], change.epoch,
+        fmt::format("{} {},{} {}{}{}", kKindNames[static_cast<size_t>(change.kind)], change.epoch,
                     change.position, fmt::join(change.numbers, ","),
                     change.weights.empty() ? "" : " ", fmt::join(change.weights, ","));
     text_ += (text_.empty() ? "" : ";") + own;

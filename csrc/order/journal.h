@@ -103,7 +103,7 @@ class Journal {
   /// on the rank that writes the file. A checkpoint may hold the start of the step that was noted
   /// last. A resumed run then repeats that step, so the journal begins with its notes.
   void begin(const JournalName& name, int64_t epoch, int64_t position, bool writes) {
-    undigested_ = kDigestedSteps;
+    digests_due_ = kDigestedSteps;
     if (!writes) {
       return;
     }
@@ -130,14 +130,14 @@ class Journal {
     loaded_ = checkpoint;
     expected_.assign(steps.begin(), steps.end());
     matched_ = 0;
-    undigested_ = steps.empty() ? 0 : kDigestedSteps;
+    digests_due_ = steps.empty() ? 0 : kDigestedSteps;
   }
 
   /// Whether the next step should come with a digest of its gradients. It is equal on all ranks.
-  bool wants_gradients() const { return undigested_ > 0; }
+  bool wants_gradients() const { return digests_due_ > 0; }
   /// Appends a step to the open journals, and compares it with the one that is expected.
   JournalVerdict note(const TrainedStep& step) {
-    undigested_ = std::max<int64_t>(undigested_ - 1, 0);
+    digests_due_ = std::max<int64_t>(digests_due_ - 1, 0);
     if (!latest_.empty() &&
         (latest_[0].epoch != step.epoch || latest_[0].position != step.position)) {
       latest_.clear();
@@ -228,7 +228,7 @@ class Journal {
   /// The notes of the latest step, which may have had several backward passes.
   std::vector<TrainedStep> latest_;
   /// How many of the next steps are to get a digest of their gradients.
-  int64_t undigested_ = 0;
+  int64_t digests_due_ = 0;
   /// The checkpoint that was loaded, those of its steps that are still to come, and how many have
   /// matched.
   std::filesystem::path loaded_;

@@ -33,7 +33,7 @@ struct Generation {
   int64_t catching_up() const { return before ? unused + size - before->size : 0; }
 
   /// How many samples are left at `turn` until any repeats.
-  int64_t left_at(int64_t turn) const {
+  int64_t our_epoch(int64_t turn) const {
     const int64_t beyond = turn - start - catching_up();
     return beyond < 0 || size == 0 ? std::max<int64_t>(-beyond, 0) : size - (beyond % size);
   }
@@ -269,7 +269,7 @@ class MixtureOrder final : public Order {
       if (!source || source->size != change.numbers[i]) {
         Generation next{.size = change.numbers[i], .before = source, .start = turn};
         next.number = source ? source->number + 1 : 0;
-        next.unused = source ? source->left_at(turn) : 0;
+        next.unused = source ? source->our_epoch(turn) : 0;
         source = std::make_shared<Generation>(std::move(next));
       }
       stage.offsets[i] = turn - stage.offsets[i];

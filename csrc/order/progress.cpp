@@ -65,7 +65,7 @@ void Progress::move_to(const Cursor& cursor) {
   cursor_ = cursor;
   untrained_ = succeeded_ = trained_ = std::nullopt;
   joined_ = joined_.is_cut_off() ? JoinedPass() : joined_;
-  steered_at_ = ++owner_;
+  last_move_ = ++owner_;
 }
 
 void Progress::leave_joined() {
@@ -90,7 +90,7 @@ std::optional<Leg> Progress::begin_pass(bool steps) {
     cursor_.position = held_ || cursor_.ended ? cursor_.position : 0;
   }
   ++open_passes_;
-  steered_at_ = steps ? owner_ + 1 : steered_at_;
+  last_move_ = steps ? owner_ + 1 : last_move_;
   return new_leg(next().epoch, steps);
 }
 
@@ -143,11 +143,11 @@ std::optional<Leg> Progress::follow(const Leg& last, const Cursor& reached) {
     close_pass();
     return std::nullopt;
   }
-  if (sequential_ && last.id >= steered_at_ && last.id != owner_) {
+  if (sequential_ && last.id >= last_move_ && last.id != owner_) {
     cursor_ = reached;
     ++owner_;
   } else if (last.steps && next().epoch == last.epoch) {
-    steered_at_ = owner_ + 1;
+    last_move_ = owner_ + 1;
   }
   return new_leg(last.epoch, last.steps);
 }
@@ -200,7 +200,7 @@ void Progress::change(Change change) {
     global_batch_loaded_ = false;
   }
   if (history_.add(std::move(change))) {
-    steered_at_ = ++owner_;
+    last_move_ = ++owner_;
   }
 }
 
@@ -253,7 +253,7 @@ void Progress::load(const State& state, int64_t global_batch) {
   }
 }
 
-void Progress::shuffle_as(ImplicitSeed family) {
+void Progress::take_implicit_seed(ImplicitSeed family) {
   const std::scoped_lock lock(mutex_);
   seed_ = family.set_epoch(family.seed_of(family.count()), cursor_.epoch);
   family_ = std::move(family);
@@ -287,7 +287,7 @@ void Progress::end_step(const Cursor& start) {
   succeeded_ = start;
 }
 
-std::optional<std::string> Progress::half_step() const {
+std::optional<std::string> Progress::partial_step_warning() const {
   const std::scoped_lock lock(mutex_);
   if (!untrained_ || untrained_ != succeeded_) {
     return std::nullopt;

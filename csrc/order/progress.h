@@ -123,11 +123,11 @@ class Progress {
   void load(const State& state, int64_t global_batch);
 
   /// Sets the digests by which this loader's states recognize its data; see samples.h.
-  void know_samples(std::string samples) { set(samples_, std::move(samples)); }
+  void set_sample_digests(std::string samples) { set(samples_, std::move(samples)); }
 
   /// Gives a new loader that has no explicit seed the one that follows from its place in `family`,
   /// which it has just joined; see implicit_seed.h.
-  void shuffle_as(ImplicitSeed family);
+  void take_implicit_seed(ImplicitSeed family);
   /// Whether the next pass keeps the cursor that a load or a seek has set, even in evaluation.
   bool held() const { return get(held_).has_value(); }
   /// Undoes that, and leaves the cursor where it is. A copy of a loader is made by loading a state,
@@ -157,7 +157,7 @@ class Progress {
   void lag(std::optional<Cursor> trained) { set(trained_, trained); }
   /// A step may have several backward passes, as in a GAN. If one has succeeded and a later one has
   /// not, a state repeats a step that is partly trained. This returns a warning in that case.
-  std::optional<std::string> half_step() const;
+  std::optional<std::string> partial_step_warning() const;
 
   /// Journal::begin(), for a checkpoint that holds cursor().
   void begin_journal(const JournalName& name, bool writes);
@@ -215,7 +215,7 @@ class Progress {
   /// A leg with a lower id than this has lost the cursor to a deliberate move, such as a seek, and
   /// must follow it. Any other can only have lost it to a nested evaluation pass, which follow()
   /// undoes.
-  int64_t steered_at_ = 0;
+  int64_t last_move_ = 0;
   int64_t open_passes_ = 0;
   /// The first leg of the latest nested evaluation pass, and the cursor that it found.
   std::pair<int64_t, Cursor> displaced_;

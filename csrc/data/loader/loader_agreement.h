@@ -104,7 +104,7 @@ inline void settle_implicit_seed(Progress& progress, const Group& group,
                                  const std::string& shuffler, int64_t size) {
   ImplicitSeed family(shuffler, size, progress.seed());
   family.set_count(gather_values(group, "prepare", family.count())[0]);
-  progress.shuffle_as(std::move(family));
+  progress.take_implicit_seed(std::move(family));
 }
 
 }  // namespace samestep

@@ -47,7 +47,7 @@ std::vector<std::string> LoaderBase::changes() const {
 }
 
 State LoaderBase::state_dict() const {
-  warn_of(core_->progress->half_step());
+  warn_of(core_->progress->partial_step_warning());
   State state = core_->progress->state(core_->identity());
   if (core_->stream) {
     state.place = core_->stream->place(state.seed, core_->progress->cursor());

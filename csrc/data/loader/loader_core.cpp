@@ -182,7 +182,7 @@ void LoaderCore::check_samples(int64_t epoch) {
   }
   const std::string agreed =
       agree_on_samples(group, samples_text("c++", sample_platform(), samples), refusal);
-  progress->know_samples(for_states ? agreed : "");
+  progress->set_sample_digests(for_states ? agreed : "");
 }
 
 Identity LoaderCore::identity() const {

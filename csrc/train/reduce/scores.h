@@ -47,7 +47,7 @@ inline double tree_sum(const std::vector<double>& values) {
 /// A loss function may return the pair (loss, weight), so one that returns (loss, accuracy) would
 /// silently be misread. Given the second values of a step's pairs, this returns a refusal if they
 /// look like accuracies: none is above 1, one is a fraction, and they are not all equal.
-inline std::optional<std::string> judge_pairs(const std::vector<double>& seconds) {
+inline std::optional<std::string> refuse_accuracies(const std::vector<double>& seconds) {
   const auto fraction = std::ranges::find_if(seconds, [](double w) { return w != std::floor(w); });
   if (fraction == seconds.end() || std::ranges::max(seconds) > 1 ||
       std::ranges::min(seconds) == std::ranges::max(seconds)) {
@@ -250,7 +250,7 @@ class Scores {
       const double total = tree_sum(own_weights);
       means.values[name] = total > 0 ? tree_sum(products) / total : 0.0;
     }
-    means.refusal = judge_pairs(seconds);
+    means.refusal = refuse_accuracies(seconds);
     return means;
   }
 

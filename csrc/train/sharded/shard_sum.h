@@ -53,16 +53,16 @@ class ShardSum {
   ShardSum(std::span<const ShardedParameter> parameters, int64_t ways)
       : ways_(ways),
         members_(members_of(parameters, ways)),
-        within_({members_.back().offset + (members_.back().chunk * members_.back().columns)},
-                sum_options(parameters[0].own).device(parameters[0].device)) {}
+        row_sum_({members_.back().offset + (members_.back().chunk * members_.back().columns)},
+                 sum_options(parameters[0].own).device(parameters[0].device)) {}
 
   size_t parameters() const { return members_.size(); }
 
   /// Starts a step of so many slots.
   void begin(int64_t slots) {
     slots_ = slots;
-    within_.begin(slots, {.end = slots});
-    across_ = NodeSum(slots);
+    row_sum_.begin(slots, {.end = slots});
+    column_sum_ = NodeSum(slots);
     added_ = false;
   }
 
@@ -72,32 +72,32 @@ class ShardSum {
   /// `narrow`, if that is given, so it must hold them exactly.
   int64_t add(const Group& group, const Round& round, std::span<const at::Tensor> gradients,
               std::optional<at::ScalarType> narrow) {
-    const at::ScalarType wide = within_.options().dtype().toScalarType();
+    const at::ScalarType wide = row_sum_.options().dtype().toScalarType();
     const at::ScalarType dtype = ways_ == 1 ? wide : narrow.value_or(wide);
     const auto has_leaf = [&](int64_t rank) {
       return round.leaves[static_cast<size_t>(rank)] != 0;
     };
     const int64_t first = group.rank() / ways_ * ways_;
     const at::Tensor packed = has_leaf(group.rank()) ? pack(gradients, dtype) : at::Tensor();
-    Parcels parcels(group, within_.options().dtype(dtype));
+    Parcels parcels(group, row_sum_.options().dtype(dtype));
     for (int64_t rank = first; rank < first + ways_; ++rank) {
       if (packed.defined()) {
         parcels.to(rank) = packed[rank - first];
       }
       if (has_leaf(rank) && rank != group.rank()) {
-        parcels.from(rank) = at::empty({within_.length()}, within_.options().dtype(dtype));
+        parcels.from(rank) = at::empty({row_sum_.length()}, row_sum_.options().dtype(dtype));
       }
     }
     int64_t sent = parcels.deliver(group);
     added_ = true;
     if (ways_ < group.size()) {
-      within_.begin(slots_, slots_in(group, round.number, first / ways_));
+      row_sum_.begin(slots_, slots_in(group, round.number, first / ways_));
     }
     for (int64_t rank = first; rank < first + ways_; ++rank) {
       if (const Weight& weight = round.weights[static_cast<size_t>(rank)];
           has_leaf(rank) && weight.counts()) {
-        within_.open((round.number * group.size()) + rank, weight);
-        within_.add(0, std::exchange(parcels.from(rank), {}).to(wide));
+        row_sum_.open((round.number * group.size()) + rank, weight);
+        row_sum_.add(0, std::exchange(parcels.from(rank), {}).to(wide));
       }
     }
     // With several rows, pass this round's nodes along the column.
@@ -105,8 +105,8 @@ class ShardSum {
       const auto ranges = transformed(
           std::views::iota(int64_t{0}, column.count()),
           [&](int64_t row) { return node_ranges(slots_, slots_in(group, round.number, row)); });
-      sent += column.add_slices(across_, ranges, within_.take_nodes(), within_.length(),
-                                within_.options());
+      sent += column.add_slices(column_sum_, ranges, row_sum_.take_nodes(), row_sum_.length(),
+                                row_sum_.options());
     }
     return sent;
   }
@@ -121,14 +121,14 @@ class ShardSum {
     }
     // The divisor is a tensor on the sum's device, because CUDA divides by a plain number by
     // multiplying with its reciprocal, which rounds differently.
-    const at::Tensor by = divisor.to(within_.options());
+    const at::Tensor by = divisor.to(row_sum_.options());
     at::Tensor mean;
     int64_t sent = 0;
     if (ways_ == group.size()) {
-      mean = within_.take_nodes().at(0).div_(by);
+      mean = row_sum_.take_nodes().at(0).div_(by);
     } else {
-      mean = within_.take_buffer();
-      sent = Peers{.group = group, .stride = ways_}.share_mean(across_, by, mean);
+      mean = row_sum_.take_buffer();
+      sent = Peers{.group = group, .stride = ways_}.share_mean(column_sum_, by, mean);
     }
     for (const Member& member : members_) {
       const at::Tensor flat = mean.narrow(0, member.offset, flat_length(member.form));
@@ -200,7 +200,7 @@ class ShardSum {
         return matrix.to(dtype).contiguous().view({ways_, length});
       }
       if (!packed.defined()) {
-        packed = at::empty({ways_, within_.length()}, within_.options().dtype(dtype));
+        packed = at::empty({ways_, row_sum_.length()}, row_sum_.options().dtype(dtype));
       }
       const at::Tensor place = packed.narrow(1, member.offset, length);
       const int64_t full = matrix.defined() && length > 0 ? member.rows / member.chunk : 0;
@@ -228,10 +228,10 @@ class ShardSum {
   int64_t ways_;
   std::vector<Member> members_;
   /// The sum within the row: of the whole step if there is one row, and else of a round.
-  TreeSum within_;
+  TreeSum row_sum_;
   /// With several rows, the sum over all rows and rounds. The ranks of a column share that work, so
   /// this covers only this rank's slice of its shard.
-  NodeSum across_{1};
+  NodeSum column_sum_{1};
   int64_t slots_ = 1;
   bool added_ = false;
 };

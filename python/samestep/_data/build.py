@@ -200,5 +200,5 @@ def build_loader(loader: DataLoader[Any], options: Options, group: Group) -> Pre
         own, refusal = feed.probe(group, seed, epoch, options["dispatch_batches"])
         samples = ops._agree_on_samples(group.name, own, refusal)
         # All ranks use rank 0's digests, so that they have one state and accept the same ones.
-        progress.handle.know_samples("" if feed.data else samples)
+        progress.handle.set_sample_digests("" if feed.data else samples)
     return prepared

@@ -160,7 +160,7 @@ class Gate:
             self._has_waited = False
             _call_handlers()
 
-    def heed(self) -> None:
+    def run_waiting_handlers(self) -> None:
         """Runs the handlers that wait, and closes the gate again. Frameworks call it in a loop."""
         try:
             self.end_step()

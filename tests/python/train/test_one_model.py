@@ -367,3 +367,20 @@ def test_a_state_counts_the_steps_that_were_trained(ahead, lanes):
             (resumed := make()).load_state_dict(loader.state_dict())
         assert (rest(resumed) if resumed.epoch == 0 else []) == whole[number:]
     assert number == 4
+
+
+def test_two_reducers_each_have_a_generator_of_one_name():
+    def draws(seed):
+        models, seen = [nn.Linear(1, 1), nn.Linear(1, 1)], []
+        for model in models:
+            model.rng = torch.Generator().manual_seed(seed)
+        reducers = list(map(samestep.GradientReducer, models))
+
+        def loss(_):
+            seen.extend(torch.rand((), generator=model.rng).item() for model in models)
+            return models[0].weight.sum()
+
+        reducers[0].backward(next(iter(shuffled(4).steps(4))), loss)
+        return seen
+
+    assert draws(0) == draws(1)

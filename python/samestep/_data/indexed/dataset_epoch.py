@@ -55,7 +55,7 @@ class _DatasetRecord:
 
     #: The dataset's `epoch` attribute after samestep's last call. If it is now anything else, the
     #: caller sets the epoch, and samestep leaves the dataset alone.
-    left_at: int | None
+    our_epoch: int | None
     #: The seed and the epoch that it was given last, and the tick of _clock at which that was.
     told: tuple[int, int] | None = None
     time: int = -1
@@ -70,7 +70,7 @@ def _record_of(dataset: Any) -> _DatasetRecord:
     """Returns the record that all loaders over this dataset share, and makes it if need be."""
     if (record := _records.get(id(dataset))) is None:
         # A dataset that arrives in a later epoch than 0 has been moved there by the caller. It gets
-        # a `left_at` of 0, which differs from its attribute, so it is left alone. None, 0 and a
+        # a `our_epoch` of 0, which differs from its attribute, so it is left alone. None, 0 and a
         # negative value such as -1 are what a new dataset may have, and are kept.
         shown = _epoch_attribute(dataset)
         record = _DatasetRecord(shown and min(shown, 0))
@@ -117,7 +117,7 @@ class DatasetEpoch:
         """Yields the datasets that are steered neither by the caller nor by a training loader."""
         for dataset, record in zip(self._copies.datasets, self._records, strict=True):
             left_to_trainer = self._evaluates and record.trainers
-            if _epoch_attribute(dataset) == record.left_at and not left_to_trainer:
+            if _epoch_attribute(dataset) == record.our_epoch and not left_to_trainer:
                 yield dataset, record
 
     def follow(self, seed: int, epoch: int) -> None:
@@ -130,7 +130,7 @@ class DatasetEpoch:
         for dataset, record in self._steered():
             if changed or (record.time > self._time and record.told != (seed, epoch)):
                 _tell(dataset, seed, epoch)
-                record.left_at, record.told = _epoch_attribute(dataset), (seed, epoch)
+                record.our_epoch, record.told = _epoch_attribute(dataset), (seed, epoch)
                 record.time = next(_clock)
         self._time = next(_clock)
 
@@ -142,8 +142,8 @@ class DatasetEpoch:
         """
         pairs = list(zip(map(_epoch_attribute, self._copies.datasets), self._records, strict=True))
         # A worker that starts from now on copies datasets that have already been told this.
-        self._copies.told = tuple(r.told if shown == r.left_at else None for shown, r in pairs)
-        return self._copies.told, [shown for shown, record in pairs if shown != record.left_at]
+        self._copies.told = tuple(r.told if shown == r.our_epoch else None for shown, r in pairs)
+        return self._copies.told, [shown for shown, record in pairs if shown != record.our_epoch]
 
     @contextmanager
     def replaying(self, seed: int, epoch: int) -> Iterator[None]:

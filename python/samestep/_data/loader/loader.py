@@ -399,7 +399,7 @@ class PreparedLoader(Steerable, DataLoader[Any]):
         fields, text = parse_state(state)
         place = place if isinstance(state, str) else self._feed.load_place(fields)
         self._steps_layout = layout and Layout(*layout)
-        self._progress.handle.know_samples(fields.get("samples", ""))
+        self._progress.handle.set_sample_digests(fields.get("samples", ""))
         self._plan_move(fields, text)(place, 0)
         if not held:
             self._progress.handle.release()
@@ -436,7 +436,7 @@ class PreparedLoader(Steerable, DataLoader[Any]):
         if ahead and not self._has_warned_of_thread:
             self._has_warned_of_thread = True
             warn(_AHEAD)
-        warn(self._progress.handle.half_step())
+        warn(self._progress.handle.partial_step_warning())
         place = self._place_at(*self._progress.handle.cursor())
         return {**json.loads(self._state_json()), **self._feed.save_place(place, gather)}
 

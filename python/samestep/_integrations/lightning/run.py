@@ -174,7 +174,7 @@ class LightningRun:
 
         Collective.
         """
-        self._gate.heed()
+        self._gate.run_waiting_handlers()
         connector = self._trainer._signal_connector
         connector.received_sigterm = any(self._group.gather(connector.received_sigterm))
 
@@ -229,7 +229,7 @@ class LightningRun:
 
     def _take_step(self, stock: Any, *args: Any) -> None:
         trainer, steps = self._trainer, self._steps
-        self._gate.heed()
+        self._gate.run_waiting_handlers()
         self._hooks.has_stepped = True
         # If a step begins although `should_stop` is set, `min_epochs` or `min_steps` is keeping the
         # run going. That is an early stop and no pre-emption, so a resumed run must get the flag

@@ -97,7 +97,7 @@ class TrainerRun:
         control, asked, self._may_stop = self._trainer.control, self._may_stop, False
         if asked and (control.should_training_stop or control.should_epoch_stop):
             return False
-        self._gate.heed()
+        self._gate.run_waiting_handlers()
         return True
 
     def begin_backward(self, step: OpenStep) -> None:
@@ -250,7 +250,7 @@ class TrainerRun:
         # Handlers come first, so that callbacks see the flags that they set. If one of them saves
         # and exits, the callbacks and the save must still follow.
         try:
-            self._gate.heed()
+            self._gate.run_waiting_handlers()
         finally:
             with Block():
                 self._phase, self._step = _Phase.SETTLED, None

@@ -83,7 +83,7 @@ def _fits(value: Any, original: Any) -> bool:
     )
 
 
-class _Names:
+class _ModuleSnapshot:
     """One module's buffers, parameters and attributes, as they were when the step began."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -189,7 +189,7 @@ class Bindings:
     """
 
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
-        self._names = {key: _Names(module) for key, module in modules.items()}
+        self._names = {key: _ModuleSnapshot(module) for key, module in modules.items()}
         self._tables = [t for m in modules.values() for t in (m._buffers, m._parameters, vars(m))]
         self._objects = list(self._bound())
 
@@ -197,18 +197,19 @@ class Bindings:
         """All that the names are bound to now. If that equals `_objects`, nothing was assigned."""
         return chain.from_iterable([table.values() for table in self._tables])
 
-    def generators(self) -> dict[str, Any]:
+    def generators(self) -> list[tuple[str, Any]]:
         """Returns the modules' private generators, under names that are equal on all ranks."""
         if not any(issubclass(kind, KINDS) for kind in set(map(type, self._objects))):
-            return {}
+            return []
         # A module's key is "REDUCER/NUMBER". The reducer's id is random, and these names go into
-        # the generators' keys, so it is left out: the result is "2.rng", for example.
-        return {
-            f"{key.partition('/')[2]}.{name}": value
+        # the generators' keys, so it is left out: the result is "2.rng", for example. Two
+        # reducers may each have a generator of that name.
+        return [
+            (f"{key.partition('/')[2]}.{name}", value)
             for key, names in self._names.items()
             for name, value in names.attributes.items()
             if is_private(value)
-        }
+        ]
 
     def undo(self, changed: _Changed) -> Undone:
         """Takes back what a micro-batch has assigned, and returns that."""

@@ -143,7 +143,7 @@ class ReducerCore:
             raise ValueError("GradientReducer: the model has lazy parameters. Run it once first.")
         self.sharded = any(map(is_distributed, parameters))
         #: The groups of tensor parallelism that this rank is in.
-        self.companions: list[Group] = []
+        self.tp_groups: list[Group] = []
         if not self.sharded:
             self.group = join(_WHO, group, parameters[0].device if parameters else None)
         elif any(parameter.is_meta for parameter in parameters):
@@ -151,7 +151,7 @@ class ReducerCore:
                 f"{_WHO}: the model is still on the meta device. Call samestep.initialize() first."
             )
         else:
-            self.group, self.companions = data_parallel(group, sharding.units, parameters)
+            self.group, self.tp_groups = data_parallel(group, sharding.units, parameters)
         self.device = parameters[0].device if parameters else torch.device("cpu")
         buffers = [buffer for member in members for buffer in buffers_of(member)]
         # Only tensors that all ranks hold alike are copied from rank 0. `number` is an id for the

@@ -60,9 +60,9 @@ def _forget_optimized_graph(module: nn.Module) -> None:
         module._c._get_method("forward")._debug_flush_compilation_cache()
 
 
-def _compare_with_companions(core: ReducerCore, step: Step, draw: int) -> None:
+def _compare_tensor_parallel_ranks(core: ReducerCore, step: Step, draw: int) -> None:
     """Checks that the ranks of a tensor-parallel group have the same batches and keys."""
-    for group in core.companions:
+    for group in core.tp_groups:
         fields = {
             "the seed": step._seed,
             "the position": (step.epoch, step.position),
@@ -123,7 +123,7 @@ class OpenStep:
         #: How many micro-batches have been entered, and whether the last has not been left yet.
         self._entered, self._inside = 0, False
         self._ended, self._cleanup = False, ExitStack()
-        self._bindings, self._generators = Bindings({}), dict[str, Any]()
+        self._bindings, self._generators = Bindings({}), list[tuple[str, Any]]()
         self._core = core
         self._collectives = CollectiveDetector("backward", core.group, core.checks)
         #: None unless the step is interleaved.
@@ -167,7 +167,7 @@ class OpenStep:
             self._handle.begin(core.group.name, (*where, parts), models, options)
             if self._fsdp is not None:
                 self._fsdp.begin(self._cleanup)
-                _compare_with_companions(core, step, draw)
+                _compare_tensor_parallel_ranks(core, step, draw)
             if len(step.batches) != len(step._parts):
                 raise ValueError(
                     f"backward: the step has {len(step._parts)} micro-batches on this rank, and "
@@ -175,7 +175,7 @@ class OpenStep:
                 )
             self._bindings = Bindings(modules)
             self._generators = self._bindings.generators()
-            self._cleanup.callback(SavedStates(self._generators.values()).restore)
+            self._cleanup.callback(SavedStates(one for _, one in self._generators).restore)
             # `step._loader[1]` tells on which thread the loader handed this step out.
             if step._seeded and step._loader and step._loader[1].thread != self.thread:
                 self._handle.refuse(
@@ -205,22 +205,24 @@ class OpenStep:
         # With a reason, abandon() is collective and makes the other ranks raise too. Ctrl-C and
         # SystemExit give none, so that this process can end without waiting for the others. Nor
         # does a failure in an all-gather, since the others are stuck there and would not answer.
-        heard = self._fsdp is None or not self._fsdp.stranded
+        heard = self._fsdp is None or not self._fsdp.gather_failed
         reason = ascii(error) if isinstance(error, Exception) and heard else None
         try:
             self._bindings.undo(self._handle.changed)
         finally:
             self._end()
-            with self._last_part():
+            with self._releasing_signals():
                 self._handle.abandon(reason)
-                self._save_waiting()
+                # A save is collective, so it is dropped if the other ranks have not been told.
+                if reason is not None or self._core.group.size == 1:
+                    self._save_waiting()
 
     def _end(self) -> None:
         self._ended = True
         self._cleanup.close()
 
     @contextmanager
-    def _last_part(self) -> Iterator[None]:
+    def _releasing_signals(self) -> Iterator[None]:
         """Wraps the last work of the step, after which signal handlers no longer wait for it.
 
         A loop's Gate may still hold them back, until the optimizer has used the gradients.
@@ -263,12 +265,12 @@ class OpenStep:
             with self.at_start():
                 save()
 
-    def _came_inside(self) -> None:
+    def _enter_in_python(self) -> None:
         """Call it once C++ has entered a micro-batch, or the loss of a joint step."""
         self._inside = True
         # C++ has keyed torch's generators, but cannot reach Python's.
         key_numpy_and_random(key := self._handle.key())
-        for path, generator in self._generators.items():
+        for path, generator in self._generators:
             key_private(generator, key, path)
 
     def _leave(self) -> None:
@@ -295,7 +297,7 @@ class OpenStep:
                 if self._entered == len(self._step._parts):
                     return
                 self._handle.enter()
-                self._came_inside()
+                self._enter_in_python()
                 batch = self._step.batches[self._entered]
                 self._entered += 1
                 self._collectives.begin()
@@ -327,7 +329,7 @@ class OpenStep:
             self._after_forward()
             self._handle.hold(encoding)
         joined = self._handle.join()
-        self._came_inside()
+        self._enter_in_python()
         # Every rank computes this loss once, so it may communicate.
         self.backward(loss(*joined))
         self._entered = 0
@@ -349,7 +351,7 @@ class OpenStep:
             self._handle.refuse(self._fsdp.refusal() if self._fsdp else None)
             result = self._handle.finish(self.keeps_start or bool(self._saves))
         self._end()
-        with self._last_part():
+        with self._releasing_signals():
             return self._apply(result)
 
     def _apply(self, result: StepResult) -> Any:

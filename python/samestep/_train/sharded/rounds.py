@@ -69,7 +69,7 @@ class FsdpDriver:
         #: C++ does that for plain parameters, but of these it sees only the local tensors.
         self._shielded = [p for parts in others for p in parts.loose if is_distributed(p)]
         #: Whether this rank has failed in an all-gather, where the others cannot hear of it.
-        self.stranded = False
+        self.gather_failed = False
 
     def fields(self) -> list[UnitFields]:
         """Sets FSDP up, and describes the units for C++.
@@ -122,13 +122,13 @@ class FsdpDriver:
         """
         with self._collectives.excused():
             numbers, result = self._handle.meet(wanted, done), None
-            self.stranded = True
+            self.gather_failed = True
             for number in numbers:
                 if number == wanted:
                     result = gather()
                 else:
                     self._units[number].serve()
-            self.stranded = False
+            self.gather_failed = False
         return result
 
     def _offer(self, number: int, gradients: list[torch.Tensor | None], last: bool) -> None:
