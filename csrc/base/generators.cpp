@@ -2,6 +2,7 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
+#include <ATen/DeviceAccelerator.h>
 #include <ATen/record_function.h>
 #include <pthread.h>
 
@@ -67,35 +68,44 @@ void key_devices(const std::vector<at::Device>& devices, uint64_t key) {
   for (size_t i = 0; i < devices.size(); ++i) {
     key_generator(default_generator(devices[i]), i == 0 ? key : absorb(key, i));
   }
+  for (const at::Device other : devices_from(at::kCPU)) {
+    if (std::ranges::count(devices, other) == 0) {
+      key_generator(default_generator(other), absorb(key, devices.size()));
+    }
+  }
 }
 
 std::vector<at::Device> devices_from(at::Device device) {
-  if (!device.is_cuda() || !device.has_index()) {
-    return device.is_cpu() ? std::vector<at::Device>() : std::vector{device};
-  }
   std::vector<at::Device> devices;
-  const at::DeviceIndex count = gpu_count();
-  devices.reserve(static_cast<uint8_t>(count));
-  for (at::DeviceIndex i = 0; i < count; ++i) {
-    devices.emplace_back(at::kCUDA, static_cast<at::DeviceIndex>((device.index() + i) % count));
+  const int64_t count = device.type() == gpu_type() || gpus_in_use() ? gpu_count() : 0;
+  for (int64_t i = 0; i < count; ++i) {
+    const bool given = device.type() == gpu_type() && device.has_index();
+    const int64_t first = given ? device.index() : at::accelerator::getDeviceIndex();
+    devices.emplace_back(gpu_type(), static_cast<at::DeviceIndex>((first + i) % count));
   }
   return devices;
 }
 
-KeyedGenerators::KeyedGenerators(const std::vector<at::Device>& devices, uint64_t key) {
-  const at::RecordFunctionGuard unobserved(false);
-  const auto save = [&](at::Generator generator) {
-    const std::scoped_lock lock(generator.mutex());
-    saved_.emplace_back(generator, generator.get_state());
-  };
-  save(at::detail::getDefaultCPUGenerator());
-  for (const at::Device device : devices) {
-    save(default_generator(device));
-  }
-  key_devices(devices, key);
+bool gpus_have_drawn() {
+  return std::ranges::any_of(devices_from(at::kCPU), [](at::Device gpu) {
+    at::Generator fresh = default_generator(gpu).clone();
+    key_generator(fresh, fresh.current_seed());
+    return generator_digest(fresh) != generator_digest(default_generator(gpu));
+  });
 }
 
-void KeyedGenerators::swap() {
+SavedGenerators::SavedGenerators() {
+  const at::RecordFunctionGuard unobserved(false);
+  std::vector<at::Device> devices = devices_from(at::kCPU);
+  devices.emplace_back(at::kCPU);
+  for (const at::Device device : devices) {
+    at::Generator generator = default_generator(device);
+    const std::scoped_lock lock(generator.mutex());
+    saved_.emplace_back(generator, generator.get_state());
+  }
+}
+
+void SavedGenerators::swap() {
   const at::RecordFunctionGuard unobserved(false);
   for (auto& [generator, state] : saved_) {
     const std::scoped_lock lock(generator.mutex());

@@ -1,6 +1,9 @@
 #include "base/launch.h"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 
 #include "base/error.h"
@@ -78,6 +81,8 @@ std::optional<Launch> slurm_launch() {
 
 std::optional<Launch> find_launch() {
   if (auto launch = read_launch("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")) {
+    // Kubeflow's PyTorchJob starts one rank in each pod, and sets neither local variable.
+    launch->hides_gpus = !env("LOCAL_RANK") && !env("LOCAL_WORLD_SIZE");
     return launch;
   }
   if (auto launch = read_launch("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
@@ -102,9 +107,16 @@ Launch guess_launch() {
 }
 
 std::optional<int64_t> gpu_of(const Launch& launch, int64_t visible) {
-  const int64_t needed =
-      launch.hides_gpus ? 1 : std::max(launch.local_ranks, launch.local_rank + 1);
+  // Under torchrun's --virtual-local-rank, each rank sees one GPU and is told that it is the first.
+  const bool own = launch.hides_gpus || (visible == 1 && launch.local_rank == 0);
+  const int64_t needed = own ? 1 : std::max(launch.local_ranks, launch.local_rank + 1);
   return visible < needed ? std::nullopt : std::optional(launch.local_rank % visible);
+}
+
+std::string machine_name() {
+  std::array<char, 256> host{};
+  gethostname(host.data(), host.size() - 1);
+  return text("{}/{}", host.data(), env("GROUP_RANK").value_or(""));
 }
 
 Address address_of(const Launch& launch) {

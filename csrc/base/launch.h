@@ -17,7 +17,8 @@ struct Launch {
   int64_t local_rank = 0;
   /// Where the launcher does not tell, this is the least number that the local rank allows.
   int64_t local_ranks = 1;
-  /// Whether the launcher may show each rank only its own GPUs, as srun and mpirun can.
+  /// Whether the launcher may show each rank only its own GPUs, as srun and mpirun can, and
+  /// as Kubernetes does for the pods of a Kubeflow job.
   bool hides_gpus = false;
   /// A name that all ranks of this launch share and no other launch has, or empty.
   std::string job = {};
@@ -35,6 +36,9 @@ Launch guess_launch();
 
 /// Which of the `visible` GPUs a rank takes, or nothing if its machine has too few for its ranks.
 std::optional<int64_t> gpu_of(const Launch& launch, int64_t visible);
+
+/// A name that the ranks on this machine share. Those of two torchrun agents count as apart.
+std::string machine_name();
 
 /// Where the ranks of a launch find each other.
 struct Address {

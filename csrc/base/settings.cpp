@@ -43,7 +43,7 @@ Record platform() {
   Record record;
   record.add("torch", torch_version()).add("cpu", at::get_cpu_capability());
   record.add("gpu", gpu ? gpu_model(*gpu) : "none").add("threads", training_threads());
-  if (gpu) {
+  if (gpu && gpu->is_cuda()) {
     const auto tf32 = [](at::Float32Op op) {
       return on_off(at::globalContext().float32Precision(at::Float32Backend::CUDA, op) ==
                     at::Float32Precision::TF32);

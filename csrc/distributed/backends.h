@@ -26,10 +26,16 @@ Backends backends_of(c10d::ProcessGroup& group);
 /// Does the same, but throws std::invalid_argument if both are null.
 Backends usable_backends_of(c10d::ProcessGroup& group);
 
+/// Has the library use `host`, a process group of the same ranks, for the CPU tensors of `group`,
+/// which has no backend for those. A message that travelled by NCCL would make the host wait for
+/// the GPU.
+void lend_host_backend(const std::string& group, const std::string& host);
+
 /// Whether the backend is bound by NCCL's rules: no tags, and the same sequence of calls on all
-/// ranks.
+/// ranks. RCCL, XCCL and the libraries of other accelerators have its rules, and end as its name
+/// does.
 inline bool is_nccl(const c10d::Backend& backend) {
-  return backend.getBackendName().find("nccl") != std::string::npos;
+  return backend.getBackendName().find("ccl") != std::string::npos;
 }
 
 /// The same backend or store behind a shared_ptr, which Backends can hold without including c10d's

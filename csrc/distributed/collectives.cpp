@@ -11,8 +11,11 @@
 
 #include "base/error.h"
 #include "base/error_text.h"
+#include "base/gpus.h"
+#include "base/lifetime.h"
 #include "base/lists.h"
 #include "base/tensor_digest.h"
+#include "base/tensor_lists.h"
 #include "base/unobserved.h"
 #include "distributed/backends.h"
 
@@ -23,6 +26,10 @@ namespace {
 /// same process group. A channel's number is added to it.
 constexpr int kTag = 0x5A3E;
 
+/// For a process group, the one that lends it a host backend. The pointers keep neither alive.
+using Lenders = Locked<std::map<c10::weak_intrusive_ptr<c10d::ProcessGroup>,
+                                c10::weak_intrusive_ptr<c10d::ProcessGroup>>>;
+
 /// A backend, and the device that a tensor must be on to travel through it.
 struct Route {
   c10d::Backend& backend;
@@ -30,14 +37,15 @@ struct Route {
   bool nccl = false;
 };
 
-/// The route for a tensor on `device`. CUDA tensors take the GPU backend and others the host's. If
-/// the group lacks that backend, they take the one that it has. NCCL serves one GPU of each rank.
+/// The route for a tensor on `device`. Those of a GPU take the GPU backend and others the host's.
+/// If the group lacks that backend, they take the one that it has. NCCL serves one GPU of each
+/// rank.
 Route route(const Group& group, at::Device device) {
   const Backends& backends = group.backends();
-  if (backends.host && !(backends.gpu && device.is_cuda())) {
+  if (backends.host && !(backends.gpu && !device.is_cpu())) {
     return {.backend = *backends.host, .device = at::kCPU};
   }
-  const at::Device guess = device.is_cuda() ? device : at::kCUDA;
+  const at::Device guess = device.is_cpu() ? gpu_type() : device;
   return {.backend = *backends.gpu,
           .device = backends.gpu->getBoundDeviceId().value_or(guess),
           .nccl = true};
@@ -59,22 +67,25 @@ void communicate(const Group& group, const Collective& collective) {
 }
 
 /// Broadcasts the tensors, none of which is empty, as one array of bytes.
-void broadcast_bucket(const Group& group, const std::vector<at::Tensor>& tensors, int64_t root) {
+void broadcast_bucket(const Group& group, std::vector<at::Tensor> tensors, int64_t root) {
   const Route way = route(group, tensors[0].device());
+  // With the widest dtypes first, each tensor's bytes are aligned, and can be viewed as its dtype.
+  std::ranges::stable_sort(tensors, std::greater(), &at::Tensor::itemsize);
   const auto pieces =
       transformed(tensors, [&](const auto& t) { return bytes_of(t).to(way.device); });
   std::vector<at::Tensor> flat{pieces.size() == 1 ? pieces[0] : at::cat(pieces)};
   communicate(group, [&] { way.backend.broadcast(flat, {.rootRank = root})->wait(); });
+  Copies copies;
   int64_t offset = 0;
   for (size_t i = 0; group.rank() != root && i < tensors.size(); ++i) {
     // A lone tensor whose bytes needed no copy has received them in place.
     if (flat[0].const_data_ptr() != tensors[i].const_data_ptr()) {
-      // Copy the piece, because bytes must be aligned before they can be viewed as a wider dtype.
-      const at::Tensor piece = flat[0].narrow(0, offset, pieces[i].numel()).clone();
-      tensors[i].copy_(piece.view(tensors[i].scalar_type()).view(tensors[i].sizes()));
+      const at::Tensor piece = flat[0].narrow(0, offset, pieces[i].numel());
+      copies.add(tensors[i], piece.view(tensors[i].scalar_type()).view(tensors[i].sizes()));
     }
     offset += pieces[i].numel();
   }
+  copies.run();
 }
 
 }  // namespace
@@ -85,18 +96,30 @@ Backends backends_of(c10d::ProcessGroup& group) {
     const auto backend = group.getBackend(device.type());
     if (device.is_cpu() && !is_nccl(*backend)) {
       backends.host = share(backend);
-    } else if (is_nccl(*backend) || (device.is_cuda() && backend->getBackendName() != "gloo")) {
+    } else if (is_nccl(*backend) || (!device.is_cpu() && backend->getBackendName() != "gloo")) {
       backends.gpu = share(backend);
     }
   }
+  for (const Lenders all; const auto& [borrower, lender] : *all) {
+    if (const auto host = lender.lock(); host && borrower.lock().get() == &group) {
+      backends.host = share(host->getBackend(at::kCPU));
+    }
+  }
   return backends;
+}
+
+void lend_host_backend(const std::string& group, const std::string& host) {
+  using Weak = c10::weak_intrusive_ptr<c10d::ProcessGroup>;
+  std::erase_if(*Lenders(), [](const auto& entry) { return entry.first.expired(); });
+  Lenders()->insert_or_assign(Weak(c10d::resolve_process_group(group)),
+                              Weak(c10d::resolve_process_group(host)));
 }
 
 Backends usable_backends_of(c10d::ProcessGroup& group) {
   Backends backends = backends_of(group);
   if (!backends.host && !backends.gpu) {
     fail(
-        "samestep: the process group must serve CPU or CUDA tensors; got backend {}. Use gloo or "
+        "samestep: the process group must serve the CPU or a GPU; got backend {}. Use gloo or "
         "nccl.",
         group.getBackendName());
   }
@@ -109,7 +132,7 @@ Group group_named(const std::string& name) {
 
 void bind_device(std::string_view who, const Group& group, at::Device device) {
   const auto& backend = group.backends().gpu;
-  if (!backend || backend->getBoundDeviceId() || !device.is_cuda()) {
+  if (!backend || backend->getBoundDeviceId() || !at::isAccelerator(device.type())) {
     return;
   }
   try {
@@ -279,7 +302,9 @@ void all_to_all(const Group& group, std::vector<at::Tensor> outgoing,
     }
   });
   for (size_t r = 0; r < incoming.size(); ++r) {
-    incoming[r].copy_(landing[r]);
+    if (!incoming[r].is_same(landing[r])) {
+      incoming[r].copy_(landing[r]);
+    }
   }
 }
 

@@ -25,7 +25,7 @@ struct Backends {
 };
 
 /// One of Python's process groups, by its name. An empty name gives a group of one. Throws
-/// std::invalid_argument if the process group carries neither CPU nor CUDA tensors.
+/// std::invalid_argument if the process group carries the tensors of neither the CPU nor a GPU.
 Group group_named(const std::string& name);
 
 /// Tells the group's NCCL backend that this rank's GPU is `device`, unless the backend is already

@@ -1,8 +1,8 @@
 // Makes a Group: from a launcher's ranks, from the caller's own c10d objects, or from another
 // group.
 #include <ATen/Context.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <ATen/DeviceAccelerator.h>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
@@ -19,6 +19,18 @@
 namespace samestep {
 namespace {
 
+/// What Group::register_backend() has been given.
+using Factories =
+    Locked<std::map<at::DeviceType, std::function<BackendPointer(const BackendRequest&)>>>;
+
+/// Throws std::runtime_error if devices of this type need NCCL, and the build has none. Call it
+/// before connect(), which would blame the network for that error.
+void require_backend(at::DeviceType type) {
+  if (type == at::kCUDA && !Factories()->contains(type)) {
+    require_nccl();
+  }
+}
+
 StorePointer below(const std::string& prefix, const StorePointer& store) {
   return c10::make_intrusive<c10d::PrefixStore>(prefix, store);
 }
@@ -29,8 +41,19 @@ void connect(std::string_view who, Backends& backends, const StorePointer& store
   try {
     backends.store = share(store);
     backends.host = own(make_gloo(below("gloo", store), backends));
-    if (backends.device.is_cuda()) {
-      backends.gpu = own(make_nccl(below("nccl", store), backends));
+    const StorePointer place = below("nccl", store);
+    if (const at::DeviceType type = backends.device.type(); Factories()->contains(type)) {
+      const auto factory = Factories()->at(type);
+      const BackendPointer made = factory({.store = place,
+                                           .rank = backends.rank,
+                                           .size = backends.size,
+                                           .device = backends.device,
+                                           .timeout = backends.timeout});
+      require(made.defined(), "the factory of register_backend() has returned null.");
+      backends.gpu = own(made);
+      backends.gpu->setBoundDeviceId(backends.device);
+    } else if (type == at::kCUDA) {
+      backends.gpu = own(make_nccl(place, backends));
     }
   } catch (const std::exception& error) {
     fail<std::runtime_error>("{}", not_connected(who, error_text(error)));
@@ -52,20 +75,26 @@ Group adopt(Backends backends, at::Device device, const StorePointer& store) {
 
 }  // namespace
 
+void Group::register_backend(at::DeviceType type,
+                             std::function<BackendPointer(const BackendRequest&)> factory) {
+  require(factory != nullptr, "register_backend: the factory is empty. Pass a function.");
+  Factories()->insert_or_assign(type, std::move(factory));
+}
+
 Group Group::from_env(const GroupOptions& options) {
   in_range("from_env", "timeout, in milliseconds,", options.timeout.count(), 1, int64_t{1} << 40);
   const Launch launch = find_launch().value_or(Launch{});
-  // Report a build without NCCL before connect(), which would blame the network for that error.
-  if (launch.ranks > 1 && (options.device ? options.device->is_cuda() : gpu_count() > 0)) {
-    require_nccl();
+  if (launch.ranks > 1 && (options.device || gpu_count() > 0)) {
+    require_backend(options.device.value_or(gpu_type()).type());
   }
   const at::Device device = choose_device("from_env", options.device);
-  require(device.is_cpu() || device.is_cuda(),
-          "from_env: the device must be a CPU or CUDA one; got {}. Use one of those.",
+  require(device.is_cpu() || device.type() == gpu_type(),
+          "from_env: the device must be the CPU or a GPU of torch's accelerator; got {}. Use one "
+          "of those.",
           device.str());
-  if (device.is_cuda()) {
-    at::globalContext().lazyInitDevice(at::kCUDA);
-    c10::impl::VirtualGuardImpl(at::kCUDA).setDevice(device);
+  if (!device.is_cpu()) {
+    at::globalContext().lazyInitDevice(device.type());
+    at::accelerator::setDeviceIndex(device.index());
   }
   Backends backends{.rank = launch.rank,
                     .size = launch.ranks,
@@ -109,8 +138,8 @@ c10::intrusive_ptr<c10d::ProcessGroup> Group::to_c10d() const {
   const auto host = own.host || own.gpu ? unshare(own.host) : make_gloo(store, own);
   // Gloo also carries CUDA tensors, where NCCL does not. Whichever backend there is gets them all,
   // and says itself what it cannot carry.
-  for (const at::DeviceType type : {at::kCPU, at::kCUDA}) {
-    const bool nccl = own.gpu && (type == at::kCUDA || !host.defined());
+  for (const at::DeviceType type : std::set{at::kCPU, gpu_type()}) {
+    const bool nccl = own.gpu && (type != at::kCPU || !host.defined());
     group->setBackend(type, nccl ? Kind::NCCL : Kind::GLOO, nccl ? unshare(own.gpu) : host);
   }
   group->setDefaultBackend(own.gpu ? Kind::NCCL : Kind::GLOO);
@@ -124,9 +153,7 @@ Group Group::split(int64_t color, int64_t key) const {
   require(backends_->store != nullptr,
           "split: the new groups need a store to meet at, and this group was made from a backend "
           "alone. Call from_c10d(backend, device, store).");
-  if (device().is_cuda()) {
-    require_nccl();
-  }
+  require_backend(device().type());
   const std::string token = fresh_token(*this, "split");
   // The key and the present rank of each rank of this color.
   std::vector<std::pair<int64_t, int64_t>> members;

@@ -47,7 +47,7 @@ at::Tensor gather_rows(const Group& group, std::string_view who, const at::Tenso
   shape[0] = 0;
   const std::string form = describe(at::empty(shape, rows.scalar_type()));
   const auto ranks =
-      gather_values(group, who, std::pair(rows.size(0), rows.is_cuda()),
+      gather_values(group, who, std::pair(rows.size(0), !rows.is_cpu()),
                     Record().add("a tensor's dtype and its sizes after the first", form),
                     "Pad the tensors to one shape.");
   const auto counts = transformed(ranks, &std::pair<int64_t, bool>::first);

@@ -15,7 +15,8 @@ namespace samestep {
 void require_nccl() {}
 
 BackendPointer make_nccl(const StorePointer& store, const Backends& group) {
-  note_nccl_group();
+  // NCCL sums in a fixed sequence only if torch's deterministic mode is on as it starts.
+  const TrainingGuard guard;
   const auto options = Nccl::Options::create();
   options->timeout = group.timeout;
   BackendPointer backend = c10::make_intrusive<Nccl>(store, static_cast<int>(group.rank),

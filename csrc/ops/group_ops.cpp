@@ -75,7 +75,8 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
   define(lib, "_bind_device", bind_device, "who", "group", "device");
   define(lib, "_has_host_backend", has_host_backend, "group");
   define(lib, "_shutdown_timer", timer_for, "groups", "failed");
-  define(lib, "_choose_device", choose_device, "who", "wanted");
+  define(lib, "_choose_device", choose_device, "who", "wanted", "ranks");
+  define(lib, "_lend_host_backend", lend_host_backend, "group", "host");
   define(lib, "_agree", agree, "group", "who", "fields", "remedy", "own");
   define(lib, "_fail_together", fail_on_all, "group", "who", "kind", "message");
   define(lib, "_digest_comparison", comparison_for, "group", "token");

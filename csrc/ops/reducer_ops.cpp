@@ -95,6 +95,7 @@ bool submit(Reduction& reduction, Score::Form form, const Metrics& tensors,
 
 TORCH_LIBRARY_FRAGMENT(samestep, lib) {
   Class<Reduction>("_Reduction")
+      .method("find_machines", &Reduction::find_machines, "group")
       .method("require_idle", &Reduction::require_idle)
       .method("begin", begin_step, "group", "step", "models", "options")
       .method("enter", &Reduction::enter)
@@ -131,7 +132,6 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
   define(lib, "_clip_grad_norm", clip_shards, "all", "max_norm", "norm_type", "error_if_nonfinite");
   define(lib, "_watch_update", watch_update, "shards");
   define(lib, "_end_shard_watch", end_shard_watch);
-  define(lib, "_defer_cpu_weights", defer_cpu_weights, "on");
 }
 
 }  // namespace samestep::ops

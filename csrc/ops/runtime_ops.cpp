@@ -40,19 +40,14 @@ auto alert_rows() {
 
 /// A guard that stop() can end. Python must end it when its `with` block does, and cannot wait for
 /// the handle to be collected.
-struct LiveGuard final : c10::WarningHandler {
-  /// Keeps the guard's warnings for Python, which gives them its own category.
-  void process(const c10::Warning& warning) override { warnings.push_back(warning.msg()); }
-
+struct LiveGuard {
   std::optional<DeterministicGuard> guard;
   std::optional<TrainingGuard> training;
-  std::vector<std::string> warnings;
 };
 
 auto start_guard(const GuardOptions& options) {
   registry().in_python = true;
   auto live = handle<LiveGuard>();
-  const c10::WarningUtils::WarningHandlerGuard collect(&live->value);
   live->value.guard.emplace(options);
   return live;
 }
@@ -104,6 +99,8 @@ void key_all(at::Device device, uint64_t key) {
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(samestep, lib) {
+  Class<SavedGenerators>("_SavedGenerators").method("swap", &SavedGenerators::swap);
+  define(lib, "_save_generators", handle_of<SavedGenerators>);
   define(lib, "_key_generators", key_all, "device", "key");
   define(lib, "_key_generator", key_one, "generator", "key");
   define(lib, "_set_own_threads", set_own_threads, "count");
@@ -116,10 +113,7 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
   define(lib, "_gpu_libraries", [] { return gpu_libraries().json(); });
   define(lib, "_settings", [] { return settings().json(); });
 
-  Class<LiveGuard>("_Guard")
-      .method("report", guard_report)
-      .method("stop", stop_guard)
-      .method("warnings", +[](LiveGuard& live) { return live.warnings; });
+  Class<LiveGuard>("_Guard").method("report", guard_report).method("stop", stop_guard);
   define(lib, "_guard", start_guard, "options");
   define(lib, "_training_guard", start_training);
   define(lib, "_alerts", alert_rows);

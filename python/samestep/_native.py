@@ -198,6 +198,7 @@ class ShutdownTimerHandle(Protocol):
 class ReductionHandle(Protocol):
     """The steps of a GradientReducer. csrc/train/reduce/reduction.h describes each method."""
 
+    def find_machines(self, group: str) -> None: ...
     def require_idle(self) -> None: ...
     def begin(
         self, group: str, step: StepInfo, models: list[ModelFields], options: StepOptions
@@ -259,14 +260,17 @@ class CheckpointHandle(Protocol):
     def changed_settings(self) -> list[str]: ...
 
 
+class SavedGeneratorsHandle(Protocol):
+    """The states of torch's default generators; see csrc/base/generators.h."""
+
+    def swap(self) -> None: ...
+
+
 class GuardHandle(Protocol):
     """A guard that is on; see include/samestep/determinism/guard/guard.h."""
 
     def report(self) -> tuple[list[FindingFields], str]:
         """The findings, and the same as a table."""
-
-    def warnings(self) -> list[str]:
-        """What the guard warned of as it started."""
 
     def stop(self) -> None:
         """Ends the guard, after which it reports nothing."""
@@ -372,7 +376,10 @@ class Ops(Protocol):
     def _shutdown_timer(self, groups: list[str], failed: bool) -> ShutdownTimerHandle:
         """Aborts the groups' NCCL backends, at once if `failed`, and else unless stopped soon."""
 
-    def _choose_device(self, who: str, wanted: torch.device | None) -> torch.device: ...
+    def _choose_device(
+        self, who: str, wanted: torch.device | None, ranks: int | None
+    ) -> torch.device: ...
+    def _lend_host_backend(self, group: str, host: str) -> None: ...
     def _agree(
         self, group: str, who: str, fields: dict[str, str], remedy: str, own: str
     ) -> list[str]: ...
@@ -426,6 +433,7 @@ class Ops(Protocol):
     def _loader_text(self, state: str, global_batch: int) -> str: ...
 
     # csrc/ops/runtime_ops.cpp
+    def _save_generators(self) -> SavedGeneratorsHandle: ...
     def _key_generators(self, device: torch.device, key: int) -> None: ...
     def _key_generator(self, generator: torch.Generator | None, key: int) -> None: ...
     def _digest_rows(

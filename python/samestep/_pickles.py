@@ -13,6 +13,7 @@ from samestep._data.loader.loader import PreparedLoader
 from samestep._data.loader.options import checked_options
 from samestep._data.loader.step import Batch
 from samestep._data.streams.place import Place
+from samestep._data.text.collator import AdditiveMask, PackedCollator
 from samestep._data.text.packed import NoCache, Packed, Row
 from samestep._order.layout import Layout
 from samestep._train.ddp import UnprefixedDDP, unwrap
@@ -73,7 +74,7 @@ def name_classes_for_pickles(public: dict[str, Any]) -> None:
         kind.__module__ = "samestep"
     # A pickle must name these too, so each becomes a private member of something public.
     members = (PreparedLoader, assemble), (Packed, NoCache), (Packed, Row), (unwrap, UnprefixedDDP)
-    for owner, member in members:
+    for owner, member in (*members, (PackedCollator, AdditiveMask)):
         name = f"_{member.__name__}"
         member.__module__, member.__qualname__ = "samestep", f"{owner.__name__}.{name}"
         setattr(owner, name, member)

@@ -4,8 +4,17 @@ target_include_directories(strict_nccl PRIVATE .)
 target_compile_options(strict_nccl PRIVATE -O0)
 target_link_libraries(strict_nccl PRIVATE samestep::samestep samestep_internal)
 
+# A program that loads this has a simulated accelerator.
+file(GLOB sources CONFIGURE_DEPENDS simulated/*.cpp)
+add_library(simulated_device SHARED ${sources} "${PROJECT_SOURCE_DIR}/csrc/distributed/gloo.cpp")
+set_target_properties(simulated_device PROPERTIES UNITY_BUILD ON UNITY_BUILD_RELOCATABLE ON)
+target_include_directories(simulated_device PRIVATE . "${PROJECT_SOURCE_DIR}/third_party")
+target_compile_definitions(simulated_device PRIVATE USE_C10D_GLOO)
+target_compile_options(simulated_device PRIVATE -O1)
+target_link_libraries(simulated_device PRIVATE samestep::samestep samestep_internal strict_nccl)
+
 # What `make test-gpu` runs.
-add_custom_target(device_tests DEPENDS strict_nccl train)
+add_custom_target(device_tests DEPENDS simulated_device train)
 
 if(SAMESTEP_GTEST_SOURCE)
   set(INSTALL_GTEST OFF)

@@ -75,6 +75,13 @@ def backend(request, monkeypatch):
     return request.param
 
 
+@pytest.fixture
+def kind(request, monkeypatch):
+    """The kind of device that the test's ranks have; see accelerator.py."""
+    monkeypatch.setenv("SAMESTEP_TEST_DEVICE", request.param)
+    return request.param
+
+
 @pytest.fixture(autouse=True)
 def _a_program_of_its_own():
     """Otherwise earlier tests would change its implicit seeds, and Lightning leaves a group."""

@@ -28,6 +28,8 @@ def be_rank(rank, command):
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
     if "SAMESTEP_TEST_STRICT" in os.environ:
         importlib.import_module("strict").install()
+    if "SAMESTEP_TEST_DEVICE" in os.environ:
+        importlib.import_module("accelerator").start()
     if command[0] != "--function":
         sys.argv[:], sys.path[0] = command, os.path.dirname(command[0])
         runpy.run_path(command[0], run_name="__main__")

@@ -269,7 +269,7 @@ void LoaderCore::to_device(const detail::AnyBatch& batch) const {
   const at::Device device = group.device();
   workers.source().visit(batch, [&](at::Tensor& tensor) {
     if (tensor.defined() && tensor.device() != device) {
-      tensor = tensor.to(device, /*non_blocking=*/device.is_cuda());
+      tensor = tensor.to(device, /*non_blocking=*/!device.is_cpu());
     }
   });
 }

@@ -126,12 +126,12 @@ class Workers {
       }
       lock.unlock();
       try {
-        // Each thread has its own current CUDA device, which starts as GPU 0. Select this rank's,
+        // Each thread has its own current GPU, which starts as GPU 0. Select this rank's,
         // so that pinning memory does not touch another rank's GPU.
         const c10::DeviceGuard on_device(device_);
         serve(*ticket, own);
         source_->visit(ticket->batch, [&](at::Tensor& tensor) {
-          if (device_.is_cuda() && tensor.defined() && tensor.is_cpu() &&
+          if (!device_.is_cpu() && !device_.is_meta() && tensor.defined() && tensor.is_cpu() &&
               tensor.layout() == at::kStrided) {
             tensor = tensor.pin_memory();
           }

@@ -36,16 +36,14 @@ void refresh(Registry& all) {
     all.benchmark = context.benchmarkCuDNN();
     all.fills_memory = context.deterministicFillUninitializedMemory();
   }
-  const bool was_default = std::erase(all.guards, all.fallback) > 0;
+  std::erase(all.guards, all.fallback);
   const bool is_default = all.guards.empty() && all.trainings > 0;
   if (is_default) {
     all.fallback = std::make_shared<GuardState>();
     all.guards.push_back(all.fallback);
   }
-  // Filling each new tensor takes time, and changes no result of a sound program.
-  if (is_default || was_default) {
-    context.setDeterministicFillUninitializedMemory(all.fills_memory && !is_default);
-  }
+  // Filling each new tensor takes a kernel, and changes no result of a sound program.
+  context.setDeterministicFillUninitializedMemory(all.fills_memory && all.guards.empty());
   int64_t threads = 1;
   bool audit = false;
   StandIns stand_ins = StandIns::None;
@@ -68,6 +66,11 @@ void refresh(Registry& all) {
   }
   if (on && !all.overrides) {
     all.overrides = override_kernels(stand_ins);
+  }
+  if (!on || is_default) {
+    all.sums.reset();
+  } else if (all.early_nccl_group && !all.sums) {
+    all.sums = watch_sums();
   }
   context.setDeterministicCuDNN(on || all.cudnn);
   context.setBenchmarkCuDNN(!on && all.benchmark);
@@ -155,15 +158,6 @@ DeterministicGuard::DeterministicGuard(GuardOptions options)
   state_->plain_scripts.emplace();
   in_range("deterministic", "threads", state_->options.threads.value_or(1), 1, 4096);
   Registry& all = registry();
-  if (all.early_nccl_group) {
-    const Finding& finding = state_->findings.emplace_back(Finding{
-        .op = "NCCL",
-        .reason = "a group was made before the guard, so it may sum in the switch "
-                  "(NVLS), in no fixed sequence",
-        .count = 1,
-        .advice = "Make the guard before the process group, or export NCCL_NVLS_ENABLE=0."});
-    TORCH_WARN("samestep: ", finding.op, ": ", finding.reason, ". ", finding.advice);
-  }
   const std::scoped_lock lock(all.mutex);
   all.guards.push_back(state_);
   refresh(all);

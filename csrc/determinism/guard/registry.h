@@ -48,6 +48,8 @@ struct Registry {
   /// The result of override_kernels() while a guard is on, and the choice that it was made with.
   std::optional<torch::Library> overrides;
   StandIns stand_ins = StandIns::None;
+  /// The result of watch_sums() while a guard is on, if there is an early group.
+  std::optional<torch::Library> sums;
   /// torch's switches as they were before the first guard.
   bool algorithms = false;
   bool warn_only = false;
@@ -73,9 +75,12 @@ class TrainingGuard : NotCopyable {
 /// The process's one Registry, which a fork leaves usable in the child.
 Registry& registry();
 
-/// Call this when a NCCL group is made. If deterministic mode is off at that moment, every later
-/// guard lists the group as a finding, since NCCL reads that mode only once.
+/// Call this for a NCCL group that the program has made. NCCL reads torch's deterministic mode only
+/// once. So if that is off now, later guards list the sums that NCCL makes under them as a finding.
 void note_nccl_group();
+
+/// Lists a finding in all guards, and warns of it the first time. Do not hold the mutex.
+void report_finding(const Finding& finding);
 
 /// Starts to watch every op on every thread, until the handle is given to at::removeCallback(). An
 /// audit needs the ops' `inputs`.
@@ -88,5 +93,9 @@ void forget_other_threads(Registry& all);
 /// one result may live at a time. The dispatcher does not allow for an op that runs on another
 /// thread while its kernel changes.
 torch::Library override_kernels(StandIns stand_ins);
+
+/// Does the same for c10d's reductions on the accelerator, to report those that NCCL may round
+/// differently in each run.
+torch::Library watch_sums();
 
 }  // namespace samestep

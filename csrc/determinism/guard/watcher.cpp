@@ -170,21 +170,14 @@ void await_turn(std::unique_lock<std::mutex>& lock, const Count& others) {
       !started_gpu()) {
     return;
   }
-  const Finding finding{
-      .op = "attention",
-      .reason =
-          "ran while another thread was in an allowed op, so it may have been nondeterministic",
-      .count = 1,
-      .advice = "Allow only the op that alerts, not a long one that calls it."};
-  bool fresh = false;
-  for (const auto& guard : all.guards) {
-    fresh = add_finding(*guard, finding);
-  }
-  if (fresh) {
-    lock.unlock();
-    TORCH_WARN("samestep: ", finding.op, " ", finding.reason, ". ", finding.advice);
-    lock.lock();
-  }
+  lock.unlock();
+  report_finding(
+      {.op = "attention",
+       .reason =
+           "ran while another thread was in an allowed op, so it may have been nondeterministic",
+       .count = 1,
+       .advice = "Allow only the op that alerts, not a long one that calls it."});
+  lock.lock();
 }
 
 /// Keeps other threads from lifting error mode while this attention op runs.
@@ -293,6 +286,16 @@ void leave_op(const at::RecordFunction& /*call*/, at::ObserverContext* /*context
 }
 
 }  // namespace
+
+void report_finding(const Finding& finding) {
+  bool fresh = false;
+  for (const std::scoped_lock lock(registry().mutex); const auto& guard : registry().guards) {
+    fresh = add_finding(*guard, finding);
+  }
+  if (fresh) {
+    TORCH_WARN("samestep: ", finding.op, " ", finding.reason, ". ", finding.advice);
+  }
+}
 
 at::CallbackHandle watch_ops(bool inputs) {
   return at::addGlobalCallback(at::RecordFunctionCallback(enter_op, leave_op)

@@ -1,5 +1,6 @@
 #include "determinism/trace/op_observer.h"
 
+#include <ATen/DeviceAccelerator.h>
 #include <ATen/SequenceNumber.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
@@ -42,6 +43,8 @@ struct OpInfo {
   /// The arguments whose contents it never reads. They may be uninitialized, so they are left out
   /// of the digest of its inputs.
   std::vector<size_t> unread;
+  /// The results that may be uninitialized, and are left out likewise.
+  std::vector<size_t> unset;
   /// Whether it may write to memory that its schema does not name, or after it has returned.
   bool writes_unseen = false;
   /// Whether it only fills or copies. That is how memory is prepared for a kernel that torch does
@@ -127,12 +130,22 @@ OpInfo classify(const at::RecordFunction& call) {
       !op.starts_with("aten::") && !op.starts_with("profiler::") &&
       !(op.starts_with("samestep::") && contains(op, {"digest", "_trace", "_update"}));
   info.prepares = overwrites || contains(op, {"::zeros", "::ones", "::full", "::clone"});
+  // Attention hands its generator's state to its backward pass, and without dropout leaves those
+  // tensors uninitialized. With dropout, the line has the generator's digest anyway.
+  const auto is_seed = [&](const c10::Argument& one) {
+    return contains(op, {"attention"}) && contains(one.name(), {"philox_", "rng_state", "unused"});
+  };
+  for (size_t i = 0; i < schema.returns().size(); ++i) {
+    if (is_seed(schema.returns()[i])) {
+      info.unset.push_back(i);
+    }
+  }
   for (size_t i = 0; i < schema.arguments().size(); ++i) {
     const c10::Argument& argument = schema.arguments()[i];
     if (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) {
       info.written.push_back(i);
     }
-    if (argument.is_out() || (overwrites && i == 0)) {
+    if (argument.is_out() || (overwrites && i == 0) || is_seed(argument)) {
       info.unread.push_back(i);
     }
   }
@@ -179,9 +192,10 @@ uint64_t generator_of(c10::ArrayRef<const c10::IValue> arguments) {
     if (argument.isGenerator()) {
       return generator_digest(argument.toGenerator());
     }
-    if (argument.isDevice() && argument.toDevice().is_cuda()) {
+    if (argument.isDevice() && at::isAccelerator(argument.toDevice().type())) {
       device = argument.toDevice();
-    } else if (argument.isTensor() && argument.toTensor().is_cuda()) {
+    } else if (argument.isTensor() && argument.toTensor().defined() &&
+               at::isAccelerator(argument.toTensor().device().type())) {
       device = argument.toTensor().device();
     }
   }
@@ -219,6 +233,7 @@ struct Call final : at::ObserverContext {
   /// The op's line in the trace, still without its outputs. It is empty if the op is not recorded.
   Record line;
   std::vector<c10::IValue> written;
+  std::vector<size_t> unset;
   /// Whether the digests of its results are worth remembering.
   bool keeps = false;
 };
@@ -238,6 +253,7 @@ void describe_inputs(const at::RecordFunction& call, const OpInfo& info, Call& c
     }
   }
   context.written = transformed(info.written, [&](size_t i) { return arguments.at(i); });
+  context.unset = info.unset;
   Record& line = context.line;
   line.add("kind", "op").add("name", call.name());
   line.add("phase", backward_depth > 0 ? "backward" : "forward");
@@ -311,7 +327,11 @@ void leave(const at::RecordFunction& call, at::ObserverContext* context) {
   Call& finished = *static_cast<Call*>(context);
   if (!finished.line.fields().empty()) {
     uint64_t hash = 0;
-    for (const c10::IValue& result : call.outputs().empty() ? finished.written : call.outputs()) {
+    for (size_t i = 0;
+         const c10::IValue& result : call.outputs().empty() ? finished.written : call.outputs()) {
+      if (std::ranges::count(finished.unset, i++) > 0) {
+        continue;
+      }
       hash = fold(hash, result, [&](const at::Tensor& one) {
         return observer().digests.of_result(one, finished.keeps);
       });

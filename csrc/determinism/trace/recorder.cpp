@@ -78,7 +78,8 @@ Record digests(std::string kind, const std::vector<at::Tensor>& tensors) {
 Record generator_digests(Record others) {
   others.add("torch", hex(generator_digest(default_generator(at::kCPU))));
   if (const auto gpu = started_gpu()) {
-    others.add("torch.cuda", hex(generator_digest(default_generator(*gpu))));
+    others.add("torch." + c10::DeviceTypeName(gpu->type(), /*lower_case=*/true),
+               hex(generator_digest(default_generator(*gpu))));
   }
   return others;
 }

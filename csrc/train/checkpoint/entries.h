@@ -21,6 +21,8 @@ namespace samestep {
 inline constexpr const char* kVaryingBuffers = "varying_buffers";
 /// The field of that entry that records Entries::language.
 inline constexpr const char* kLanguage = "language";
+/// The field that tells that a run used a GPU, but had none of its saved tensors there.
+inline constexpr const char* kSavedOnCpu = "saved_on_cpu";
 
 /// A checkpoint's JSON texts and tensors, by name. docs/formats.md gives the names.
 struct Entries {
@@ -74,6 +76,10 @@ inline void add_entries(EntryWriter& writer, const Entries& entries) {
   run.add(kLanguage, entries.language);
   if (buffers_have_varied) {
     run.add(kVaryingBuffers, "yes");
+  }
+  if (run.get("gpu") != "none" &&
+      std::ranges::all_of(entries.tensors | std::views::values, &at::Tensor::is_cpu)) {
+    run.add(kSavedOnCpu, "yes");
   }
   add_text(writer, "run", run.json());
   for (const auto& [name, json] : entries.texts) {

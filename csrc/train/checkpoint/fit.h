@@ -3,6 +3,7 @@
 // gives a warning.
 #pragma once
 
+#include "base/gpus.h"
 #include "base/lists.h"
 #include "base/threads.h"
 #include "order/identity.h"
@@ -112,7 +113,10 @@ inline std::vector<std::string> changed_settings(const Entries& entries) {
     // A program that has yet to make its guard or its reducer is going to train on one thread.
     const bool undecided =
         name == "threads" && saved.get(name) == "1" && guarded_threads == 0 && trained_threads == 0;
-    if (saved.has(name) && saved.get(name) != value && !undecided) {
+    // One that uses a GPU for something else than its weights may not have come to that yet.
+    const bool not_yet =
+        name == "gpu" && value == "none" && saved.has(kSavedOnCpu) && gpu_count() > 0;
+    if (saved.has(name) && saved.get(name) != value && !undecided && !not_yet) {
       warnings.push_back(changed_setting(name, saved.get(name), value));
     }
   }

@@ -22,8 +22,6 @@ inline constexpr std::string_view kTorchPrefix = "torch.";
 /// leaves out the GPUs that this process has not touched.
 inline std::map<std::string, at::Generator> torch_generators(at::Device own, bool in_use) {
   std::map<std::string, at::Generator> all{{"torch.cpu", default_generator(at::kCPU)}};
-  // A loader may leave its batches on the CPU while the model is on a GPU.
-  own = own.is_cpu() ? started_gpu().value_or(own) : own;
   for (int64_t distance = 0; const at::Device device : devices_from(own)) {
     if (!in_use || distance == 0 || is_started(device)) {
       all.emplace(text("{}{}.{}", kTorchPrefix, c10::DeviceTypeName(device.type(), true), distance),
@@ -102,6 +100,9 @@ struct OthersToRestore {
 inline OthersToRestore restore_generators(const Group& group, at::Device device,
                                           const GeneratorStates& saved) {
   const Unobserved unobserved;
+  // The run may draw on a GPU that this process has not come to yet, nor its loader.
+  const std::string on_gpu = text("{}{}.0", kTorchPrefix, c10::DeviceTypeName(gpu_type(), true));
+  device = device.is_cpu() && saved.contains(on_gpu) ? at::Device(gpu_type()) : device;
   const std::map<std::string, at::Generator> own = torch_generators(device, /*in_use=*/false);
   OthersToRestore others;
   for (const auto& [name, states] : saved) {

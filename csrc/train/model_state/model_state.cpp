@@ -8,6 +8,7 @@
 
 #include "base/hash.h"
 #include "base/tensor_digest.h"
+#include "base/tensor_lists.h"
 #include "base/unobserved.h"
 #include "distributed/agreement.h"
 
@@ -90,6 +91,7 @@ void StepState::begin(const std::vector<ModelTensors>& models, at::Device device
   // many bytes are copied in any case.
   size_t room = models[0].trained ? 0 : size_t{16} << 20;
   std::unordered_set<const c10::TensorImpl*> seen;
+  Copies copies;
   for (const ModelTensors* model : sorted) {
     std::vector<at::Tensor> listed;
     for (const auto* tensors : {&model->buffers, &model->parameters}) {
@@ -113,11 +115,11 @@ void StepState::begin(const std::vector<ModelTensors>& models, at::Device device
                                         .version = tensor._version()};
         // Batch norm writes its statistics without any sign, so a buffer always counts as written.
         if (!parameter || cell.rule != Combine::Unnamed || written_unseen_.contains(address)) {
-          cell.initial = tensor.clone();
+          cell.initial = copies.clone(tensor);
           cell.written = cell.always_written = true;
         } else if (tensor.nbytes() < room) {
           room -= tensor.nbytes();
-          cell.initial = tensor.clone();
+          cell.initial = copies.clone(tensor);
         }
         if (tensor.has_storage()) {
           by_memory_.emplace(tensor.storage().unsafeGetStorageImpl(), &cell);
@@ -126,6 +128,7 @@ void StepState::begin(const std::vector<ModelTensors>& models, at::Device device
     }
     models_.emplace_back(model->id, shapes_digest(listed));
   }
+  copies.run();
 }
 
 void StepState::before_op(const at::RecordFunction& call) {
@@ -170,11 +173,13 @@ std::optional<std::string> StepState::written_once() const {
 }
 
 void StepState::keep(const Bindings& bindings, bool only_changes) {
+  Copies copies;
   for (auto& [address, cell] : cells_) {
     if (!cell.kept.defined() && (only_changes ? cell.differs() : cell.touched())) {
-      cell.kept = cell.tensor.clone();
+      cell.kept = copies.clone(cell.tensor);
     }
   }
+  copies.run();
   for (const auto& [name, tensor] : bindings.tensors) {
     require(is_dense(tensor),
             "backward: a buffer that a forward pass makes must be dense; got {} with layout {}. "
@@ -189,6 +194,7 @@ void StepState::keep(const Bindings& bindings, bool only_changes) {
 
 std::optional<std::string> StepState::reset() {
   std::optional<std::string> refusal;
+  Copies copies;
   for (auto& [address, cell] : cells_) {
     if (!cell.written && !cell.moved() && cell.touched()) {
       written_unseen_.insert(address);
@@ -209,13 +215,16 @@ std::optional<std::string> StepState::reset() {
       at::autocast::clear_cache();
     }
     if (cell.written) {
-      cell.home.copy_(cell.initial);
+      copies.add(cell.home, cell.initial);
     }
     if (cell.moved()) {
       cell.tensor.set_data(cell.home);
     }
     cell.written = cell.always_written;
     cell.announced = false;
+  }
+  copies.run();
+  for (auto& [address, cell] : cells_) {
     cell.version = cell.tensor._version();
   }
   ++resets_;
@@ -286,15 +295,17 @@ Bindings StepState::share(const Group& group, const std::vector<Report>& reports
     buffers_have_varied = true;
   }
   broadcast_all(group, all, static_cast<int64_t>(root));
+  Copies copies;
   for (const auto& [address, value] : values) {
     const Cell& cell = cells_.at(address);
     if (!same_form(value, cell.home)) {
       cell.tensor.set_data(value.contiguous());
       buffers_have_varied = true;
     } else if (!value.is_same(cell.home)) {
-      cell.home.copy_(value);
+      copies.add(cell.home, value);
     }
   }
+  copies.run();
   return bindings;
 }
 

@@ -3,6 +3,7 @@
 // has the algorithm; this file adds the memory, the threads and the GPU streams.
 #pragma once
 
+#include <ATen/ops/div.h>
 #include <c10/core/Stream.h>
 #include <c10/core/StreamGuard.h>
 
@@ -26,6 +27,48 @@ inline int64_t bucket_bytes(at::Device device) {
   return (device.is_cpu() ? int64_t{4} : int64_t{32}) << 20;
 }
 
+/// One stage of completing the tree; see peers.h.
+struct ExchangeStage {
+  Peers peers;
+  /// The slots of each peer's nodes. Every rank can work them out for every other, so the nodes
+  /// travel without any description.
+  std::vector<std::vector<SlotRange>> ranges = {};
+  /// The first slot of the first peer, and the most nodes that any rank of the group has.
+  int64_t first_slot = 0;
+  size_t most = 0;
+};
+
+/// The stages in which ranks complete the tree, if each `together` in a row share a machine.
+///
+/// Links between machines are the slow ones. So the ranks of a machine first join their nodes as
+/// far as the tree allows, each for one slice. Only those joined slices travel between machines,
+/// and the results come back in the reverse sequence. Each byte then leaves a machine once on the
+/// way there and once on the way back, as in a ring.
+inline std::vector<ExchangeStage> exchange_stages(const Group& group, int64_t slots,
+                                                  int64_t together) {
+  std::vector<ExchangeStage> stages;
+  for (const Peers& peers : {Peers::row(group, together), Peers::column(group, together)}) {
+    // A peer stands for so many ranks, whose nodes an earlier stage has joined.
+    const int64_t ranks = peers.stride;
+    const auto slots_from = [&](int64_t rank) {
+      const int64_t first = rank / ranks * ranks;
+      return SlotRange{.begin = slots_of(slots, group.size(), first).begin,
+                       .end = slots_of(slots, group.size(), first + ranks - 1).end};
+    };
+    ExchangeStage stage{.peers = peers, .first_slot = slots_from(peers.first).begin};
+    for (int64_t peer = 0; peer < peers.count; ++peer) {
+      stage.ranges.push_back(node_ranges(slots, slots_from(peers.rank_of(peer))));
+    }
+    for (int64_t rank = 0; rank < group.size(); rank += ranks) {
+      stage.most = std::max(stage.most, node_ranges(slots, slots_from(rank)).size());
+    }
+    if (peers.count > 1) {
+      stages.push_back(std::move(stage));
+    }
+  }
+  return stages;
+}
+
 /// One step's exchange. Call start(), then send() for each bucket in sequence, and then finish().
 ///
 /// The sizes of the messages depend only on the buckets' sizes and the numbers of slots and ranks.
@@ -33,38 +76,43 @@ inline int64_t bucket_bytes(at::Device device) {
 /// failure afterwards.
 class Exchange : NotCopyable {
  public:
-  /// Allocates all the memory that the exchange needs, and communicates nothing.
-  Exchange(Group group, int64_t slots, const std::vector<const TreeSum*>& buckets)
-      : group_(std::move(group)), slots_(slots) {
-    int64_t nodes = 0;
-    for (int64_t rank = 0; rank < group_.size(); ++rank) {
-      ranges_.push_back(node_ranges(slots, slots_of(slots, group_.size(), rank)));
-      nodes += std::ssize(ranges_.back());
-    }
+  /// Allocates all the memory that the exchange needs, and communicates nothing. `together` is as
+  /// for exchange_stages().
+  Exchange(Group group, int64_t slots, int64_t together, const std::vector<const TreeSum*>& buckets)
+      : group_(std::move(group)),
+        slots_(slots),
+        stages_(exchange_stages(group_, slots, together)),
+        own_nodes_(node_ranges(slots, slots_of(slots, group_.size(), group_.rank())).size()) {
     for (const TreeSum* sum : buckets) {
       const at::TensorOptions& options = sum->options();
-      auto place = std::ranges::find_if(places_, [&](const Place& known) {
+      auto space = std::ranges::find_if(spaces_, [&](const Workspace& known) {
         return known.options.dtype() == options.dtype() &&
                known.options.device() == options.device();
       });
-      if (place == places_.end()) {
-        place = places_.insert(place, {.options = options});
+      if (space == spaces_.end()) {
+        space = spaces_.insert(space, {.options = options});
       }
       const int64_t most =
           bucket_bytes(options.device()) / static_cast<int64_t>(options.dtype().itemsize());
-      place->stretch = std::max(place->stretch, std::min(sum->length(), most));
+      space->stretch = std::max(space->stretch, std::min(sum->length(), most));
       buckets_.push_back(
-          {.length = sum->length(), .place = static_cast<size_t>(place - places_.begin())});
+          {.length = sum->length(), .space = static_cast<size_t>(space - spaces_.begin())});
     }
-    for (Place& place : places_) {
+    for (Workspace& space : spaces_) {
       // A single rank sends nothing, so it needs none of this.
       if (group_.size() == 1) {
         break;
       }
-      const int64_t slice = (place.stretch + group_.size() - 1) / group_.size();
-      place.landings = at::empty({kChannels, nodes, slice}, place.options).unbind();
-      place.junk = at::empty({kChannels, place.stretch}, place.options);
-      place.stream = side_stream(place.options.device());
+      const auto channels =
+          static_cast<int64_t>(blocks_the_host(group_, space.options.device()) ? kChannels : 1);
+      for (int64_t slice = space.stretch; const ExchangeStage& stage : stages_) {
+        slice = (slice + stage.peers.count - 1) / stage.peers.count;
+        const int64_t nodes = std::ranges::distance(stage.ranges | std::views::join);
+        space.received.push_back(at::empty({channels, nodes, slice}, space.options));
+      }
+      const auto rows = static_cast<int64_t>(std::max<size_t>(own_nodes_, 1));
+      space.spare = at::empty({channels, rows, space.stretch}, space.options);
+      space.stream = side_stream(space.options.device());
     }
     const bool any = std::ranges::any_of(buckets_, [&](const Bucket& b) { return threaded(b); });
     try {
@@ -81,20 +129,27 @@ class Exchange : NotCopyable {
 
   /// Lets send() begin. All ranks must have agreed on the buckets. `divisor` is the float64 scalar
   /// by which the sums are divided, which is normally the total of the micro-batches' weights.
-  void start(at::Tensor divisor) { divisor_ = std::move(divisor); }
-  bool started() const { return divisor_.defined(); }
+  void start(const at::Tensor& divisor) {
+    started_ = true;
+    // The divisor is a tensor on the bucket's device, because CUDA divides by a plain number by
+    // multiplying with its reciprocal, which rounds differently.
+    for (Workspace& space : spaces_) {
+      space.divisor = divisor.to(space.options);
+    }
+  }
+  bool started() const { return started_; }
   /// How many buckets have been sent.
   size_t sent() const { return sent_; }
 
   /// Collective. Starts the next bucket on its way, and returns without waiting for other ranks.
-  /// `nodes` are this rank's nodes of the tree, and get overwritten. After finish(), `result` holds
-  /// the tree's root divided by the divisor. It may be the same tensor as the first node, and on a
-  /// single rank it must be.
+  /// `nodes` are those of TreeSum::take_nodes(), and get overwritten. After finish(), `result`
+  /// holds the tree's root divided by the divisor. It may be the same tensor as one of the nodes,
+  /// and on a single rank it must be.
   void send(std::vector<at::Tensor> nodes, at::Tensor result) {
     Bucket& bucket = buckets_.at(sent_);
     bucket.nodes = std::move(nodes);
     bucket.result = std::move(result);
-    if (const auto& stream = places_[bucket.place].stream) {
+    if (const auto& stream = spaces_[bucket.space].stream) {
       order_streams(current_stream(stream->device()), *stream);
     }
     {
@@ -117,9 +172,9 @@ class Exchange : NotCopyable {
     for (std::future<void>& thread : threads_) {
       thread.get();
     }
-    for (const Place& place : places_) {
-      if (place.stream) {
-        order_streams(*place.stream, current_stream(place.stream->device()));
+    for (const Workspace& space : spaces_) {
+      if (space.stream) {
+        order_streams(*space.stream, current_stream(space.stream->device()));
       }
     }
   }
@@ -134,23 +189,24 @@ class Exchange : NotCopyable {
 
   struct Bucket {
     int64_t length = 0;
-    /// An index into `places_`.
-    size_t place = 0;
+    /// An index into `spaces_`.
+    size_t space = 0;
     std::vector<at::Tensor> nodes = {};
     at::Tensor result = {};
   };
 
   /// What the buckets of one device and dtype share.
-  struct Place {
+  struct Workspace {
     at::TensorOptions options;
     /// The most elements that travel at a time.
     int64_t stretch = 0;
-    /// For each channel, the matrix into which this rank receives its slices. It has a row for each
-    /// node of each rank.
-    std::vector<at::Tensor> landings = {};
-    /// A row for each channel, which stands in for the nodes and the result if this rank has
-    /// failed.
-    at::Tensor junk = {};
+    /// For each stage and channel, the matrix into which this rank receives its slices. It has a
+    /// row for each node of each peer.
+    std::vector<at::Tensor> received = {};
+    /// For each channel, a row for each of this rank's nodes. It stands in for a node that is empty
+    /// or on the host, and for everything if this rank has failed.
+    at::Tensor spare = {};
+    at::Tensor divisor = {};
     /// On a GPU, the stream on which the exchange runs beside the backward pass.
     std::optional<c10::Stream> stream = std::nullopt;
   };
@@ -161,7 +217,7 @@ class Exchange : NotCopyable {
     // A lone bucket is complete only when the backward pass is, so there is nothing to overlap
     // with.
     return group_.size() > 1 && buckets_.size() > 1 &&
-           blocks_the_host(group_, places_[bucket.place].options.device());
+           blocks_the_host(group_, spaces_[bucket.space].options.device());
   }
 
   /// The loop of a channel's thread.
@@ -185,33 +241,51 @@ class Exchange : NotCopyable {
   void exchange(size_t index) {
     const Unobserved unobserved;
     const Bucket& bucket = buckets_[index];
-    const Place& place = places_[bucket.place];
-    const c10::OptionalStreamGuard beside(place.stream);
-    // The divisor is a tensor on the bucket's device, because CUDA divides by a plain number by
-    // multiplying with its reciprocal, which rounds differently.
-    const at::Tensor divisor = divisor_.to(place.options);
+    const Workspace& space = spaces_[bucket.space];
+    const c10::OptionalStreamGuard beside(space.stream);
     if (group_.size() == 1) {
       if (bucket.result.defined()) {
-        bucket.result.div_(divisor);
+        bucket.result.div_(space.divisor);
       }
       return;
     }
-    const size_t channel = index % kChannels;
-    const Peers peers{.group = group_, .channel = static_cast<int>(channel)};
-    for (int64_t begin = 0; begin < bucket.length; begin += place.stretch) {
-      const int64_t length = std::min(place.stretch, bucket.length - begin);
-      const auto cut = [&](const at::Tensor& whole) {
-        return whole.defined() ? whole.narrow(0, begin, length)
-                               : place.junk[static_cast<int64_t>(channel)].narrow(0, 0, length);
+    const int64_t channel = static_cast<int64_t>(index) % space.spare.size(0);
+    for (int64_t begin = 0; begin < bucket.length; begin += space.stretch) {
+      const int64_t length = std::min(space.stretch, bucket.length - begin);
+      const auto cut = [&](const at::Tensor& whole, size_t row) {
+        const at::Tensor part = whole.defined() ? whole.narrow(0, begin, length) : whole;
+        if (part.defined() && part.device() == space.options.device()) {
+          return part;
+        }
+        const at::Tensor spare =
+            space.spare[channel][static_cast<int64_t>(row)].narrow(0, 0, length);
+        return part.defined() ? spare.copy_(part, /*non_blocking=*/true) : spare.fill_(-0.0);
       };
       std::vector<at::Tensor> nodes = bucket.nodes;
-      // A rank that has failed has no nodes. cut() turns these undefined ones into junk.
-      nodes.resize(ranges_[static_cast<size_t>(group_.rank())].size());
-      NodeSum sum(slots_);
-      bytes_sent_ += peers.add_slices(sum, ranges_, transformed(nodes, cut), length, place.options,
-                                      place.landings[channel]);
-      bytes_sent_ += peers.share_mean(sum, divisor, cut(bucket.result));
+      // A rank that has failed has no nodes, and sends empty ones.
+      nodes.resize(own_nodes_);
+      for (size_t i = 0; i < nodes.size(); ++i) {
+        nodes[i] = cut(nodes[i], i);
+      }
+      complete(0, space, channel, nodes, cut(bucket.result, 0));
     }
+  }
+
+  /// Goes through the stages from `number` on, after which `mean` holds the root over the divisor.
+  void complete(size_t number, const Workspace& space, int64_t channel,
+                const std::vector<at::Tensor>& nodes, at::Tensor mean) {
+    if (number == stages_.size()) {
+      at::div_out(mean, nodes.at(0), space.divisor);
+      return;
+    }
+    const ExchangeStage& stage = stages_[number];
+    Peers peers = stage.peers;
+    peers.channel = static_cast<int>(channel);
+    NodeSum sum(slots_, stage.first_slot);
+    bytes_sent_ += peers.add_slices(sum, stage.ranges, stage.most, nodes, mean.numel(),
+                                    space.options, space.received[number][channel]);
+    complete(number + 1, space, channel, sum.take_nodes(), peers.own_slice(mean));
+    bytes_sent_ += peers.all_gather(mean);
   }
 
   /// Ends the threads, each after the bucket that it is at.
@@ -227,12 +301,11 @@ class Exchange : NotCopyable {
 
   Group group_;
   int64_t slots_;
-  /// The slots of each rank's nodes. Every rank can work them out for every other, so the nodes
-  /// travel without any description.
-  std::vector<std::vector<SlotRange>> ranges_;
-  std::vector<Place> places_;
+  std::vector<ExchangeStage> stages_;
+  size_t own_nodes_;
+  std::vector<Workspace> spaces_;
   std::vector<Bucket> buckets_;
-  at::Tensor divisor_;
+  bool started_ = false;
   /// `mutex_` guards `stopping_`, and `sent_`, through which send() hands buckets to the threads.
   std::mutex mutex_;
   std::condition_variable handed_;

@@ -18,13 +18,13 @@ inline std::vector<int64_t> strides_of(const at::Tensor& parameter) {
   return (dense ? parameter : at::empty(parameter.sizes(), at::device(at::kMeta))).strides().vec();
 }
 
-/// The gradient as a dense, real tensor of `dtype`, laid out by strides_of(parameter). A complex
+/// The gradient as a dense, real tensor, laid out by strides_of(parameter). A complex
 /// element becomes two real ones.
-inline at::Tensor flatten(at::Tensor gradient, const at::Tensor& parameter, at::ScalarType dtype) {
+inline at::Tensor flatten(at::Tensor gradient, const at::Tensor& parameter) {
   // A small gradient is spared the ops below, which would take longer than adding it.
-  if (gradient.numel() < (1 << 20) && gradient.layout() == at::kStrided &&
-      gradient.scalar_type() == dtype && !gradient.is_neg() &&
-      gradient.strides() == parameter.strides() && gradient.is_non_overlapping_and_dense()) {
+  if (gradient.numel() < (1 << 20) && gradient.layout() == at::kStrided && !gradient.is_complex() &&
+      !gradient.is_neg() && gradient.strides() == parameter.strides() &&
+      gradient.is_non_overlapping_and_dense()) {
     return gradient;
   }
   gradient = (gradient.layout() == at::kStrided ? gradient : gradient.to_dense())
@@ -35,9 +35,7 @@ inline at::Tensor flatten(at::Tensor gradient, const at::Tensor& parameter, at::
   }
   gradient = gradient.as_strided({gradient.numel()}, {1});
   // A view keeps its base alive, and TreeSum could not tell that from memory that the user shares.
-  return (gradient.is_complex() ? at::view_as_real(gradient).view({-1}) : gradient)
-      .to(dtype)
-      .variable_data();
+  return (gradient.is_complex() ? at::view_as_real(gradient).view({-1}) : gradient).variable_data();
 }
 
 /// The inverse of flatten(): a dense tensor with the parameter's dtype and shape.

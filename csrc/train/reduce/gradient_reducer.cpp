@@ -117,6 +117,7 @@ GradientReducer::GradientReducer(std::vector<Trainable> parts, const Group& grou
   }
   const ModelTensors model = core_->model(/*strict=*/true);
   core_->id = adopt_rank_0(group, model.parameters, model.buffers);
+  core_->reduction.find_machines(group);
   const LiveReducers live;
   std::erase_if(*live, [](const auto& weak) { return weak.expired(); });
   live->push_back(core_);

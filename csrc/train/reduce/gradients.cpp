@@ -31,8 +31,13 @@ void Gradients::begin(const Group& group, int64_t slots, std::vector<at::Tensor>
     make_buckets();
     stale_ = false;
   }
+  std::unordered_map<at::Device, int64_t> copy_bytes;
+  for (const Bucket& bucket : buckets_) {
+    copy_bytes[bucket.sum.options().device()] += bucket.sum.bytes();
+  }
   for (Bucket& bucket : buckets_) {
-    bucket.sum.begin(slots, slots_of(slots, group.size(), group.rank()));
+    bucket.sum.begin(slots, slots_of(slots, group.size(), group.rank()),
+                     copy_bytes[bucket.sum.options().device()]);
   }
 }
 
@@ -56,6 +61,11 @@ void Gradients::make_buckets() {
     int64_t bytes = 0;
     size_t last_arrival = 0;
   };
+  // A bucket's leaf needs memory beside the sums, so a smaller model gets smaller buckets.
+  int64_t share = 0;
+  for (const at::Tensor& parameter : parameters_) {
+    share += flat_length(parameter) * int64_t{sizeof(float)} / 16;
+  }
   std::vector<Draft> drafts;
   std::map<std::string, size_t> filling;
   for (size_t arrival = 0; arrival < sequence.size(); ++arrival) {
@@ -63,7 +73,9 @@ void Gradients::make_buckets() {
     const at::ScalarType dtype = sum_options(parameter).dtype().toScalarType();
     const auto bytes = flat_length(parameter) * static_cast<int64_t>(c10::elementSize(dtype));
     const auto [own, first] = filling.try_emplace(c10::str(parameter.device(), dtype), 0);
-    if (first || drafts[own->second].bytes + bytes > bucket_bytes(parameter.device())) {
+    const int64_t most =
+        std::clamp(share, bucket_bytes(at::kCPU), bucket_bytes(parameter.device()));
+    if (first || drafts[own->second].bytes + bytes > most) {
       own->second = drafts.size();
       drafts.emplace_back();
     }
@@ -121,10 +133,10 @@ void Gradients::take(size_t parameter) {
             "parameters between steps.",
             parameter);
     reached_.note(slot_, parameter, piece);
-    piece = flatten(std::move(piece), owner, bucket.sum.options().dtype().toScalarType());
+    piece = flatten(std::move(piece), owner);
   }
   taken_[parameter] = true;
-  if (bucket.sum.add(places_[parameter].second, piece)) {
+  if (bucket.sum.add(places_[parameter].second, std::move(piece))) {
     bucket.open = false;
     send_complete();
   }
@@ -134,7 +146,9 @@ void Gradients::send_complete() {
   while (exchanging() && exchange_->sent() < buckets_.size() && !buckets_[exchange_->sent()].open) {
     Bucket& bucket = buckets_[exchange_->sent()];
     std::vector<at::Tensor> nodes = bucket.sum.take_nodes();
-    bucket.result = nodes.empty() ? bucket.sum.take_buffer() : nodes[0];
+    // The mean overwrites the newest node that has any memory, which is never on the host.
+    const auto newest = std::ranges::find_if(nodes.rbegin(), nodes.rend(), &at::Tensor::defined);
+    bucket.result = newest != nodes.rend() ? *newest : bucket.sum.resident({});
     exchange_->send(std::move(nodes), bucket.result);
   }
 }
@@ -168,9 +182,9 @@ void Gradients::require_none_left() const {
   }
 }
 
-void Gradients::prepare_exchange(const Group& group) {
+void Gradients::prepare_exchange(const Group& group, int64_t together) {
   const auto sums = transformed(buckets_, [](const Bucket& bucket) { return &bucket.sum; });
-  exchange_ = std::make_unique<Exchange>(group, slots_, sums);
+  exchange_ = std::make_unique<Exchange>(group, slots_, together, sums);
 }
 
 void Gradients::wait() {
@@ -182,7 +196,14 @@ void Gradients::wait() {
 void Gradients::shape_means() {
   means_.resize(parameters_.size());
   for (Bucket& bucket : buckets_) {
-    const at::Tensor result = std::exchange(bucket.result, {});
+    at::Tensor result = std::exchange(bucket.result, {});
+    // One kernel converts a bucket whose parameters have one dtype.
+    const at::ScalarType dtype = parameters_[bucket.members[0]].scalar_type();
+    if (!c10::isComplexType(dtype) && std::ranges::all_of(bucket.members, [&](size_t i) {
+          return parameters_[i].scalar_type() == dtype;
+        })) {
+      result = result.to(dtype);
+    }
     for (size_t j = 0; j < bucket.members.size(); ++j) {
       const size_t i = bucket.members[j];
       means_[i] = unflatten(bucket.sum.piece_of(result, j), parameters_[i]);

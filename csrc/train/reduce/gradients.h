@@ -35,10 +35,10 @@ class Gradients {
   /// Throws std::runtime_error if a parameter has got a gradient after its own was taken.
   void require_none_left() const;
 
-  /// Allocates what the exchange needs.
-  void prepare_exchange(const Group& group);
+  /// Allocates what the exchange needs. Each `together` ranks in a row share a machine.
+  void prepare_exchange(const Group& group, int64_t together);
   /// Collective. From now on each bucket leaves as soon as it has this rank's last leaf.
-  void start_exchange(at::Tensor divisor) { exchange_->start(std::move(divisor)); }
+  void start_exchange(const at::Tensor& divisor) { exchange_->start(divisor); }
   bool exchanging() const { return exchange_ && exchange_->started(); }
   /// Sends the buckets that are complete and next in line, if the exchange has started.
   void send_complete();

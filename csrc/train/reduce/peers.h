@@ -7,7 +7,6 @@
 // backend chooses the sequence of an addition.
 #pragma once
 
-#include <ATen/ops/div.h>
 #include <ATen/ops/empty.h>
 
 #include "distributed/collectives.h"
@@ -42,53 +41,71 @@ struct Parcels {
   std::vector<at::Tensor> incoming;
 };
 
-/// This rank, and those whose numbers differ from its own by a multiple of `stride`. With 6 ranks
-/// and a stride of 2, ranks 1, 3 and 5 are each other's peers 0, 1 and 2. add_slices() and
-/// share_mean() are collective over the whole group, and return the bytes that this rank has sent.
+/// Some ranks that add their nodes together, this one among them. add_slices() and all_gather() are
+/// collective over the whole group, and return the bytes that this rank has sent.
 struct Peers {
+  /// The ranks whose numbers differ from this one's by a multiple of `stride`. With 6 ranks and a
+  /// stride of 2, ranks 1, 3 and 5 are each other's peers 0, 1 and 2.
+  static Peers column(const Group& group, int64_t stride) {
+    return {.group = group,
+            .first = group.rank() % stride,
+            .stride = stride,
+            .count = group.size() / stride};
+  }
+  /// The ranks of this one's row, if the group is cut into rows of `count`.
+  static Peers row(const Group& group, int64_t count) {
+    return {.group = group, .first = group.rank() / count * count, .count = count};
+  }
+
   Group group;
+  /// The rank of peer 0, the distance between two peers' ranks, and the number of peers.
+  int64_t first = 0;
   int64_t stride = 1;
+  int64_t count = 1;
   /// See all_to_all().
   int channel = 0;
 
-  int64_t count() const { return group.size() / stride; }
-  int64_t own() const { return group.rank() / stride; }
-  int64_t rank_of(int64_t peer) const { return (peer * stride) + (group.rank() % stride); }
+  int64_t own() const { return (group.rank() - first) / stride; }
+  int64_t rank_of(int64_t peer) const { return first + (peer * stride); }
+  /// This rank's slice of a flat tensor.
+  at::Tensor own_slice(const at::Tensor& whole) const {
+    return whole.tensor_split(count)[static_cast<size_t>(own())];
+  }
 
   /// Adds this rank's slice of all peers' nodes to `sum`. `ranges[p]` has the slots that each node
-  /// of peer p covers. `nodes` are this rank's, and have `length` elements each.
+  /// of peer p covers. `nodes` are this rank's, and have `length` elements each. `most` is the
+  /// most nodes that any rank of the group has, since all must make equally many calls.
   ///
   /// If `room` is defined, each slice from another peer is received into one of its rows, and the
   /// sum may overwrite this rank's own slice of `nodes`. Otherwise all slices get new memory, that
   /// one too, so that `sum` does not keep a whole node alive.
-  int64_t add_slices(NodeSum& sum, const std::vector<std::vector<SlotRange>>& ranges,
+  int64_t add_slices(NodeSum& sum, const std::vector<std::vector<SlotRange>>& ranges, size_t most,
                      const std::vector<at::Tensor>& nodes, int64_t length,
                      const at::TensorOptions& options, const at::Tensor& room = {}) const {
     // That is the length of this rank's piece from tensor_split().
-    const int64_t slice = (length + count() - 1 - own()) / count();
-    const size_t most = std::ranges::max(transformed(ranges, std::ranges::size));
+    const int64_t slice = (length + count - 1 - own()) / count;
     // In turn i, every peer sends its node i, if it has one.
     std::vector turns(most, Parcels(group, options));
     int64_t sent = 0;
-    for (int64_t row = 0; Parcels& parcels : turns) {
+    for (int64_t used = 0; Parcels& parcels : turns) {
       const auto i = static_cast<size_t>(&parcels - turns.data());
       // `slices` is not read in a turn for which this rank has no node.
-      const auto slices = i < nodes.size() ? nodes[i].tensor_split(count()) : nodes;
-      for (int64_t peer = 0; peer < count(); ++peer) {
+      const auto slices = i < nodes.size() ? nodes[i].tensor_split(count) : nodes;
+      for (int64_t peer = 0; peer < count; ++peer) {
         if (i < nodes.size()) {
           const at::Tensor& part = slices[static_cast<size_t>(peer)];
           parcels.to(rank_of(peer)) = peer == own() && !room.defined() ? part.clone() : part;
         }
         if (i < ranges[static_cast<size_t>(peer)].size() && peer != own()) {
           parcels.from(rank_of(peer)) =
-              room.defined() ? room[row++].narrow(0, 0, slice) : at::empty({slice}, options);
+              room.defined() ? room[used++].narrow(0, 0, slice) : at::empty({slice}, options);
         }
       }
       sent += parcels.deliver(group, channel);
     }
     // The peers' ranges follow each other, so going peer by peer gives the nodes from left to
     // right.
-    for (int64_t peer = 0; peer < count(); ++peer) {
+    for (int64_t peer = 0; peer < count; ++peer) {
       for (size_t i = 0; const SlotRange range : ranges[static_cast<size_t>(peer)]) {
         sum.add(range, turns[i++].from(rank_of(peer)));
       }
@@ -96,13 +113,12 @@ struct Peers {
     return sent;
   }
 
-  /// Divides this rank's slice of the root by `divisor`, and fills `mean` with all peers' slices.
-  int64_t share_mean(NodeSum& sum, const at::Tensor& divisor, const at::Tensor& mean) const {
-    std::vector<at::Tensor> slices = mean.tensor_split(count());
-    at::Tensor& mine = slices[static_cast<size_t>(own())];
-    at::div_out(mine, sum.take_root(), divisor);
-    Parcels parcels(group, mean.options());
-    for (int64_t peer = 0; peer < count(); ++peer) {
+  /// Fills `whole` with all peers' slices, of which it has this rank's own already.
+  int64_t all_gather(const at::Tensor& whole) const {
+    const std::vector<at::Tensor> slices = whole.tensor_split(count);
+    const at::Tensor& mine = slices[static_cast<size_t>(own())];
+    Parcels parcels(group, whole.options());
+    for (int64_t peer = 0; peer < count; ++peer) {
       parcels.to(rank_of(peer)) = mine;
       parcels.from(rank_of(peer)) = slices[static_cast<size_t>(peer)];
     }

@@ -6,7 +6,10 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include <numeric>
+
 #include "base/gpus.h"
+#include "base/launch.h"
 #include "base/threads.h"
 #include "base/unobserved.h"
 #include "determinism/trace/recorder.h"
@@ -68,11 +71,8 @@ std::vector<at::Device> devices_of(const ModelTensors& model, const std::vector<
 
 /// What chooses the kernels that run on these devices.
 std::string hardware_of(const std::vector<at::Device>& devices) {
-  const auto name = [](at::Device one) {
-    return one.is_cuda() ? gpu_model(one) : c10::DeviceTypeName(one.type());
-  };
   return devices.empty() ? "a CPU with " + at::get_cpu_capability()
-                         : joined(transformed(devices, name), " and ");
+                         : joined(transformed(devices, gpu_model), " and ");
 }
 
 /// A warning if two ranks, whose hardware_of() these are, would round a micro-batch differently.
@@ -119,6 +119,16 @@ Record Reduction::fields() const {
   return fields;
 }
 
+void Reduction::find_machines(const Group& group) {
+  const auto names = gather_values(group, "GradientReducer", machine_name());
+  together_ = group.size();
+  for (int64_t rank = 1; rank < group.size(); ++rank) {
+    if (names[static_cast<size_t>(rank)] != names[static_cast<size_t>(rank - 1)]) {
+      together_ = std::gcd(together_, rank);
+    }
+  }
+}
+
 void Reduction::require_idle() const {
   require<std::logic_error>(stage_ == Stage::Idle,
                             "backward: this reducer is already in a step. End that one first.");
@@ -141,6 +151,10 @@ void Reduction::begin(const Group& group, StepInfo step, const std::vector<Model
   in_range("backward", "draw", options.draw, 0, kMaxSize);
   devices_ = devices_of(models.at(0), options.units);
   device_ = devices_.empty() ? at::kCPU : devices_[0];
+  for (const at::Device device : devices_) {
+    require_float64("backward", device);
+  }
+  keys_gpus_ = gpus_in_use();
   std::vector<at::Tensor> trainable;
   for (const at::Tensor& parameter : distinct(models.at(0).parameters)) {
     parameter.mutable_grad().reset();
@@ -273,7 +287,7 @@ bool Reduction::open_leaf(const at::Tensor& loss, const Score& score) {
 }
 
 void Reduction::start_exchange() {
-  gradients_.prepare_exchange(group_);
+  gradients_.prepare_exchange(group_, together_);
   gradients_.start_exchange(with_others([&] { return divisor(); }));
 }
 
@@ -448,6 +462,12 @@ StepResult Reduction::finish(bool keep_start) {
     gradients_.shape_means();
   }
   refuse(trained_ ? std::nullopt : state_.written_once());
+  if (!keys_gpus_ && gpus_have_drawn()) {
+    refuse(
+        "backward: the program's first use of a GPU was inside this step, too late for its "
+        "generator to get a key, and it has drawn random numbers there. Put a tensor on the GPU "
+        "before the first step.");
+  }
   const std::vector<StepReport> reports = exchange_reports();
   Scores::Means means = Scores::combine(transformed(reports, &StepReport::scores), step_.slots);
   judge(reports, means);

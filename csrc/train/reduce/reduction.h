@@ -97,6 +97,9 @@ class Reduction {
   /// See ReducerOptions. With `sees_optimizers`, the caller reports them to stepped_outsider().
   Reduction(bool overlap, bool checks, bool sees_optimizers);
 
+  /// Collective. Finds out which ranks share a machine. Call it once, before the first step.
+  void find_machines(const Group& group);
+
   /// Throws std::logic_error if a step is under way. Call it before begin(), and outside of what
   /// leads to abandon(), which would end that other step.
   void require_idle() const;
@@ -196,6 +199,8 @@ class Reduction {
   bool checks_;
   bool sees_optimizers_;
   bool trained_ = false;
+  /// Each so many ranks in a row share a machine.
+  int64_t together_ = 1;
   /// An interleaved step gives all its parameters to `rounds_`, and any other to `gradients_`.
   bool interleaved_ = false;
   Gradients gradients_;
@@ -213,6 +218,8 @@ class Reduction {
   /// The model's devices other than the CPU, and the first of them or else the CPU.
   std::vector<at::Device> devices_;
   at::Device device_ = at::kCPU;
+  /// Whether the GPUs were in use as the step began, so that their generators get keys.
+  bool keys_gpus_ = false;
   /// Whether the other ranks would wait for this one if it left the step.
   bool awaited_ = false;
   /// How many of this rank's micro-batches have been entered in this stage, and whether the last

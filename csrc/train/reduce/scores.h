@@ -20,9 +20,6 @@ namespace samestep {
 /// The name under which a micro-batch's weight stands among its values.
 inline constexpr const char* kWeight = "weight";
 
-/// For tests only; see defer_cpu_weights().
-inline std::atomic<bool> cpu_weights_wait = false;
-
 /// A float64 copy of a tensor with one element, on its device and without its graph. It is a copy
 /// because it is read only at the step's end, and the caller may change the original before then.
 inline at::Tensor scalar_copy(const at::Tensor& value) {
@@ -99,7 +96,7 @@ inline Score make_score(Score::Form form, Metrics tensors,
   Score score{.form = form, .values = std::move(tensors)};
   if (const auto given = score.values.extract(kWeight)) {
     const at::Tensor& weight = given.mapped();
-    if (weight.is_cpu() && (!cpu_weights_wait || numbers.contains(given.key()))) {
+    if (weight.is_cpu()) {
       const auto value = weight.item<double>();
       check_weight(value);
       score.weight = {.value = value};
@@ -108,12 +105,6 @@ inline Score make_score(Score::Form form, Metrics tensors,
     }
   }
   return score;
-}
-
-/// Makes a weight that is a CPU tensor stay unread until the step's end, as one on a GPU does. So
-/// tests reach that code without a GPU.
-inline void defer_cpu_weights(bool on) {
-  cpu_weights_wait = on;
 }
 
 /// The sum of a float64 vector along the tree, computed on its device.

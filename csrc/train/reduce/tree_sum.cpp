@@ -5,14 +5,17 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/full.h>
-#include <ATen/ops/where.h>
+#include <ATen/ops/mul.h>
+#include <ATen/ops/zeros.h>
 
 #include <algorithm>
 #include <array>
 
 #include "base/error.h"
+#include "base/gpus.h"
 #include "base/memory.h"
 #include "base/simd.h"
+#include "base/tensor_lists.h"
 #include "base/threads.h"
 
 namespace samestep {
@@ -65,31 +68,12 @@ void fold_on_cpu(const at::Tensor& out, Stretch part, const at::Tensor& leaf, Re
   part.length <= kGrain ? work(0, part.length) : for_stretches(part.of(out), kGrain, work);
 }
 
-/// fold_on_cpu() for any device and weight. If there are addends, `whole` must be the last of them.
-void fold(const at::Tensor& whole, Stretch part, const at::Tensor& piece, const Weight& weight,
+/// fold_on_cpu() for either dtype. If there are addends, `whole` must be the last of them.
+void fold(const at::Tensor& whole, Stretch part, const at::Tensor& piece, double weight,
           const std::vector<at::Tensor>& addends) {
-  const bool single = whole.scalar_type() == at::kFloat;
-  if (whole.is_cpu() && !weight.on_device.defined()) {
-    single ? fold_on_cpu(whole, part, piece, static_cast<float>(weight.value), addends)
-           : fold_on_cpu(whole, part, piece, weight.value, addends);
-    return;
-  }
-  const at::Tensor out = part.of(whole);
-  const at::Tensor leaf = piece.defined() ? piece.as_strided({part.length}, {1}) : piece;
-  at::Tensor sum;
-  if (!leaf.defined()) {
-    sum = at::full(out.sizes(), -0.0, out.options());
-  } else if (weight.on_device.defined()) {
-    // A weight of 0 must add nothing, even to a gradient that is NaN.
-    const at::Tensor there = weight.on_device.to(out.device());
-    sum = at::where(there.gt(0), leaf.mul(there.to(out.scalar_type())), -0.0);
-  } else {
-    sum = leaf.mul(single ? static_cast<float>(weight.value) : weight.value);
-  }
-  for (size_t i = 0; i + 1 < addends.size(); ++i) {
-    sum.add_(part.of(addends[i]));
-  }
-  addends.empty() ? out.copy_(sum) : out.add_(sum);
+  whole.scalar_type() == at::kFloat
+      ? fold_on_cpu(whole, part, piece, static_cast<float>(weight), addends)
+      : fold_on_cpu(whole, part, piece, weight, addends);
 }
 
 /// CPU memory that stays in use for many steps. A large block is mapped apart from the heap. In
@@ -98,7 +82,7 @@ void fold(const at::Tensor& whole, Stretch part, const at::Tensor& piece, const 
 at::Tensor lasting_buffer(int64_t length, const at::TensorOptions& options) {
   const size_t bytes = static_cast<size_t>(length) * options.dtype().itemsize();
   if (bytes < (1 << 20)) {
-    return at::empty({length}, options);
+    return at::zeros({length}, options);
   }
   try {
     auto pages = std::make_shared<ZeroPages>(bytes, /*huge=*/true);
@@ -113,14 +97,33 @@ at::Tensor lasting_buffer(int64_t length, const at::TensorOptions& options) {
 
 }  // namespace
 
+Weight::Factor Weight::factor(const at::TensorOptions& options) const {
+  for (const Factor& known : *factors) {
+    if (known.first.dtype() == options.dtype() && known.first.device() == options.device()) {
+      return known;
+    }
+  }
+  if (!on_device.defined()) {
+    return factors->emplace_back(at::full({1}, value, options), at::Tensor());
+  }
+  const at::Tensor there = on_device.to(options.device());
+  return factors->emplace_back(there.to(options).view({1}), there.le(0));
+}
+
 TreeSum::TreeSum(const std::vector<int64_t>& lengths, at::TensorOptions options)
-    : options_(options) {
-  for (const int64_t length : lengths) {
-    offsets_.push_back(offsets_.back() + length);
+    : lengths_(lengths), options_(options) {
+  // A parameter's gradient is a view of its piece, and kernels choose their sequence of additions
+  // by a tensor's alignment. So that must not depend on what else is in the bucket. These many
+  // elements are 256 bytes even in a 16-bit dtype, which is the most that cuBLAS looks at.
+  constexpr int64_t kAlignment = 128;
+  for (int64_t offset = 0; const int64_t length : lengths) {
+    offsets_.push_back(offset);
+    offset += (length + kAlignment - 1) / kAlignment * kAlignment;
   }
 }
 
-void TreeSum::begin(int64_t slots, SlotRange own) {
+void TreeSum::begin(int64_t slots, SlotRange own, int64_t copy_bytes) {
+  copy_bytes_ = copy_bytes;
   tree_ = Tree<at::Tensor>(slots);
   left_ = own;
   // A buffer that is still shared is a result that the caller has kept. Leave it to the caller, so
@@ -143,9 +146,7 @@ at::Tensor TreeSum::take_buffer() {
 bool TreeSum::may_adopt() const {
   // Such a gradient is summed in its own memory, so that even a model of one huge parameter needs
   // no further copy. It is mapped anew in each backward pass anyway, so a pool would save nothing.
-  constexpr size_t kAdoptedBytes = size_t{32} << 20;
-  return offsets_.size() == 2 &&
-         static_cast<size_t>(length()) * options_.dtype().itemsize() >= kAdoptedBytes;
+  return lengths_.size() == 1 && bytes() >= int64_t{32} << 20;
 }
 
 void TreeSum::take_siblings() {
@@ -153,18 +154,74 @@ void TreeSum::take_siblings() {
   ++left_.begin;
   siblings_ = tree_.take_siblings(range_);
   std::erase_if(siblings_, [](const at::Tensor& sibling) { return !sibling.defined(); });
-  // The sum overwrites the last sibling, so it needs a buffer of its own only if there is none.
-  sum_ = siblings_.empty() ? at::Tensor() : siblings_.back();
+  // On the CPU the sum overwrites the last sibling, and needs a buffer only if there is none.
+  sum_ = siblings_.empty() || !options_.device().is_cpu() ? at::Tensor() : siblings_.back();
 }
 
 void TreeSum::skip_to(int64_t slot) {
   while (left_.begin < slot) {
     take_siblings();
-    if (siblings_.size() > 1) {
-      fold(sum_, {.length = length()}, {}, {}, siblings_);
+    if (sum_.defined() && siblings_.size() > 1) {
+      fold(sum_, {.length = length()}, {}, 1, siblings_);
     }
-    tree_.push(range_, std::exchange(sum_, {}));
-    siblings_.clear();
+    close();
+  }
+}
+
+void TreeSum::close() {
+  if (!options_.device().is_cpu()) {
+    sum_ = weighted_leaf();
+    for (const at::Tensor& sibling : siblings_) {
+      sum_ = add_nodes(sum_, resident(sibling));
+    }
+  }
+  tree_.push(range_, std::exchange(sum_, {}));
+  siblings_.clear();
+}
+
+at::Tensor TreeSum::weighted_leaf() {
+  const std::vector<at::Tensor> pieces = std::exchange(pieces_, {});
+  if (std::ranges::none_of(pieces, &at::Tensor::defined)) {
+    return {};
+  }
+  // No gradient's own memory is kept as a node here: the next replay of a CUDA graph overwrites it.
+  at::Tensor leaf = take_buffer();
+  const auto [factor, is_zero] = weight_.factor(options_);
+  const auto flat = [&](size_t i) { return pieces[i].as_strided({lengths_[i]}, {1}); };
+  if (pieces.size() == 1) {
+    at::mul_out(leaf, flat(0), factor);
+  } else {
+    if (!std::ranges::all_of(pieces, &at::Tensor::defined)) {
+      leaf.fill_(-0.0);
+    }
+    Copies copies;
+    for (size_t i = 0; i < pieces.size(); ++i) {
+      if (pieces[i].defined()) {
+        copies.add(piece_of(leaf, i), flat(i));
+      }
+    }
+    copies.run();
+    leaf.mul_(factor);
+  }
+  // A weight of 0 must add nothing, even to a gradient that is NaN.
+  return is_zero.defined() ? leaf.masked_fill_(is_zero, -0.0) : leaf;
+}
+
+void TreeSum::make_room() {
+  std::vector<at::Tensor*> held;
+  for (auto& node : tree_.nodes()) {
+    if (node.value.defined() && !node.value.is_cpu()) {
+      held.push_back(&node.value);
+    }
+  }
+  if (held.size() < 2 || has_room_for(options_.device(), copy_bytes_)) {
+    return;
+  }
+  // The oldest are needed last. The newest stays, and the open leaf becomes the second.
+  held.pop_back();
+  for (at::Tensor* node : held) {
+    *node = at::empty({length()}, options_.device(at::kCPU).pinned_memory(true))
+                .copy_(*node, /*non_blocking=*/true);
   }
 }
 
@@ -172,30 +229,45 @@ void TreeSum::open(int64_t slot, Weight weight) {
   skip_to(slot);
   take_siblings();
   weight_ = std::move(weight);
-  missing_ = offsets_.size() - 1;
+  missing_ = lengths_.size();
+  if (!options_.device().is_cpu()) {
+    pieces_.resize(lengths_.size());
+    make_room();
+    return;
+  }
+  // A model that lies partly on the CPU makes the host wait for the GPU anyway.
+  weight_.value = weight_.on_device.defined() ? weight_.on_device.item<double>() : weight_.value;
   // Whatever outlives the backward pass is allocated before it. A small block that is allocated
   // during it splits the hole that a gradient has left on the heap, and the next gradient then
   // needs new memory. A buffer's own pages cost nothing until they are written.
   tree_.nodes().reserve(tree_.nodes().size() + 1);
   nodes_.reserve(tree_.nodes().size() + 1);
-  if (!sum_.defined() && options_.device().is_cpu() && !may_adopt()) {
+  if (!sum_.defined() && !may_adopt()) {
     sum_ = take_buffer();
   }
 }
 
-bool TreeSum::add(size_t index, const at::Tensor& piece) {
-  if (!sum_.defined()) {
-    const bool adopted = piece.defined() && may_adopt() && piece.use_count() == 1 &&
-                         piece.storage().use_count() == 1 &&
-                         piece.storage().nbytes() == piece.nbytes();
-    sum_ = adopted ? piece : take_buffer();
-  }
-  if (piece.defined() || siblings_.size() != 1) {
-    fold(sum_, {.offset = offsets_[index], .length = length_of(index)}, piece, weight_, siblings_);
+bool TreeSum::add(size_t index, at::Tensor piece) {
+  if (!options_.device().is_cpu()) {
+    pieces_[index] = std::move(piece);
+  } else {
+    if (piece.defined() && (weight_.value <= 0 || piece.dtype() != options_.dtype())) {
+      piece = weight_.value > 0 ? piece.to(options_) : at::Tensor();
+    }
+    if (!sum_.defined()) {
+      // Memory that torch cannot resize is somebody else's, such as an array's.
+      const bool adopted = piece.defined() && may_adopt() && piece.use_count() == 1 &&
+                           piece.storage().use_count() == 1 && piece.storage().resizable() &&
+                           piece.storage().nbytes() == piece.nbytes();
+      sum_ = adopted ? piece : take_buffer();
+    }
+    if (piece.defined() || siblings_.size() != 1) {
+      fold(sum_, {.offset = offsets_[index], .length = lengths_[index]}, piece, weight_.value,
+           siblings_);
+    }
   }
   if (--missing_ == 0) {
-    tree_.push(range_, std::exchange(sum_, {}));
-    siblings_.clear();
+    close();
   }
   return missing_ == 0;
 }
@@ -204,9 +276,14 @@ std::vector<at::Tensor> TreeSum::take_nodes() {
   skip_to(left_.end);
   std::vector<at::Tensor> nodes = std::exchange(nodes_, {});
   for (auto& node : std::exchange(tree_.nodes(), {})) {
-    nodes.push_back(node.value.defined() ? std::move(node.value) : take_buffer().fill_(-0.0));
+    nodes.push_back(std::move(node.value));
   }
   return nodes;
+}
+
+at::Tensor TreeSum::resident(const at::Tensor& node) {
+  return node.defined() ? node.to(options_.device(), /*non_blocking=*/true)
+                        : take_buffer().fill_(-0.0);
 }
 
 at::Tensor add_nodes(const at::Tensor& left, const at::Tensor& right) {
@@ -228,9 +305,13 @@ void NodeSum::add(SlotRange range, at::Tensor node) {
   next_ = range.end;
 }
 
+std::vector<at::Tensor> NodeSum::take_nodes() {
+  return transformed(std::exchange(tree_.nodes(), {}), [](const auto& node) { return node.value; });
+}
+
 at::Tensor NodeSum::take_root() {
   skip_to(slots_);
-  return std::exchange(tree_.nodes(), {}).at(0).value;
+  return take_nodes().at(0);
 }
 
 }  // namespace samestep

@@ -80,10 +80,13 @@ void RoundSums::begin(const Group& group, const Group& host, int64_t slots,
     make_members(units);
     made_for_ = absorb(shapes_, own);
   }
-  for (Member& member : members_) {
-    for (ShardSum& sum : member.sums) {
-      sum.begin(slots);
-    }
+  const auto sums = members_ | std::views::transform(&Member::sums) | std::views::join;
+  int64_t copy_bytes = 0;
+  for (const ShardSum& sum : sums) {
+    copy_bytes += sum.bytes();
+  }
+  for (ShardSum& sum : sums) {
+    sum.begin(slots, copy_bytes);
   }
   join_streams();
 }

@@ -15,6 +15,7 @@
 // as peers.h describes.
 #pragma once
 
+#include <ATen/ops/div.h>
 #include <ATen/ops/empty_strided.h>
 
 #include <span>
@@ -57,11 +58,13 @@ class ShardSum {
                  sum_options(parameters[0].own).device(parameters[0].device)) {}
 
   size_t parameters() const { return members_.size(); }
+  int64_t bytes() const { return row_sum_.bytes(); }
 
-  /// Starts a step of so many slots.
-  void begin(int64_t slots) {
+  /// Starts a step of so many slots. `copy_bytes` is the sum of bytes() over all units.
+  void begin(int64_t slots, int64_t copy_bytes) {
     slots_ = slots;
-    row_sum_.begin(slots, {.end = slots});
+    copy_bytes_ = copy_bytes;
+    row_sum_.begin(slots, {.end = slots}, copy_bytes);
     column_sum_ = NodeSum(slots);
     added_ = false;
   }
@@ -91,21 +94,24 @@ class ShardSum {
     int64_t sent = parcels.deliver(group);
     added_ = true;
     if (ways_ < group.size()) {
-      row_sum_.begin(slots_, slots_in(group, round.number, first / ways_));
+      row_sum_.begin(slots_, slots_in(group, round.number, first / ways_), copy_bytes_);
     }
     for (int64_t rank = first; rank < first + ways_; ++rank) {
       if (const Weight& weight = round.weights[static_cast<size_t>(rank)];
           has_leaf(rank) && weight.counts()) {
         row_sum_.open((round.number * group.size()) + rank, weight);
-        row_sum_.add(0, std::exchange(parcels.from(rank), {}).to(wide));
+        row_sum_.add(0, std::exchange(parcels.from(rank), {}));
       }
     }
     // With several rows, pass this round's nodes along the column.
-    if (const Peers column{.group = group, .stride = ways_}; column.count() > 1) {
-      const auto ranges = transformed(
-          std::views::iota(int64_t{0}, column.count()),
-          [&](int64_t row) { return node_ranges(slots_, slots_in(group, round.number, row)); });
-      sent += column.add_slices(column_sum_, ranges, row_sum_.take_nodes(), row_sum_.length(),
+    if (const Peers column = Peers::column(group, ways_); column.count > 1) {
+      const auto ranges = transformed(std::views::iota(int64_t{0}, column.count), [&](int64_t row) {
+        return node_ranges(slots_, slots_in(group, round.number, row));
+      });
+      const auto nodes = transformed(
+          row_sum_.take_nodes(), [&](const at::Tensor& node) { return row_sum_.resident(node); });
+      const size_t most = std::ranges::max(transformed(ranges, std::ranges::size));
+      sent += column.add_slices(column_sum_, ranges, most, nodes, row_sum_.length(),
                                 row_sum_.options());
     }
     return sent;
@@ -125,10 +131,13 @@ class ShardSum {
     at::Tensor mean;
     int64_t sent = 0;
     if (ways_ == group.size()) {
-      mean = row_sum_.take_nodes().at(0).div_(by);
+      mean = row_sum_.resident(row_sum_.take_nodes().at(0)).div_(by);
     } else {
       mean = row_sum_.take_buffer();
-      sent = Peers{.group = group, .stride = ways_}.share_mean(column_sum_, by, mean);
+      const Peers column = Peers::column(group, ways_);
+      at::Tensor own = column.own_slice(mean);
+      at::div_out(own, column_sum_.take_root(), by);
+      sent = column.all_gather(mean);
     }
     for (const Member& member : members_) {
       const at::Tensor flat = mean.narrow(0, member.offset, flat_length(member.form));
@@ -191,7 +200,7 @@ class ShardSum {
       if (matrix.defined()) {
         matrix =
             ways_ == 1
-                ? flatten(matrix, member.form, dtype).as_strided({1, length}, {length, 1})
+                ? flatten(matrix, member.form).as_strided({1, length}, {length, 1})
                 : matrix.to_dense().movedim(member.dim, 0).reshape({member.rows, member.columns});
       }
       const bool even = member.rows == member.chunk * ways_;
@@ -233,6 +242,7 @@ class ShardSum {
   /// this covers only this rank's slice of its shard.
   NodeSum column_sum_{1};
   int64_t slots_ = 1;
+  int64_t copy_bytes_ = 0;
   bool added_ = false;
 };
 

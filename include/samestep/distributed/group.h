@@ -6,6 +6,7 @@
 
 #include <chrono>
 #include <concepts>
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -21,13 +22,23 @@ struct Backends;
 
 /// Configures Group::from_env().
 struct GroupOptions {
-  /// The CPU or CUDA device that this rank computes on. It defaults to CUDA if the machine has a
-  /// GPU, and else to the CPU. CUDA without an index means the GPU of this rank's local number or,
-  /// without a launcher, the current GPU.
+  /// The device that this rank computes on. It defaults to torch's accelerator, such as CUDA, ROCm
+  /// or XPU, if the machine has such a GPU, and else to the CPU. A GPU without an index means that
+  /// of this rank's local number or, without a launcher, the current one.
   std::optional<at::Device> device = std::nullopt;
   /// How long a rank waits for the others, from 1 to 2^40 milliseconds. A wait for CPU tensors
   /// then throws std::runtime_error. One for CUDA tensors cannot: NCCL's watchdog ends the process.
   std::chrono::milliseconds timeout = std::chrono::minutes(10);
+};
+
+/// What a factory needs to connect one rank; see Group::register_backend().
+struct BackendRequest {
+  /// Where the ranks find each other, under a prefix of their own.
+  const c10::intrusive_ptr<c10d::Store>& store;
+  int64_t rank = 0;
+  int64_t size = 1;
+  at::Device device = at::kCPU;
+  std::chrono::milliseconds timeout{};
 };
 
 /// The ranks that work together. A single process is a group of one, whose collectives return at
@@ -53,14 +64,32 @@ class SAMESTEP_API Group {
   explicit Group(at::Device device = at::kCPU);
 
   /// Collective. Joins the ranks that torchrun, srun or mpirun started, over Gloo and, on GPUs,
-  /// also over NCCL. Without a launcher it returns a group of one. A CUDA device also becomes
-  /// this thread's current device.
+  /// also over the accelerator's backend. Without a launcher it returns a group of one. A GPU also
+  /// becomes this thread's current device.
   ///
   /// Throws std::invalid_argument if an option or a launcher's variable is invalid or missing, if a
   /// local rank has no GPU of its own, or if the ranks chose different types of device. Throws
   /// std::runtime_error if the port is in use, or if the ranks do not meet in time, or need NCCL in
   /// a build without it.
   static Group from_env(const GroupOptions& options = {});
+
+  /// Tells from_env() and split() how to connect the ranks' devices of this type. NCCL is built in
+  /// for CUDA and ROCm. The tensors of any other accelerator travel over Gloo, through the host,
+  /// unless you register its backend, such as XCCL. The results are the same either way.
+  ///
+  /// `factory` is collective, and its backend must have `broadcast`, `allreduce`, `allgather` and
+  /// `alltoall`. Call this before you make a group. A later call replaces the factory.
+  ///
+  /// ```cpp
+  /// samestep::Group::register_backend(torch::kXPU, [](const samestep::BackendRequest& /*asked*/) {
+  ///   c10::intrusive_ptr<c10d::Backend> backend;
+  ///   // Set it to a ProcessGroupXCCL of the request's store, rank and size here.
+  ///   return backend;
+  /// });
+  /// ```
+  static void register_backend(
+      at::DeviceType type,
+      std::function<c10::intrusive_ptr<c10d::Backend>(const BackendRequest&)> factory);
 
   /// Makes a group of the ranks of your own c10d backend, such as a ProcessGroupGloo or a
   /// ProcessGroupNCCL, which compute on `device`. NCCL is bound to that device unless it is bound
@@ -77,7 +106,7 @@ class SAMESTEP_API Group {
                          const c10::intrusive_ptr<c10d::Store>& store);
 
   /// Does the same for a c10d::ProcessGroup, whose backends and store it takes. It also throws
-  /// std::invalid_argument if that serves neither CPU nor CUDA tensors. It is a template because a
+  /// std::invalid_argument if that serves neither the CPU nor a GPU. It is a template because a
   /// pointer to a class such as ProcessGroupGloo would otherwise match both overloads.
   template <std::same_as<c10d::ProcessGroup> ProcessGroup>
   static Group from_c10d(const c10::intrusive_ptr<ProcessGroup>& group,

@@ -78,7 +78,7 @@ def key_numpy_and_random(key: int, torch_too: bool = False) -> None:
 
 
 def key_caller(device: torch.device, key: int) -> None:
-    """Seeds the generators that the training loop draws from, including that of `device`."""
+    """Seeds the generators that the training loop draws from, on `device` and all other GPUs."""
     ops._key_generators(device, key)
     key_numpy_and_random(key)
 
@@ -139,12 +139,11 @@ _borrowed = _Borrowed()
 
 
 @contextmanager
-def callers_generators_kept(device: torch.device) -> Iterator[None]:
+def callers_generators_kept() -> Iterator[None]:
     """Restores the generators that key_caller() seeds. Blocks may end in any sequence."""
     if _borrowed.depth == 0:
         stack = ExitStack()
-        devices = [] if device.type == "cpu" else [device]
-        stack.enter_context(torch.random.fork_rng(devices, device_type=device.type))
+        stack.callback(ops._save_generators().swap)
         stack.enter_context(numpy_and_random_kept())
         _borrowed.restore = stack.close
     _borrowed.depth += 1

@@ -70,7 +70,7 @@ def map_tensors(function: Callable[[Any], Any], value: Any, *, movables: bool = 
 def to_device(batch: Any, device: torch.device) -> Any:
     def move(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            return value.to(device, non_blocking=device.type == "cuda")
+            return value.to(device, non_blocking=device.type != "cpu")
         return value.to(device)
 
     return map_tensors(move, batch, movables=True)

@@ -4,6 +4,7 @@ import json
 import os
 import platform
 from collections.abc import Iterator
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -24,6 +25,23 @@ _VARIABLES = {
 }
 
 
+#: The packages whose kernels do not look at torch's switch, so that the guard cannot reach them.
+_KERNEL_LIBRARIES = (
+    "apex",
+    "bitsandbytes",
+    "causal_conv1d",
+    "cut_cross_entropy",
+    "deepspeed",
+    "fla",
+    "kernels",
+    "liger_kernel",
+    "mamba_ssm",
+    "transformer_engine",
+    "unsloth",
+    "xformers",
+)
+
+
 def _threats(threads: int, gpus: list[str]) -> Iterator[tuple[str, str, str]]:
     """Each threat's name, its reason and the advice."""
     if threads > 1:
@@ -36,6 +54,9 @@ def _threats(threads: int, gpus: list[str]) -> Iterator[tuple[str, str, str]]:
     if len(set(gpus)) > 1:
         reason = "are of several models, whose kernels differ"
         yield "GPUs", reason, "Use one model, with CUDA_VISIBLE_DEVICES."
+    for name in filter(find_spec, _KERNEL_LIBRARIES):
+        reason = "is installed, and its kernels may add in any sequence or be chosen by timing"
+        yield name, reason, "If your model uses them, compare two runs with `samestep check`."
     for name, (harmless, effect) in _VARIABLES.items():
         if (value := os.environ.get(name, "")) and value.lower() not in harmless:
             yield name, f"is {value!r}, which {effect}", "Unset it, or set it alike for every run."
@@ -43,7 +64,8 @@ def _threats(threads: int, gpus: list[str]) -> Iterator[tuple[str, str, str]]:
 
 def describe() -> dict[str, Any]:
     settings = json.loads(ops._settings())
-    gpus = [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]
+    module = torch.get_device_module()
+    gpus = [module.get_device_name(i) for i in range(torch.accelerator.device_count())]
     threats = _threats(settings["threads"], gpus)
     return {
         "samestep": samestep.__version__,

@@ -4,7 +4,7 @@ import atexit
 import pickle
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from numbers import Real
@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from samestep._determinism.guard.guard import fixed_sums
 from samestep._native import ops
 
 
@@ -106,6 +107,12 @@ class Group:
         return pickle.loads(self.swap(outgoing)[0])
 
 
+def start_accelerator(device: torch.device) -> None:
+    """Until torch has started on a GPU, it holds back the program's seed, to apply it then."""
+    if device.type not in ("cpu", "meta"):
+        torch.accelerator.current_device_index()
+
+
 def choose_device(wanted: Any) -> torch.device:
     """Returns this rank's device, by the rule in csrc/base/gpus.h."""
     try:
@@ -114,7 +121,11 @@ def choose_device(wanted: Any) -> torch.device:
         raise ValueError(
             f"prepare: there is no device {wanted!r}. Use 'cpu', 'cuda' or 'cuda:0'."
         ) from None
-    return ops._choose_device("prepare", device)
+    device = ops._choose_device(
+        "prepare", device, dist.get_world_size() if dist.is_initialized() else None
+    )
+    start_accelerator(device)
+    return device
 
 
 def timeout_of(timeout: Any) -> timedelta | None:
@@ -143,7 +154,7 @@ def _stop() -> None:
 def _start(who: str, rank: int, size: int, device: torch.device, timeout: timedelta) -> None:
     """Starts torch's default process group, and has it destroyed when the process exits.
 
-    It always has Gloo for CPU tensors, and on a GPU also NCCL.
+    It always has Gloo for CPU tensors, and on a GPU also that one's backend, such as NCCL.
     """
     store: dist.Store = dist.HashStore()
     if size > 1:
@@ -152,12 +163,14 @@ def _start(who: str, rank: int, size: int, device: torch.device, timeout: timede
         options: Any = {"timeout": timeout, "wait_for_workers": False, "multi_tenant": True}
         store = dist.PrefixStore(prefix, dist.TCPStore(host, port, None, serves, **options))
     backend, gpu = "gloo", None
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-        ops._note_nccl_group()
-        backend, gpu = "cpu:gloo,cuda:nccl", device
+    if device.type not in ("cpu", "meta"):
+        torch.accelerator.set_device_index(device)
+        # The tensors of an accelerator that has no backend travel through the host.
+        if (own := dist.Backend.default_device_backend_map.get(device.type, "gloo")) != "gloo":
+            backend, gpu = f"cpu:gloo,{device.type}:{own}", device
     try:
-        dist.init_process_group(backend, None, timeout, size, rank, store, device_id=gpu)
+        with fixed_sums() if gpu else nullcontext():
+            dist.init_process_group(backend, None, timeout, size, rank, store, device_id=gpu)
     except RuntimeError as error:
         raise RuntimeError(ops._not_connected(who, str(error))) from error
     atexit.register(_stop)
@@ -190,5 +203,24 @@ def join(
         )
     joined = Group(group.rank(), group.size(), group if group.size() > 1 else None)
     if device is not None:
-        ops._bind_device(who, joined.name, device)
+        bind_device(who, joined, device)
     return joined
+
+
+def with_cpu_backend(group: Group) -> Group:
+    """Returns the same ranks with a backend for CPU tensors. Collective if it must make one."""
+    if group.process_group is None or ops._has_host_backend(group.name):
+        return group
+    ranks = dist.get_process_group_ranks(group.process_group)
+    # torch binds a new group to the default one's device, for which it must then have a backend.
+    bound = dist.group.WORLD and dist.group.WORLD.bound_device_id
+    backend = f"cpu:gloo,{bound.type}:gloo" if bound and bound.type != "cpu" else "gloo"
+    return join("prepare", dist.new_group(ranks, backend=backend, use_local_synchronization=True))
+
+
+def bind_device(who: str, group: Group, device: torch.device) -> None:
+    """Readies a group for training on `device`. Collective the first time on a GPU."""
+    ops._bind_device(who, group.name, device)
+    # Frameworks start NCCL alone, through which each small message would wait for the GPU.
+    if device.type != "cpu" and (host := with_cpu_backend(group)) is not group:
+        ops._lend_host_backend(group.name, host.name)

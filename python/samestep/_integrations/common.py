@@ -7,13 +7,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from samestep._base.checks import signed
 from samestep._base.warning import warn
 from samestep._data.build import build_loader
 from samestep._data.loader.loader import PreparedLoader
 from samestep._data.loader.options import Options, checked_options
 from samestep._distributed.group import join
-from samestep._native import ops
 
 #: These options are about the training data, so an evaluation has their defaults.
 _FOR_TRAINING = "order", "on_error", "lanes", "dispatch_batches"
@@ -47,12 +45,6 @@ def refuse(who: str, present: object, name: str, remedy: str) -> None:
         raise ValueError(
             f"{who}: {name} cannot give the same weights on any number of ranks. {remedy}"
         )
-
-
-def key_device_too(device: torch.device) -> None:
-    """Gives a GPU's generator the key that `seed_steps` has just given the CPU's."""
-    if device.type != "cpu":
-        ops._key_generators(device, signed(torch.initial_seed()))
 
 
 def prepare_loader(

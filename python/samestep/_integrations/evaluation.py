@@ -26,7 +26,7 @@ class EvaluationBatch(NamedTuple):
     @contextmanager
     def keyed(self, device: torch.device, use: str = "evaluated batch") -> Iterator[None]:
         """Gives the block draws that depend on the batch alone, as a sampled generation needs."""
-        with callers_generators_kept(device):
+        with callers_generators_kept():
             key_caller(device, make_key(use, self.seed, 0, self.position))
             yield
 

@@ -58,7 +58,7 @@ def prepare_model(
     if group.process_group is None or not any(p.requires_grad for p in model.parameters()):
         return model
     defaults: dict[str, Any] = {"process_group": group.process_group}
-    if device.type == "cuda":
+    if device.type != "cpu":
         defaults["device_ids"] = [device.index]
     return UnprefixedDDP(model, **{**defaults, **(ddp_kwargs or {})})
 

@@ -73,10 +73,12 @@ TEST(Launch, ARankThatSeesOnlyItsOwnGpuTakesIt) {
   EXPECT_EQ(gpu_of(task, 1), 0);
   EXPECT_EQ(gpu_of(task, 8), 1);
   EXPECT_FALSE(gpu_of(task, 0));
-  // torchrun shows every rank all GPUs, so there one GPU is too few for two.
-  const Launch rank = launch_under({{"RANK", "0"}, {"WORLD_SIZE", "2"}, {"LOCAL_WORLD_SIZE", "2"}});
-  EXPECT_FALSE(gpu_of(rank, 1));
-  EXPECT_EQ(gpu_of(rank, 2), 0);
+  // torchrun shows every rank all GPUs, so there two GPUs are too few for three.
+  const Launch rank = launch_under({{"RANK", "0"}, {"WORLD_SIZE", "3"}, {"LOCAL_WORLD_SIZE", "3"}});
+  EXPECT_FALSE(gpu_of(rank, 2));
+  EXPECT_EQ(gpu_of(rank, 3), 0);
+  // But with --virtual-local-rank it shows each rank one.
+  EXPECT_EQ(gpu_of(rank, 1), 0);
 }
 
 }  // namespace

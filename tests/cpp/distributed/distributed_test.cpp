@@ -99,7 +99,8 @@ TEST(Ranks, ShareOneOrderAndPadWhatRemains) {
     GradientReducer reducer(*model, group);
     reducer.backward(*loader.steps(32).begin(),
                      [&](const Example&) { return model->weight.sum(); });
-    EXPECT_EQ(reducer.bytes_sent(), 2 * 3 * 10'100 * 4 / 4);  // A ring all-reduce's.
+    // In the bucket, the 100 biases are padded to 128, so that the weights are aligned.
+    EXPECT_EQ(reducer.bytes_sent(), 2 * 3 * 10'128 * 4 / 4);  // A ring all-reduce's.
   });
 }
 

@@ -16,6 +16,12 @@ namespace {
 using Tensors = std::vector<at::Tensor>;
 using Work = c10::intrusive_ptr<c10d::Work>;
 
+/// By rank, the bytes that this process has sent there in all-to-alls.
+std::vector<int64_t>& bytes_sent() {
+  static std::vector<int64_t> all(64);
+  return all;
+}
+
 /// Work that has ended.
 struct Done final : c10d::Work {
   explicit Done(const Tensors& result) { future->markCompleted(result); }
@@ -151,6 +157,7 @@ class StrictNccl final : public c10d::Backend {
         const std::string coming = swap_texts(checked(out), to, from);
         TORCH_CHECK(coming == checked(in), "strict: rank ", from, " sends ", coming, " into ",
                     checked(in), ".");
+        bytes_sent().at(static_cast<size_t>(to)) += static_cast<int64_t>(out.nbytes());
         swap(out, to, in, from);
       }
     });
@@ -263,6 +270,12 @@ samestep::Group strict_twin(const samestep::Group& group) {
              : samestep::Group::from_c10d(c10::make_intrusive<StrictNccl>(group.backends().host));
 }
 
+samestep::BackendPointer strict_over(const samestep::BackendPointer& gloo) {
+  return c10::make_intrusive<StrictNccl>(samestep::share(gloo));
+}
+
 TORCH_LIBRARY(strict_nccl, library) {
+  library.def("take_bytes_sent",
+              [] { return std::exchange(bytes_sent(), std::vector<int64_t>(64)); });
   library.def("install", install);
 }

@@ -7,6 +7,7 @@ from pydoc_data.topics import topics
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
 import samestep
@@ -130,3 +131,23 @@ def test_packed_refuses(tmp_path):
         samestep.Packed(dataset.select([]), 8)
     with pytest.raises(IndexError, match="got 99"):
         samestep.Packed(dataset, 8)[99]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+def test_the_mask_has_the_dtype_of_the_query_in_attention(dtype):
+    class Kernels(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, arguments=(), options=None):
+            if "attention" in str(op):
+                seen.append(options["attn_mask"].dtype)
+            return op(*arguments, **(options or {}))
+
+    rows, seen = samestep.Packed([[7, 8], [5]], length=3), []
+    (batch,) = DataLoader(rows, collate_fn=samestep.PackedCollator(), num_workers=1)
+    mask, query = batch["attention_mask"].to("cpu", copy=True)[..., :3], torch.ones(1, 1, 3, 3)
+    query = query.to(dtype)
+    with Kernels():
+        output = torch.nn.functional.scaled_dot_product_attention(
+            query, query, query, attn_mask=mask
+        )
+    assert seen == [dtype]
+    assert type(output) is type(mask + query) is torch.Tensor

@@ -3,6 +3,7 @@ import os
 import signal
 import sys
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -11,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 import samestep
-from support import run
+from support import run, shuffled
 
 ops = torch.ops.samestep
 pytestmark = pytest.mark.filterwarnings("ignore:.*deterministic")
@@ -196,14 +197,31 @@ with samestep.deterministic() as guard:
     assert output.startswith("[] ") and f'"cublas_workspace":"{used}"' in output
 
 
-def test_a_nccl_group_before_the_guard_is_a_finding_unless_nvls_is_off():
-    code = """import os, samestep
-for nvls in "01":
-    os.environ["NCCL_NVLS_ENABLE"] = nvls
-    samestep._native.ops._note_nccl_group()
-    with samestep.deterministic() as guard:
-        print([finding.op for finding in guard.findings])"""
-    assert run(sys.executable, "-c", code, PYTHONWARNINGS="").stdout.split() == ["[]", "['NCCL']"]
+def test_flash_attention_is_deterministic_under_a_guard(monkeypatch):
+    """flash-attn needs a GPU. This has the form of its autograd functions."""
+
+    class FlashAttnFunc(torch.autograd.Function):
+        @staticmethod
+        def forward(context, q, deterministic):
+            context.deterministic = deterministic
+            return q.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            seen.append((context.deterministic, os.getenv("FLASH_ATTENTION_DETERMINISTIC")))
+            return gradient, None
+
+    module, seen = types.ModuleType("flash_attn.flash_attn_interface"), []
+    module.FlashAttnFunc, weight = FlashAttnFunc, torch.nn.Parameter(torch.ones(()))
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    for step in shuffled(1).steps(4):
+        samestep.GradientReducer([weight]).backward(
+            step, lambda _: FlashAttnFunc.apply(weight, False)
+        )
+    with samestep.deterministic():
+        FlashAttnFunc.apply(weight, False).backward()
+    FlashAttnFunc.apply(weight, False).backward()
+    assert seen == [(True, "1"), (True, "1"), (False, None)]
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="this torch has no CUDA libraries")

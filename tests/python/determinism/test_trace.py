@@ -274,3 +274,13 @@ def test_env_lists_threats():
         "NVIDIA_TF32_OVERRIDE",
     }
     assert not threats(PYTHONHASHSEED="0", OMP_NUM_THREADS="1") & {"PYTHONHASHSEED", "threads"}
+
+
+def test_env_names_kernel_libraries_that_the_guard_cannot_reach(command, tmp_path, monkeypatch):
+    def threats():
+        return {threat["name"] for threat in command("env")["threats"]}
+
+    before = threats()
+    (tmp_path / "liger_kernel.py").write_text("raise SystemExit('It must not be imported.')")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert threats() - before == {"liger_kernel"}

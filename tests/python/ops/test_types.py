@@ -15,7 +15,7 @@ from samestep import _native
 from support import ROOT, need, run
 
 #: Ops that only tests call, and the one behind the public `indices`.
-UNDECLARED = {"_alerts", "_defer_cpu_weights", "_digest_on_device", "_digest_together", "_indices"}
+UNDECLARED = {"_alerts", "_digest_on_device", "_digest_together", "_indices"}
 CLASS = "__torch__.torch.classes.samestep."
 NAMES = {torch.Tensor: "Tensor", torch.device: "Device", _native.Text: "str"}
 

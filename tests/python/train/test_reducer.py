@@ -397,21 +397,6 @@ def weighted_step(group, device="cpu"):
     return out, gradients(model, rare)
 
 
-def check_weights_that_stay_on_the_device():
-    expected = weighted_step(own_group())
-    torch.ops.samestep._defer_cpu_weights(True)
-    try:
-        assert_equal(weighted_step(None), expected)
-        model = nn.Linear(1, 1)
-        with pytest.raises((ValueError, RuntimeError), match="got -1"):
-            samestep.GradientReducer(model).backward(
-                next(iter(shuffled(4, 1).steps(4))), lambda i: (model.bias.sum(), i - 1)
-            )
-    finally:
-        torch.ops.samestep._defer_cpu_weights(False)
-    assert expected[1][2] is None and expected[0]["loss"].isfinite()
-
-
 def check_buckets_give_the_bits_of_one_rank():
     def run(group, slots, call):
         model = Chain(CALLS[call])
@@ -512,7 +497,6 @@ def check_the_reducer_itself_runs_out_of_memory():
 
 
 CHECKS = [
-    check_weights_that_stay_on_the_device,
     check_buckets_give_the_bits_of_one_rank,
     check_the_exchange_runs_during_the_backward_pass,
     check_joint_steps_and_dicts,

@@ -373,8 +373,7 @@ def check_a_failure_ends_the_step_on_all_ranks_and_can_be_retried():
 
 
 def check_a_group_without_a_cpu_backend_gets_a_twin():
-    from samestep._distributed.group import join
-    from samestep._train.sharded.mesh import with_cpu_backend
+    from samestep._distributed.group import join, with_cpu_backend
 
     mesh_of()
     group = join("test", dist.new_group(backend="cuda:gloo"))

@@ -61,7 +61,7 @@ class _Batches(list[Any]):
         if self.in_reducer or not batches or len(batches) != len(self._positions):
             yield from batches
             return
-        with callers_generators_kept(self._device):
+        with callers_generators_kept():
             for batch, position in zip(batches, self._positions, strict=True):
                 key = make_key("iterated batch", self._seed, self._epoch, position)
                 key_caller(self._device, key)

@@ -4,10 +4,38 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from torch.utils.data import default_collate
 
 from samestep._base.checks import choice, optional
 from samestep._data.text.packed import LOSS_MASKS
+
+_KEEP_A_MASK = {"to", "cuda", "xpu", "cpu", "pin_memory", "clone", "detach", "contiguous"}
+_KEEP_A_MASK |= {"__getitem__", "expand", "view", "reshape", "repeat"}
+
+
+class AdditiveMask(torch.Tensor):
+    """A mask of 0 and -inf that takes the dtype of the query in scaled_dot_product_attention.
+
+    A collator does not know the model's dtype. Eager attention adds the mask, so it cannot be
+    boolean, and a GPU's fused kernels refuse or misread one of another dtype than the query's.
+    """
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            kwargs = kwargs or {}
+            if func is F.scaled_dot_product_attention:
+                query = args[0] if args else kwargs["query"]
+
+                def fitted(value: Any) -> Any:
+                    return value.to(query.dtype) if isinstance(value, cls) else value
+
+                return func(*map(fitted, args), **{k: fitted(v) for k, v in kwargs.items()})
+            result = func(*args, **kwargs)
+            # A mask that is moved, cut or copied is still one. Scores that it is added to are not.
+            stays = getattr(func, "__name__", "") in _KEEP_A_MASK and isinstance(args[0], cls)
+            return result.as_subclass(cls) if stays and type(result) is torch.Tensor else result
 
 
 class PackedCollator:
@@ -67,7 +95,9 @@ class PackedCollator:
             back = places[:, None] - places
             reach = positions.clamp(max=self.window - 1) if self.window else positions
             visible = (back >= 0) & (back <= reach.int()[:, None, :, None])
-            batch["attention_mask"] = torch.where(visible, 0.0, -torch.inf).float()
+            batch["attention_mask"] = (
+                torch.where(visible, 0.0, -torch.inf).float().as_subclass(AdditiveMask)
+            )
         elif self.separation == "lengths":
             batch = {name: column.view(1, -1) for name, column in batch.items()}
             starts = (positions.flatten() == 0).nonzero()[:, 0]

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch._ops import OpOverload, OpOverloadPacket
 
 from samestep._base.checks import choice, flag, optional
-from samestep._base.warning import warn
 from samestep._determinism.guard.custom_ops import custom_ops_observed
+from samestep._determinism.guard.flash_attention import flash_attention_repeats
 from samestep._native import FindingFields, GuardHandle, ops
 
 
@@ -71,10 +71,19 @@ def training_guard() -> Iterator[None]:
     handle, inductor = ops._training_guard(), sys.modules.get("torch._inductor.config")
     try:
         # A program that compiles has imported that module, which is too slow for all others.
-        with nullcontext() if inductor is None else inductor.patch(deterministic=True):
+        compiled = nullcontext() if inductor is None else inductor.patch(deterministic=True)
+        with compiled, flash_attention_repeats():
             yield
     finally:
         handle.stop()
+
+
+@contextmanager
+def fixed_sums() -> Iterator[None]:
+    """Start the default process group in this block, and NCCL adds in a fixed sequence."""
+    with training_guard():
+        yield
+    _guarded_groups.add(id(dist.group.WORLD))
 
 
 class _Unset(str):
@@ -90,7 +99,8 @@ class deterministic(ContextDecorator):
     A reducer and the frameworks' adapters train under a default guard if the program has none.
     Enter one yourself for its options and findings, or to cover other code.
 
-    Enter it before a NCCL process group starts; otherwise it warns, and lists that as a finding.
+    If you start a NCCL process group yourself, enter it before that. Otherwise a sum that NCCL
+    makes under it is a finding.
     The switches belong to the process. Guards may nest: the newest decides mode and exemptions,
     all collect findings, and the last to end restores the switches. Unless CUDA has started or
     CUBLAS_WORKSPACE_CONFIG is set, it sets that for good. `print(guard)` shows the findings as a
@@ -152,11 +162,7 @@ class deterministic(ContextDecorator):
             ops._note_nccl_group()
         handle, stack = ops._guard(self._options), ExitStack()
         stack.callback(handle.stop)
-        # A filter may make a warning an error, and the guard must not stay on then.
-        with stack:
-            for text in handle.warnings():
-                warn(text)
-            stack = stack.pop_all()
+        stack.enter_context(flash_attention_repeats())
         stack.enter_context(config.patch(deterministic=True))
         # `allow` may name an op written in Python, which the guard must see in order to exempt it.
         if self._options[2]:

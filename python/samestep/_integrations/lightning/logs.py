@@ -67,6 +67,8 @@ class Logs:
         #: The samples of this rank's batches, and after share() those of all ranks.
         self.samples = 0
         self._calls: list[_Call] = []
+        #: For each value that is being copied from a GPU, the event that tells of its arrival.
+        self._arrivals: list[torch.Event] = []
 
     @contextmanager
     def noted(self, samples: int, slot: int = 0) -> Iterator[None]:
@@ -91,7 +93,7 @@ class Logs:
                 )
             for key in ("sync_dist", "sync_dist_group", "rank_zero_only", "enable_graph"):
                 options.pop(key, None)
-            value = value.detach().clone() if isinstance(value, torch.Tensor) else value
+            value = self._on_its_way(value) if isinstance(value, torch.Tensor) else value
             size = int(options.pop("batch_size", None) or samples)
             if samples > 0:
                 self._calls.append(_Call(name, value, size, options, metric, slot))
@@ -100,8 +102,18 @@ class Logs:
         with replaced(module, log=torch.compiler.disable(log)):
             yield
 
+    def _on_its_way(self, value: torch.Tensor) -> torch.Tensor:
+        """Starts a copy to the host. In training it arrives while the reducer waits anyway."""
+        copy = value.detach().to("cpu", non_blocking=True, copy=True)
+        if not value.is_cpu:
+            self._arrivals.append(torch.accelerator.current_stream(value.device).record_event())
+        return copy
+
     def share(self, group: Group, strategy: Any, merge: bool) -> None:
         """Makes all ranks' calls, one by one or merged by name. Collective."""
+        for event in reversed(self._arrivals):
+            if not event.query():
+                event.synchronize()
         own = [c if c.value is None else c._replace(value=float(c.value)) for c in self._calls]
         lists = _joined_lists(self._metrics)
         kinds = {at: (rows[0].dtype, rows[0].shape[1:]) for at, rows in lists.items() if rows}
@@ -119,9 +131,13 @@ class Logs:
         # Lightning advises sync_dist wherever it is off, and keeps the function that it finds here.
         with replaced(strategy, reduce=already_equal):
             for name, value, batch_size, options, metric, _ in calls:
+                # Lightning would copy a number to the device, and wait for that.
+                if value is not None:
+                    dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
+                    value = torch.full((), value, dtype=dtype, device=self._module.device)
                 if metric is not None:
                     # Lightning takes a step's value from there.
                     step_value, value = value, self._module.get_submodule(metric)
                     if step_value is not None:
-                        value._forward_cache = torch.tensor(step_value, device=self._module.device)
+                        value._forward_cache = step_value
                 self._module.log(name, value, batch_size=batch_size, sync_dist=True, **options)

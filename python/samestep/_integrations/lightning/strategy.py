@@ -30,7 +30,7 @@ from samestep._determinism.guard.guard import training_guard
 from samestep._distributed.collective_detector import CollectiveDetector
 from samestep._distributed.group import join
 from samestep._foreign.fsdp import is_sharded
-from samestep._integrations.common import check_framework, key_device_too, prepare_loader, refuse
+from samestep._integrations.common import check_framework, prepare_loader, refuse
 from samestep._integrations.evaluation import EvaluationBatch
 from samestep._integrations.lightning import plateau, shards
 from samestep._integrations.lightning.data import LazyBatch, RoundLoader, StepLoader
@@ -308,7 +308,6 @@ class LightningStrategy(_Stock):  # type: ignore[misc]
         if not isinstance(batch, LazyBatch):
             return super().batch_to_device(batch, device, dataloader_idx)
         if isinstance(fetched := batch.fetch(), Step):
-            key_device_too(self.root_device)
             self._step_samples = self._global_batch
             plateau.allow_steps(self.lightning_module.trainer)
             # Its micro-batches move later, each under its key, since a hook may augment them.

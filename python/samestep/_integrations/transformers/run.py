@@ -15,8 +15,6 @@ from enum import Enum, auto
 from functools import partial
 from typing import Any
 
-import torch
-
 from samestep._base.generators import callers_generators_kept
 from samestep._base.patch import replaced
 from samestep._data.loader.loader import PreparedLoader
@@ -65,13 +63,15 @@ class TrainerRun:
         self._jit: Any = None
         self._preempted = False
         self._due_before_jit: list[str] = []
+        #: What is undone just before the optimizer steps.
+        self._until_update = ExitStack()
         self._first_states = callbacks.states_of(trainer)
         self._frozen: FrozenParts | None = None
 
     @contextmanager
     def following(self) -> Iterator[None]:
         handler = self._trainer.callback_handler
-        with ExitStack() as self._cleanup:
+        with ExitStack() as self._cleanup, self._until_update:
             call_event = partial(self._event, handler.call_event)
             self._cleanup.enter_context(replaced(handler, call_event=call_event))
             # Each rank hears of SIGTERM at another moment, so that callback is called from here.
@@ -109,6 +109,10 @@ class TrainerRun:
             "current_flos": trainer.current_flos,
             "tokens": trainer.state.num_input_tokens_seen,
         }
+
+    def skip_nan_filter(self) -> None:
+        """The step's loss is finite, so the Trainer need not wait for the GPU to find that out."""
+        self._until_update.enter_context(replaced(self._trainer.args, logging_nan_inf_filter=False))
 
     def save(self, save: Callable[[], None]) -> None:
         """Calls `save` so that it records a whole number of steps: at once, if that is possible."""
@@ -172,7 +176,7 @@ class TrainerRun:
         states = copy.deepcopy(trainer.state.stateful_callbacks)
         callbacks.restore(trainer, states, saved.get("callbacks", {}))
         # The unbroken run did not get this event here, so what it draws must not count.
-        with callers_generators_kept(torch.device("cpu")):
+        with callers_generators_kept():
             send()
         callbacks.restore(trainer, states, saved.get("callbacks", {}))
         self._first_states = {**self._first_states, **saved.get("callbacks", {})}
@@ -224,7 +228,7 @@ class TrainerRun:
             states = callbacks.states_of(trainer)
             groups = [dict(group) for group in trainer.optimizer.param_groups]
             schedule = copy.deepcopy(trainer.lr_scheduler.state_dict())
-            with callers_generators_kept(torch.device("cpu")):
+            with callers_generators_kept():
                 send()
             callbacks.restore(trainer, states, callbacks.states_of(trainer))
             for group, before in zip(trainer.optimizer.param_groups, groups, strict=False):
@@ -240,6 +244,7 @@ class TrainerRun:
         self._heed_sigterm("on_step_begin")
 
     def _on_pre_optimizer_step(self, send: Callable[[], None]) -> None:
+        self._until_update.close()
         send()
         # Several ranks would need one more exchange here, and the step is all but done.
         if self.loader._group.size == 1:

@@ -4,6 +4,7 @@ The Trainer's own loop stays. It runs without gradient accumulation, and each of
 one whole step, whose micro-batches go through the Trainer's training_step() under a reducer.
 """
 
+import math
 import sys
 import weakref
 from collections.abc import Iterator, Mapping
@@ -301,11 +302,14 @@ class _Adapter(shards.ShardedTrainer):
             metrics_shared(self, self._samestep_loader._group, "train", dealt_in_rounds),
             self._samestep_reducer.accumulate(inputs.step) as total,
         ):
+            step = total._open()
             if self._samestep_run is not None:
-                self._samestep_run.begin_backward(total._open())
+                self._samestep_run.begin_backward(step)
             for batch in total:
                 with _as_on_one_rank(self.accelerator):
                     self._samestep_micro_batch(model, batch, total)
+        if self._samestep_run is not None and math.isfinite(step.loss):
+            self._samestep_run.skip_nan_filter()
         return total.result["unscaled"].to(self.args.device, torch.float32)  # type: ignore[no-any-return]
 
     def _samestep_micro_batch(self: Any, model: Any, batch: Any, total: Any) -> None:
@@ -325,6 +329,16 @@ class _Adapter(shards.ShardedTrainer):
         else:
             # A subclass may do any number of backward passes. Their gradients are taken afterwards.
             backward(self._samestep_stock().training_step(model, batch, tokens).detach())
+
+    def _get_grad_norm(self: Any, model: Any, grad_norm: Any = None) -> Any:
+        """Without clipping, the Trainer would take the norm in every step, only to log it."""
+        step, args = self.state.global_step + 1, self.args
+        by_steps = args.logging_strategy == "steps" and step % self.state.logging_steps == 0
+        last = self._samestep_loader.end_of_dataloader or step >= self.state.max_steps
+        if grad_norm is None and not (by_steps or last or step == 1):
+            self.accelerator.unscale_gradients()
+            return None
+        return self._samestep_stock()._get_grad_norm(model, grad_norm=grad_norm)
 
     def get_eval_dataloader(self: Any, *args: Any, **kwargs: Any) -> Any:
         loader = self._samestep_plain("get_eval_dataloader", *args, **kwargs)

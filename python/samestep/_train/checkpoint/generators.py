@@ -8,19 +8,13 @@ import torch
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from samestep._base.generators import key_numpy_and_random
-from samestep._distributed.group import Group
+from samestep._distributed.group import Group, start_accelerator
 from samestep._native import ops
-
-
-def _start_cuda(device: torch.device) -> None:
-    """Until torch has started CUDA, it holds back any seed that the program has given the GPUs."""
-    if device.type == "cuda":
-        torch.cuda.init()
 
 
 def gather_generators(group: Group, device: torch.device) -> dict[str, torch.Tensor]:
     """Returns the states of all ranks' generators. `device` is this rank's. Collective."""
-    _start_cuda(device)
+    start_accelerator(device)
     others = {
         "numpy": json.dumps(np.random.get_state(legacy=False), default=lambda a: a.tolist()),
         "random": json.dumps(random.getstate()),
@@ -30,7 +24,10 @@ def gather_generators(group: Group, device: torch.device) -> dict[str, torch.Ten
 
 def restore_generators(group: Group, device: torch.device, saved: dict[str, torch.Tensor]) -> None:
     """Gives this rank its generators from what gather_generators() returned, on any ranks."""
-    _start_cuda(device)
+    # A run whose loader leaves its batches on the CPU may still draw on a GPU.
+    kind = torch.accelerator.current_accelerator()
+    on_gpu = kind and f"torch.{kind.type}.0" in saved and torch.accelerator.is_available()
+    start_accelerator(kind if kind and on_gpu else device)
     key, others = ops._restore_generators(group.name, device, saved)
     if key is not None:
         key_numpy_and_random(key)

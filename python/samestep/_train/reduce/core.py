@@ -13,11 +13,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from samestep._base.dtensors import is_distributed
 from samestep._base.optimizers import optimized_by
-from samestep._distributed.group import Group, join
+from samestep._distributed.group import Group, bind_device, join, with_cpu_backend
 from samestep._foreign.fsdp import Sharding
 from samestep._native import ModelFields, ops
 from samestep._train.reduce.coverage import Coverage, Member, buffers_of, parameters_of
-from samestep._train.sharded.mesh import check_start, data_parallel, whole_on_each, with_cpu_backend
+from samestep._train.sharded.mesh import check_start, data_parallel, whole_on_each
 from samestep._train.sharded.rounds import SplitParameters
 from samestep._train.sharded.updates import watch_optimizers
 
@@ -153,6 +153,7 @@ class ReducerCore:
         else:
             self.group, self.tp_groups = data_parallel(group, sharding.units, parameters)
         self.device = parameters[0].device if parameters else torch.device("cpu")
+        bind_device(_WHO, self.group, self.device)
         buffers = [buffer for member in members for buffer in buffers_of(member)]
         # Only tensors that all ranks hold alike are copied from rank 0. `number` is an id for the
         # model, which is equal on all ranks.
@@ -163,6 +164,7 @@ class ReducerCore:
             watch_optimizers()
         # The C++ Reduction. True says that Python reports the optimizers' steps to it.
         self.handle = ops._reduction(overlap, checks, True)
+        self.handle.find_machines(self.group.name)
         if self.group.size > 1:
             _watch_outsiders()
         self.coverage.register(number, self.group, self.sharded)
@@ -203,8 +205,8 @@ class ReducerCore:
         for number, member in members.items():
             keys.setdefault(id(member), (f"{own.id}/{number}", member))
         for other, members in others.items():
-            parameters = (one for member in members.values() for one in parameters_of(member))
-            split = _split(members.values(), parameters)
+            theirs = (one for member in members.values() for one in parameters_of(member))
+            split = _split(members.values(), theirs)
             splits += [split] if other.is_on(self.group) else []
             # The step sets aside the gradients of another reducer's parameters, and puts them back
             # afterwards. But a reducer that has made no step since this one was made may never make

@@ -131,6 +131,8 @@ class OpenStep:
         self.thread, self.progress = threading.get_ident(), step._progress
         #: A framework sets this if it needs at_start() to work even after the step has ended.
         self.keeps_start = False
+        #: The mean loss once the step has ended, which a framework can read without waiting.
+        self.loss = 0.0
         #: The saves that wait for the step's end, by path.
         self._saves: dict[str, Callable[[], None]] = {}
         self._restore_generators = numpy_and_random_restorer()
@@ -357,7 +359,7 @@ class OpenStep:
     def _apply(self, result: StepResult) -> Any:
         """Applies what C++ has returned to the modules and the loader, and returns the means."""
         means, named, (tensors, notes, _), shards, warning, loss, digest = result
-        step = self._step
+        step, self.loss = self._step, loss
         self._core.coverage.end_step()
         # All ranks make the assignments that the step's first micro-batch made.
         self._bindings.redo(tensors, notes)

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from samestep._base.checks import seed_of, signed
 from samestep._base.dtensors import copy_own_part, is_distributed, like, local
-from samestep._base.generators import key_caller, numpy_and_random_kept
+from samestep._base.generators import callers_generators_kept, key_caller
 from samestep._base.nested import digest
 from samestep._distributed.group import choose_device
 from samestep._foreign.fsdp import reshard
@@ -156,8 +156,7 @@ def initialize(
             own = like(tensor, torch.zeros_like(local(tensor), device=chosen))
             torch.utils.swap_tensors(tensor, _same_kind(tensor, own))
             blank.add(id(tensor))
-    devices = [] if chosen.type == "cpu" else [chosen]
-    with torch.random.fork_rng(devices), numpy_and_random_kept(), torch.no_grad():
+    with callers_generators_kept(), torch.no_grad():
         for name, module in _inner_first(model, "", set()):
             resets = (getattr(module, n, None) for n in ("reset_parameters", "_reset_parameters"))
             reset, wholes = next(filter(None, resets), None), _Wholes(module, chosen, blank)

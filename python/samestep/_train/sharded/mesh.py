@@ -71,14 +71,6 @@ def whole_on_each(group: Group, tensors: list[torch.Tensor]) -> list[torch.Tenso
     return [local(tensor) for tensor in tensors if not is_divided(tensor)]
 
 
-def with_cpu_backend(group: Group) -> Group:
-    """Returns the same ranks with a backend for CPU tensors. Collective if it must make one."""
-    if group.process_group is None or ops._has_host_backend(group.name):
-        return group
-    twin = dist.new_group(_ranks_of(group), backend="gloo", use_local_synchronization=True)
-    return join(_WHO, twin)
-
-
 def check_start(group: Group, units: list[Unit]) -> None:
     """Makes HSDP's replicas equal, and warns if the shards may not be of one model. Collective."""
     for unit in units:
