@@ -93,7 +93,8 @@ test-gpu: $(dev_packages)
 	$(call compile,device_tests)
 	test ! -e "$(BUILD)/tests/cpp/samestep_tests" || $(require_gpu) "$(BUILD)/tests/cpp/samestep_tests" --gtest_filter='Gpu*'
 	$(require_gpu) $(run) -m pytest $(call workers,$$(( $(JOBS) < 6 ? $(JOBS) : 6 ))) $(PYTEST_FLAGS) \
-	  tests/python/devices $(patsubst %,tests/python/determinism/test_%.py,guard alerts stand_ins)
+	  tests/python/*/test_*_on_devices.py \
+	  $(patsubst %,tests/python/determinism/test_%.py,guard alerts stand_ins)
 	$(run) benchmarks/device_cost.py $(if $(REHEARSE),cpu,cuda)
 
 test-install: $(dev_packages)

@@ -80,7 +80,10 @@ c10::DeviceType gpu_type() {
 }
 
 c10::DeviceIndex gpu_count() {
-  return at::accelerator::deviceCount();
+  // On a machine without a GPU, torch's fake tensors register a pretended one, which is counted.
+  const bool available = gpu_type() != c10::kCPU &&
+                         at::globalContext().getAcceleratorHooksInterface(gpu_type()).isAvailable();
+  return available ? at::accelerator::deviceCount() : c10::DeviceIndex{0};
 }
 
 c10::Device choose_device(std::string_view who, std::optional<c10::Device> wanted,

@@ -12,7 +12,7 @@ import pytest
 
 from demo import Result, report
 from samestep._cli.inspect import describe
-from support import BUILD, ROOT, launcher, need, run, slowly, torchrun
+from support import BUILD, ROOT, launcher, need, run, torchrun
 
 EXAMPLES = ROOT / "examples/python"
 GPT_IMPORTS = "transformers.models.gpt2.modeling_gpt2", "datasets"
@@ -75,7 +75,8 @@ def test_any_world_size(tmp_path):
     )
 
 
-@pytest.mark.parametrize("name", ["gan.py", slowly("contrastive.py")])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gan.py", "contrastive.py"])
 def test_equal_weights_on_any_ranks_and_across_a_kill(name, tmp_path):
     script, killed = EXAMPLES / name, tmp_path / "killed"
     whole = digest(sys.executable, script, tmp_path / "whole", 3)

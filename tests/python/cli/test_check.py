@@ -55,6 +55,7 @@ def test_each_stage_of_a_command_is_compared(checked):
     assert outcome[0] == 1 and "rank-0.0.jsonl" in verdict["summary"]
 
 
+@pytest.mark.slow
 def test_steps_stops_every_stage(checked):
     verdict, outcome = checked("train(steps=10**9)", "$0 $1 && $0 $1", ["--steps", 2])
     assert (outcome, verdict["steps_compared"]) == ((0, None), 4)

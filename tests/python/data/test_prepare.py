@@ -407,3 +407,10 @@ RANKS = {"num_processes": 2, "process_index": 0}
 def test_bad_calls(call, kind, words):
     with pytest.raises(kind, match=words):
         call()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it needs a machine without a GPU")
+def test_the_gpu_that_fake_tensors_pretend_is_not_chosen():
+    with torch._subclasses.FakeTensorMode():
+        torch.ones(1)
+    assert samestep.prepare(DataLoader(range(4))).device.type == "cpu"

@@ -176,13 +176,18 @@ ALONE = [
     check_clipping_takes_at_most_60_launches_and_never_waits,
     check_a_guard_fills_no_empty_tensor,
     check_a_traced_step_waits_for_the_gradients_and_for_the_weights,
-    check_a_sharded_model_holds_two_copies_too,
 ]
 
 
 @on_devices({1: [*EVERYWHERE, *ALONE], 2: EVERYWHERE})
 def test_costs(ranks, check, tmp_path):
     on_ranks(ranks, check, tmp_path)
+
+
+@pytest.mark.slow
+@on_devices({1: [check_a_sharded_model_holds_two_copies_too]})
+def test_the_memory_of_a_sharded_model(ranks, check):
+    on_ranks(ranks, check)
 
 
 def mean_on_machines(together, slots, group=None):
