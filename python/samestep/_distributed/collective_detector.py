@@ -6,7 +6,7 @@ many, so the error must come before the collective, which could wait for ever.
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, wraps
 from typing import Any
 
@@ -47,6 +47,13 @@ def _guard_collectives() -> None:
             setattr(dist.ProcessGroup, name, _guarded(getattr(dist.ProcessGroup, name)))
 
 
+def _calls_so_far(group: dist.ProcessGroup) -> int:
+    """Returns the group's count of collectives, or 0 if its backend keeps none, as some do."""
+    with suppress(RuntimeError):
+        return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
+    return 0
+
+
 class CollectiveDetector:
     """Between begin() and end(), this thread must not communicate with the group."""
 
@@ -59,14 +66,14 @@ class CollectiveDetector:
     def begin(self) -> None:
         if self.group is not None:
             _guard_collectives()
-            _current.detector, self._before = self, self.group._get_sequence_number_for_group()
+            _current.detector, self._before = self, _calls_so_far(self.group)
 
     def end(self) -> str | None:
         """Returns the refusal if a collective has come by another way, as DTensor's do."""
         if self._before is None:
             return None
         before, self._before, _current.detector = self._before, None, None
-        return None if self.group._get_sequence_number_for_group() == before else self.refusal
+        return None if _calls_so_far(self.group) == before else self.refusal
 
     @contextmanager
     def excused(self) -> Iterator[None]:
@@ -74,10 +81,10 @@ class CollectiveDetector:
         if self._before is None:
             yield
             return
-        count = self.group._get_sequence_number_for_group()
+        count = _calls_so_far(self.group)
         detector, _current.detector = _current.detector, None
         try:
             yield
         finally:
-            self._before += self.group._get_sequence_number_for_group() - count
+            self._before += _calls_so_far(self.group) - count
             _current.detector = detector
