@@ -93,8 +93,10 @@ test-gpu: $(dev_packages)
 	$(call compile,device_tests)
 	test ! -e "$(BUILD)/tests/cpp/samestep_tests" || $(require_gpu) "$(BUILD)/tests/cpp/samestep_tests" --gtest_filter='Gpu*'
 	$(require_gpu) $(run) -m pytest $(call workers,$$(( $(JOBS) < 6 ? $(JOBS) : 6 ))) $(PYTEST_FLAGS) \
-	  tests/python/*/test_*_on_devices.py \
+	  -k 'not short_of_memory' tests/python/*/test_*_on_devices.py \
 	  $(patsubst %,tests/python/determinism/test_%.py,guard alerts stand_ins)
+	@# These fill the GPU's memory, so nothing may run beside them.
+	$(require_gpu) $(run) -m pytest $(PYTEST_FLAGS) -k short_of_memory tests/python/train/test_costs_on_devices.py
 	$(run) benchmarks/device_cost.py $(if $(REHEARSE),cpu,cuda)
 
 test-install: $(dev_packages)

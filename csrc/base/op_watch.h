@@ -76,7 +76,8 @@ inline const c10::IValue* written_argument(const at::RecordFunction& call) {
   if (op.ends_with('_')) {
     return &call.inputs().front();
   }
-  const c10::IValue& last = call.inputs().back();
+  const auto inputs = call.inputs();
+  const c10::IValue& last = inputs.back();
   const bool tensors = last.isTensor() || last.isTensorList();
   return tensors && std::string_view(call.overload_name()).ends_with("out") ? &last : nullptr;
 }

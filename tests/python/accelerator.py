@@ -6,6 +6,7 @@ through loopback.
 """
 
 import os
+import tempfile
 import warnings
 from collections import Counter
 from contextlib import contextmanager
@@ -91,9 +92,18 @@ def waits():
         found.update(torch.ops.simulated.take_waits())
         return
     torch.cuda.set_sync_debug_mode("warn")
-    with warnings.catch_warnings(record=True) as caught:
+    # A wait inside of a torch.ops call warns on the process's standard error, and not in Python.
+    with warnings.catch_warnings(record=True) as caught, tempfile.TemporaryFile("w+") as log:
         warnings.simplefilter("always")
-        yield found
+        standard_error = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        try:
+            yield found
+        finally:
+            os.dup2(standard_error, 2)
+            os.close(standard_error)
+        log.seek(0)
+        found.update("in C++" for line in log if "called a synchronizing" in line)
     torch.cuda.set_sync_debug_mode("default")
     found.update(f"{w.filename}:{w.lineno}" for w in caught if "synchronizing" in str(w.message))
 
@@ -106,7 +116,7 @@ def memory_left(device, size):
         yield
         torch.ops.simulated.cap_memory(device.index, 2**40)
         return
-    # A real allocator needs some room for its rounding, so the peak is what a test should look at.
+    # NCCL and the allocator's rounding need some room, so `size` should be several times this.
     torch.cuda.empty_cache()
     free = torch.cuda.mem_get_info()[0] - size - 2**29
     _ballast = torch.empty(free, dtype=torch.uint8, device=device)

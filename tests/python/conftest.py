@@ -79,6 +79,9 @@ def backend(request, monkeypatch):
 def kind(request, monkeypatch):
     """The kind of device that the test's ranks have; see accelerator.py."""
     monkeypatch.setenv("SAMESTEP_TEST_DEVICE", request.param)
+    if request.param == "sim":
+        # Parts of torch take CUDA for the accelerator whenever they can see it.
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     return request.param
 
 

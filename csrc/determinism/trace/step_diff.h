@@ -1,7 +1,6 @@
 // Compares one rank's step in two runs.
 #pragma once
 
-
 #include <optional>
 
 #include "determinism/trace/trace_reader.h"

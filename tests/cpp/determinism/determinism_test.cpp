@@ -161,7 +161,7 @@ TEST(Trace, NamesTheCause) {
 
 TEST_F(Gpu, TheGuardMakesCudnnAndCublasRepeat) {
   on_ranks(1, [] {
-    const DeterministicGuard guard;
+    const DeterministicGuard guard({.stand_ins = StandIns::None});
     const auto work = [] {
       torch::manual_seed(0);
       const torch::Tensor images =

@@ -124,7 +124,7 @@ def test_the_audit_sees_each_op_on_the_cpu(op):
 @pytest.mark.gpu
 @pytest.mark.parametrize("op", ALERTS)
 def test_each_op_of_the_audit_alerts_on_cuda(op):
-    assert op in findings_of(op, "cuda")
+    assert op in findings_of(op, "cuda", stand_ins=None)
 
 
 def test_the_audit_heeds_arguments():

@@ -208,7 +208,8 @@ def test_a_model_under_cuda_graphs_gets_the_gradients_of_a_plain_one():
     def gradients(graphed):
         torch.manual_seed(0)
         model, sample = nn.Linear(4096, 4096).cuda(), torch.ones(2, 4096, device="cuda")
-        call = torch.cuda.make_graphed_callables(model, (sample,)) if graphed else model
+        # The graph keeps its sample argument, and copies each later input into it.
+        call = torch.cuda.make_graphed_callables(model, (sample.clone(),)) if graphed else model
         step = next(iter(samestep.prepare(DataLoader(range(4))).steps(4)))
         samestep.GradientReducer(model).backward(step, lambda batch: call(sample * batch).sum())
         return model.weight.grad

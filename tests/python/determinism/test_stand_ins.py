@@ -444,7 +444,7 @@ def train_unet(device, guard):
 def test_a_unet_that_the_guard_stops_trains_with_them(device, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     with pytest.raises(RuntimeError, match="does not have a deterministic"):
-        train_unet(device, samestep.deterministic())
+        train_unet(device, samestep.deterministic(stand_ins=None))
     first, second = (train_unet(device, stand_ins()) for _ in range(2))
     assert all(map(torch.equal, first, second))
     torch.testing.assert_close(first, train_unet(device, nullcontext()), rtol=1e-3, atol=1e-4)

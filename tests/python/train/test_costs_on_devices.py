@@ -120,17 +120,21 @@ def check_a_traced_step_waits_for_the_gradients_and_for_the_weights():
     assert waited.total() == 2, waited
 
 
+def layer_size():
+    return 2**19 if kind() == "sim" else 2**25
+
+
 class Layer(nn.Module):
     def __init__(self):
         super().__init__()
-        self.weight = nn.Parameter(torch.zeros(2**19))
+        self.weight = nn.Parameter(torch.zeros(layer_size()))
 
     def forward(self, x):
         return x + 1 + (self.weight * x.sin()).sum()
 
 
 class Wide(nn.Sequential):
-    """Its gradients take 64 MiB, and it has next to no activations."""
+    """Its gradients take 64 MiB, or 4 GiB on a real GPU, and it has next to no activations."""
 
     def __init__(self):
         super().__init__(*(Layer() for _ in range(32)))
@@ -144,7 +148,7 @@ def peak_and_means(slots, room, shard):
     for part in (*model, model) if shard else ():
         fully_shard(part, mesh=init_device_mesh(kind(), (world(),)))
     step = next(iter(shuffled(slots, 1, device=device).steps(slots, interleaved=shard)))
-    reducer, copy = samestep.GradientReducer(model), 2**26 // (world() if shard else 1)
+    reducer, copy = samestep.GradientReducer(model), 128 * layer_size() // (world() if shard else 1)
     with memory_left(device, int(room * copy)):
         torch.accelerator.reset_peak_memory_stats()
         before = torch.accelerator.memory_allocated()
