@@ -80,7 +80,7 @@ std::vector<at::Device> devices_from(at::Device device) {
   const int64_t count = device.type() == gpu_type() || gpus_in_use() ? gpu_count() : 0;
   for (int64_t i = 0; i < count; ++i) {
     const bool given = device.type() == gpu_type() && device.has_index();
-    const int64_t first = given ? device.index() : at::accelerator::getDeviceIndex();
+    const at::DeviceIndex first = given ? device.index() : at::accelerator::getDeviceIndex();
     devices.emplace_back(gpu_type(), static_cast<at::DeviceIndex>((first + i) % count));
   }
   return devices;

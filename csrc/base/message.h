@@ -45,7 +45,7 @@ class Message {
       carry_bytes(&value, sizeof value);
     } else if constexpr (requires { value.fields(); }) {
       std::apply([this](auto&... fields) { (this->carry(fields), ...); }, value.fields());
-    } else if constexpr (requires { std::tuple_size<Value>::value; }) {
+    } else if constexpr (requires { typename std::tuple_size<Value>::type; }) {
       std::apply([this](auto&... items) { (this->carry(items), ...); }, value);
     } else if constexpr (requires { typename Value::mapped_type; }) {
       using Entry = std::pair<typename Value::key_type, typename Value::mapped_type>;

@@ -42,7 +42,7 @@ struct Route {
 /// rank.
 Route route(const Group& group, at::Device device) {
   const Backends& backends = group.backends();
-  if (backends.host && !(backends.gpu && !device.is_cpu())) {
+  if (backends.host && (!backends.gpu || device.is_cpu())) {
     return {.backend = *backends.host, .device = at::kCPU};
   }
   const at::Device guess = device.is_cpu() ? gpu_type() : device;

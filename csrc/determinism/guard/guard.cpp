@@ -144,6 +144,7 @@ TrainingGuard::TrainingGuard() {
   trained_threads = guarded_threads.load();
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): it only restores choices that were in force before.
 TrainingGuard::~TrainingGuard() {
   Registry& all = registry();
   const std::scoped_lock lock(all.mutex);
@@ -163,6 +164,7 @@ DeterministicGuard::DeterministicGuard(GuardOptions options)
   refresh(all);
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): it only restores choices that were in force before.
 DeterministicGuard::~DeterministicGuard() {
   const std::scoped_lock lock(registry().mutex);
   std::erase(registry().guards, state_);

@@ -268,7 +268,10 @@ std::unique_ptr<at::ObserverContext> enter_op(const at::RecordFunction& call) {
 /// Called after every op. It undoes what enter_op() did.
 void leave_op(const at::RecordFunction& /*call*/, at::ObserverContext* /*context*/) {
   Watcher& own = watcher();
-  if (own.depth == 0 || --own.depth >= Watcher::kMaxDepth) {
+  if (own.depth == 0) {
+    return;
+  }
+  if (--own.depth >= Watcher::kMaxDepth) {
     return;
   }
   const Frame& frame = own.frames[own.depth];

@@ -253,7 +253,7 @@ class Exchange : NotCopyable {
     for (int64_t begin = 0; begin < bucket.length; begin += space.stretch) {
       const int64_t length = std::min(space.stretch, bucket.length - begin);
       const auto cut = [&](const at::Tensor& whole, size_t row) {
-        const at::Tensor part = whole.defined() ? whole.narrow(0, begin, length) : whole;
+        at::Tensor part = whole.defined() ? whole.narrow(0, begin, length) : whole;
         if (part.defined() && part.device() == space.options.device()) {
           return part;
         }

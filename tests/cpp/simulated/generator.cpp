@@ -33,13 +33,14 @@ class Counter final : public c10::GeneratorImpl {
     return state.getIntrusivePtr();
   }
 
- private:
+ protected:
   GeneratorImpl* clone_impl() const override {
     auto* copy = new Counter(device().index());
     copy->words_ = words_;
     return copy;
   }
 
+ private:
   std::array<uint64_t, 2> words_{};
 };
 

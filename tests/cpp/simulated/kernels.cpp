@@ -169,20 +169,20 @@ at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_bloc
   const c10::Device device = from.is_cpu() ? to.device() : from.device();
   const Queue queue = queue_of(stream_now(device));
   // A copy between two devices joins their current streams, before it and after it.
-  Clock& clock = machine().streams[queue];
-  Clock& other = machine().streams[to.is_cpu() ? queue : queue_of(stream_now(to.device()))];
-  advance_to(clock, other);
+  Clock& here = machine().streams[queue];
+  Clock& there = machine().streams[to.is_cpu() ? queue : queue_of(stream_now(to.device()))];
+  advance_to(here, there);
   count("copy");
   launch(queue, "a copy", {from}, {to});
-  advance_to(other, clock);
+  advance_to(there, here);
   if (to.is_cpu() && non_blocking && is_pinned(to.storage().data())) {
     machine().late.push_back(
-        {.queue = queue, .tick = clock[queue], .to = to, .values = on_host(from).clone()});
+        {.queue = queue, .tick = here[queue], .to = to, .values = on_host(from).clone()});
     return to.fill_(to.is_floating_point() ? NAN : 1);
   }
   on_host(to).copy_(on_host(from));
   if (to.is_cpu() || (from.is_cpu() && !non_blocking)) {
-    wait_for(clock, to.is_cpu() ? "a copy to the host" : "a copy from the host");
+    wait_for(here, to.is_cpu() ? "a copy to the host" : "a copy from the host");
   }
   return to;
 }
