@@ -103,7 +103,10 @@ set_source_files_properties(csrc/base/hash.cpp csrc/order/permutation.cpp csrc/o
                             csrc/data/text/token_layout.cpp csrc/data/text/packed_rows.cpp
                             csrc/train/reduce/tree_sum.cpp csrc/train/reduce/clip.cpp PROPERTIES COMPILE_OPTIONS -O3)
 
+include(cmake/arithmetic.cmake)
+
 file(GLOB_RECURSE _sources CONFIGURE_DEPENDS csrc/*.cpp)
+list(FILTER _sources EXCLUDE REGEX "/csrc/determinism/kernels/arithmetic/")
 list(REMOVE_ITEM _sources ${samestep_plain_sources})
 list(FILTER _sources EXCLUDE REGEX "nccl\\.cpp$")
 add_library(samestep_objects OBJECT ${_sources} ${samestep_nccl_source})
@@ -116,12 +119,13 @@ foreach(_source IN LISTS _sources)
   get_filename_component(_folder "${_folder}" NAME)
   set_source_files_properties("${_source}" PROPERTIES UNITY_GROUP ${_folder})
 endforeach()
-set_source_files_properties(csrc/base/settings.cpp PROPERTIES
+set_source_files_properties(csrc/determinism/settings.cpp PROPERTIES
                             COMPILE_DEFINITIONS SAMESTEP_TORCH_VERSION="${samestep_exact_version}")
 set_source_files_properties(csrc/distributed/gloo.cpp PROPERTIES COMPILE_DEFINITIONS USE_C10D_GLOO
                             INCLUDE_DIRECTORIES "${PROJECT_SOURCE_DIR}/third_party")
 
-add_library(samestep SHARED $<TARGET_OBJECTS:samestep_plain> $<TARGET_OBJECTS:samestep_objects>)
+add_library(samestep SHARED $<TARGET_OBJECTS:samestep_plain> $<TARGET_OBJECTS:samestep_objects>
+                            ${samestep_arithmetic_objects})
 add_library(samestep::samestep ALIAS samestep)
 target_include_directories(samestep PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                            $<INSTALL_INTERFACE:include>)

@@ -64,7 +64,7 @@ define compile
 	@$(if $(PYTHON),true,$(run) scripts/link_package.py "$(build_path)/site")
 endef
 
-.PHONY: demo build test test-full test-gpu test-install wheel test-wheel docs lint format bench soak sanitize clean
+.PHONY: demo build test test-full test-gpu test-ulp test-arm test-install wheel test-wheel docs lint format bench soak sanitize clean
 
 demo: $(build_packages) $(if $(DATA),,build/digits)
 	$(call configure,$(BUILD))
@@ -98,6 +98,16 @@ test-gpu: $(dev_packages)
 	@# These fill the GPU's memory, so nothing may run beside them.
 	$(require_gpu) $(run) -m pytest $(PYTEST_FLAGS) -k short_of_memory tests/python/train/test_costs_on_devices.py
 	$(run) benchmarks/device_cost.py $(if $(REHEARSE),cpu,cuda)
+
+test-ulp: $(build_packages)
+	$(call configure,$(BUILD))
+	$(call compile)
+	$(run) scripts/ulp_errors.py
+
+test-arm: $(build_packages) build/digits
+	$(call configure,$(BUILD))
+	$(call compile,train)
+	JOBS=$(JOBS) bash scripts/train_on_arm.sh "$(BUILD)/examples/cpp/train" build/digits
 
 test-install: $(dev_packages)
 	$(run) -m pytest -m install $(PYTEST_FLAGS)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import frameworks
 import journal
+import kernels
 import language
 import loaders
 import orders
@@ -50,6 +51,11 @@ SECTIONS = {
     "sharded-memory": sharded.memory,
     "frameworks": frameworks.steps,
     "determinism": training.determinism,
+    "portable-products": kernels.products,
+    "portable-steps": kernels.steps,
+    "portable-memory": kernels.memory,
+    "portable-ops": kernels.ops,
+    "guard-entry": kernels.entry,
     "stand-ins": stand_ins.kernels,
     "packing": language.packing,
     "token-files": token_files.reading,

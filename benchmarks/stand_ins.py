@@ -82,7 +82,7 @@ def _rows() -> list[Any]:
         ours, torchs = [], []
         for _ in range(5):
             torchs += [seconds(call) for _ in range(4)][1:]
-            with samestep.deterministic(stand_ins="all"):
+            with samestep.deterministic(stand_ins="all", portable=False):
                 ours += [seconds(call) for _ in range(4)][1:]
         rows.append(costs(name, median(ours), "torch's kernel", median(torchs), 3))
     return rows

@@ -56,7 +56,7 @@ def _determinism(device: str) -> list[Any]:
         modes: dict[str, Any] = {
             "plain": nullcontext,
             "switch": _torchs_switch,
-            "guard": samestep.deterministic,
+            "guard": partial(samestep.deterministic, portable=False),
         }
         traces = {level: partial(samestep.trace, folder, level) for level in ("step", "op")}
         times = step_times(

@@ -1,10 +1,10 @@
-"""Trains one model in four ways. Exits with 0 only if samestep's three end with equal weights."""
+"""Trains one model in five ways. Exits with 0 only if samestep's four end with equal weights."""
 
 import argparse
 import re
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,10 +18,15 @@ class Result(NamedTuple):
     digest: str
 
 
-def train(command: Sequence[str], count: int, kill: bool = False) -> str:
+def train(
+    command: Sequence[str],
+    count: int,
+    kill: bool = False,
+    variables: Mapping[str, str] | None = None,
+) -> str:
     """Rank 0's output. With `kill`, all ranks get SIGKILL once two fifths of the steps are done."""
     output = ""
-    with ranks(command, count) as processes:
+    with ranks(command, count, variables) as processes:
         for line in processes[0].stdout or ():
             output += line
             if sys.stderr.isatty():
@@ -55,14 +60,24 @@ def report(results: Sequence[Result]) -> int:
     return 0 if equal else 1
 
 
-def crash_and_resume(command: Sequence[str], folder: Path) -> Result:
+#: With these variables, the trainer runs as it would on a machine with more and older cores.
+OTHER_CPU = {"OMP_NUM_THREADS": "2", "ATEN_CPU_CAPABILITY": "default"}
+
+
+def crash_and_resume(command: Sequence[str], folder: Path, on_other_cpu: bool) -> Result:
+    count, variables = (1, OTHER_CPU) if on_other_cpu else (3, {})
     # The kill races with the trainer, which may just have saved at an epoch's end.
     for attempt in range(5):
         own = [*command, "--out", str(folder / f"killed-{attempt}")]
         train(own, 2, kill=True)
-        output = train(own, 3)
+        output = train(own, count, variables=variables)
         if place := re.search(r"resumed at (epoch \d+) (position [1-9]\d*)", output):
-            return result(f"killed, resumed at {place[1]}, {place[2]}", "2, 3", output)
+            how = (
+                "with 2 threads and narrow vectors"
+                if on_other_cpu
+                else f"at {place[1]}, {place[2]}"
+            )
+            return result(f"killed, resumed {how}", f"2, {count}", output)
     sys.exit("demo: no kill landed in mid-epoch. Use more data, or a smaller --save-every.")
 
 
@@ -77,7 +92,9 @@ def main() -> int:
             output = train([*command, "--out", f"{folder}/{count}"], count)
             results.append(result("undisturbed", str(count), output))
         print("Training on 2 ranks, killing them, and resuming on 3", flush=True)
-        results.append(crash_and_resume(command, Path(folder)))
+        results.append(crash_and_resume(command, Path(folder, "ranks"), on_other_cpu=False))
+        print("The same, resuming on 1 rank with other threads and vectors", flush=True)
+        results.append(crash_and_resume(command, Path(folder, "cpu"), on_other_cpu=True))
         print("Training on 3 ranks with a plain all-reduce", flush=True)
         output = train([*command, "--out", f"{folder}/plain", "--plain-all-reduce", "1"], 3)
         return report([*results, result("plain all-reduce, for comparison", "3", output)])

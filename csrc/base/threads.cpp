@@ -23,15 +23,6 @@ void for_stretches(const at::TensorBase& flat, int64_t grain,
       grain);
 }
 
-int training_threads() {
-  for (const int count : {guarded_threads.load(), trained_threads.load()}) {
-    if (count > 0) {
-      return count;
-    }
-  }
-  return at::get_num_threads();
-}
-
 int set_own_threads(int count) {
   // Look the setters up in the OpenMP and MKL runtimes that torch has loaded. Either may be absent.
   static const auto set_omp =

@@ -3,7 +3,6 @@
 
 #include <ATen/core/TensorBase.h>
 
-#include <atomic>
 #include <functional>
 
 #include "base/lifetime.h"
@@ -20,14 +19,6 @@ void for_stretches(const at::TensorBase& flat, int64_t grain,
 /// Unlike at::set_num_threads, which it falls back on without OpenMP, it is cheap and affects
 /// no other thread.
 int set_own_threads(int count);
-
-/// The thread count that the guards pin, or 0 while there is none.
-inline std::atomic<int> guarded_threads = 0;
-/// The count with which a reducer last trained, or will train next. It is 0 without a reducer.
-inline std::atomic<int> trained_threads = 0;
-/// The count on which this program's weights depend. That is guarded_threads, or if that is 0
-/// then trained_threads, or if that is 0 too then torch's own count.
-int training_threads();
 
 /// While it lives, the calling thread's kernels use one thread. The count changes the bits of some
 /// results, so a sample would otherwise depend on where it was fetched.

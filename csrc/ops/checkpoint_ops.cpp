@@ -53,7 +53,8 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
       .method("require_whole", require_whole, "names")
       .method("should_repeat", should_repeat, "names")
       .method("takes_buffer_shapes", takes_buffer_shapes)
-      .method("changed_settings", changed_settings);
+      .method("changed_settings", changed_settings)
+      .method("note_resume", +[](Entries& entries) { note_resume(saved_run(entries)); });
   define(lib, "_new_checkpoint", [] { return for_this_run({}); });
   define(lib, "_read_checkpoint", read_file, "group", "path");
   define(lib, "_gather_generators", gather_generators, "group", "device", "others");
@@ -62,6 +63,9 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
   define(lib, "_read_journal", read_journal, "name");
   define(lib, "_check_name", check_name, "who", "name");
   define(lib, "_check_module", check_module, "name", "saved", "own");
+  define(
+      lib, "_changed_platform", [](Text saved) { return changed_platform(Record::parse(saved)); },
+      "saved");
   define(lib, "_changed_setting", changed_setting, "name", "saved", "now");
   define(lib, "_buffers_have_varied", [] { return buffers_have_varied.load(); });
   define(lib, "_loader_text", loader_text, "state", "global_batch");

@@ -1,8 +1,8 @@
 // Orders, Progress and passes, for the Python package. The functions here only adapt arguments and
 // results; csrc/order has the rules.
-#include "base/settings.h"
 #include "data/loader/loader_agreement.h"
 #include "data/tensor_orders.h"
+#include "determinism/settings.h"
 #include "ops/loader_fields.h"
 #include "order/live_order.h"
 #include "order/pass.h"
@@ -161,7 +161,8 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
       .method("changes", &Progress::changes)
       .method("steered_batch", &Progress::steered_batch)
       .method("seed_after", &Progress::seed_after, "state")
-      .method("check", &Progress::check, "state", "identity")
+      .method("check", &Progress::check, "state", "identity", "samples")
+      .method("set_portable", &Progress::set_portable, "portable")
       .method("load", &Progress::load, "state", "global_batch")
       .method("begin_step", &Progress::begin_step, "start")
       .method("end_step", &Progress::end_step, "start")

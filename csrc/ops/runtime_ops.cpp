@@ -5,11 +5,12 @@
 #include "base/gpus.h"
 #include "base/hash.h"
 #include "base/python_twister.h"
-#include "base/settings.h"
 #include "base/tensor_digest.h"
 #include "base/threads.h"
 #include "determinism/guard/alerts.h"
 #include "determinism/guard/registry.h"
+#include "determinism/kernels/portable/choice.h"
+#include "determinism/settings.h"
 #include "ops/binding.h"
 
 namespace samestep::ops {
@@ -20,7 +21,7 @@ inline constexpr auto kFields<Finding> =
 template <>
 inline constexpr auto kFields<GuardOptions> =
     std::tuple(&GuardOptions::mode, &GuardOptions::threads, &GuardOptions::allow,
-               &GuardOptions::audit, &GuardOptions::stand_ins);
+               &GuardOptions::audit, &GuardOptions::stand_ins, &GuardOptions::portable);
 
 namespace {
 
@@ -69,7 +70,7 @@ auto guard_report(const LiveGuard& live) {
   if (!live.guard) {
     fail<std::logic_error>("samestep: the guard has stopped.");
   }
-  return std::tuple(live.guard->findings(), c10::str(*live.guard));
+  return std::tuple(live.guard->findings(), c10::str(*live.guard), live.guard->native_ops());
 }
 
 /// Continues a running digest over rows, and returns its value after each. Row i consists of
@@ -96,6 +97,32 @@ void key_all(at::Device device, uint64_t key) {
   key_devices(devices_from(device), key);
 }
 
+/// set_own_kernels(), with numbers for the choices.
+std::optional<int64_t> swap_own_kernels(std::optional<int64_t> kernels) {
+  const std::optional<Kernels> before =
+      set_own_kernels(kernels ? std::optional(static_cast<Kernels>(*kernels)) : std::nullopt);
+  return before ? std::optional(static_cast<int64_t>(*before)) : std::nullopt;
+}
+
+std::optional<int64_t> take_fetch_kernels(bool portable) {
+  if (portable) {
+    install_portable_kernels();
+  }
+  return swap_own_kernels(static_cast<int64_t>(fetch_kernels(portable)));
+}
+
+/// Whether a guard is on, and leaves the thread count to the program.
+bool threads_are_free() {
+  const CpuChoice cpu = guarded_cpu;
+  return cpu.is_made && cpu.threads == 0;
+}
+
+void report_if_watched(Text op) {
+  if (const Kernels kernels = kernels_in_force(); kernels != Kernels::Torch) {
+    report_native_op(op, kernels);
+  }
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(samestep, lib) {
@@ -109,13 +136,19 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
   define(lib, "_digest_rows", digest_rows, "running", "texts", "counts", "tensors");
   define(lib, "_version", [] { return std::string(SAMESTEP_VERSION); });
   define(lib, "_name_torch", name_torch, "version");
-  define(lib, "_platform", [] { return platform().json(); });
+  define(lib, "_platform", [] { return saved_platform().json(); });
   define(lib, "_gpu_libraries", [] { return gpu_libraries().json(); });
   define(lib, "_settings", [] { return settings().json(); });
 
   Class<LiveGuard>("_Guard").method("report", guard_report).method("stop", stop_guard);
   define(lib, "_guard", start_guard, "options");
   define(lib, "_training_guard", start_training);
+  define(lib, "_kernels_are_portable", [] { return is_portable(kernels_in_force()); });
+  define(lib, "_late_kernels_warning", late_kernels_warning, "portable");
+  define(lib, "_threads_are_free", threads_are_free);
+  define(lib, "_take_fetch_kernels", take_fetch_kernels, "portable");
+  define(lib, "_set_own_kernels", swap_own_kernels, "kernels");
+  define(lib, "_report_native_op", report_if_watched, "op");
   define(lib, "_alerts", alert_rows);
   define(lib, "_note_nccl_group", note_nccl_group);
 }

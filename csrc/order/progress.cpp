@@ -42,7 +42,8 @@ State Progress::state(const Identity& identity) const {
           .data = identity.data,
           .samples = samples_,
           .open = now.open,
-          .shuffles = family_ && family_->count() > 1 ? family_->count() : 0};
+          .shuffles = family_ && family_->count() > 1 ? family_->count() : 0,
+          .portable = portable_};
 }
 
 int64_t Progress::open_pass() {
@@ -229,15 +230,20 @@ bool Progress::across(int64_t epoch, int64_t position) const {
   return history_.across(epoch, position);
 }
 
-std::optional<std::string> Progress::check(const State& state, const Identity& identity) const {
+std::optional<std::string> Progress::check(const State& state, const Identity& identity,
+                                           const std::optional<std::string>& samples) const {
   const std::scoped_lock lock(mutex_);
   check_state(state, identity, seed_after(state));
-  return compare_samples(state.samples, samples_);
+  return compare_samples(state.samples, samples.value_or(samples_));
 }
 
 void Progress::load(const State& state, int64_t global_batch) {
   const std::scoped_lock lock(mutex_);
   history_ = History::parse(state.changes);
+  // The state's digests are of the same data, as check() has found, and of the new kernels.
+  if (std::exchange(portable_, state.portable) != state.portable) {
+    samples_ = state.samples;
+  }
   seek(state.position, state.size, state.epoch, state.seed);
   cursor_.open = next_pass_empty_ = state.open && cursor_.ended;
   held_ = cursor_;

@@ -117,10 +117,17 @@ class Progress {
   uint64_t seed_after(const State& state) const { return explicit_seed_ ? seed() : state.seed; }
   /// Throws std::invalid_argument unless a loader whose order is `identity` can load `state`.
   /// Returns a warning if it can, but its data may be other than the state's.
-  std::optional<std::string> check(const State& state, const Identity& identity) const;
-  /// Takes the seed and the cursor of a state that check() has accepted. `global_batch` is that of
-  /// a checkpoint, or 0 where it is unknown.
+  /// `samples` stands in for the loader's own digests, which are of no use if the state has other
+  /// kernels.
+  std::optional<std::string> check(const State& state, const Identity& identity,
+                                   const std::optional<std::string>& samples = {}) const;
+  /// Takes the seed, the kernels and the cursor of a state that check() has accepted.
+  /// `global_batch` is that of a checkpoint, or 0 where it is unknown.
   void load(const State& state, int64_t global_batch);
+
+  /// State::portable, which the loader sets when it is prepared, and which a load changes.
+  bool portable() const { return get(portable_); }
+  void set_portable(bool portable) { set(portable_, portable); }
 
   /// Sets the digests by which this loader's states recognize its data; see samples.h.
   void set_sample_digests(std::string samples) { set(samples_, std::move(samples)); }
@@ -232,6 +239,7 @@ class Progress {
   /// See take_back_step().
   bool taken_back_ = false;
   std::string samples_;
+  bool portable_ = false;
   Journal journal_;
   int64_t global_batch_ = 0;
   /// Whether `global_batch_` is a checkpoint's, which no pass has been compared with yet.

@@ -16,8 +16,12 @@ bool may_be_endless(std::string_view order) {
 
 /// The version that a state is written with, in both languages. It is the lowest that has all its
 /// fields, so that a release which would ignore one of them refuses the state. Version 2 has added
-/// the running digests of streams, and samplers without an end. Version 3 has added changes.
-int64_t version_for(std::string_view order, bool endless, bool changed) {
+/// the running digests of streams, and samplers without an end. Version 3 has added changes, and
+/// version 4 the kernels.
+int64_t version_for(std::string_view order, bool endless, bool changed, bool portable) {
+  if (portable) {
+    return 4;
+  }
   const bool stream = order == "stream" || order == "lanes";
   const int64_t unchanged = stream || (endless && may_be_endless(order)) ? 2 : 1;
   return changed ? 3 : unchanged;
@@ -67,14 +71,14 @@ void check_data(const State& state, const Identity& own) {
 bool State::operator==(const State& other) const {
   const auto fields = [](const State& s) {
     return std::tie(s.epoch, s.position, s.size, s.seed, s.order, s.digest, s.changes, s.data,
-                    s.place, s.open);
+                    s.place, s.open, s.portable);
   };
   return fields(*this) == fields(other);
 }
 
 std::string State::to_json() const {
   Record record;
-  record.add("version", version_for(order, size < 0, !changes.empty()));
+  record.add("version", version_for(order, size < 0, !changes.empty(), portable));
   record.add("epoch", epoch).add("position", position).add("size", size);
   // The seed is a string, since JSON readers that use doubles would round a 64-bit number.
   record.add("seed", std::to_string(seed)).add("order", order);
@@ -93,6 +97,9 @@ std::string State::to_json() const {
   if (shuffles > 0) {
     record.add("shuffles", shuffles);
   }
+  if (portable) {
+    record.add("kernels", "portable");
+  }
   return record.json();
 }
 
@@ -105,7 +112,8 @@ State State::from_json(std::string_view json) {
     version = record.integer("version");
     // Another version may have other fields. It gets its own error below, and is
     // not called damaged.
-    newest = version_for(record.get("order"), /*endless=*/true, record.has("changes"));
+    newest = version_for(record.get("order"), /*endless=*/true, record.has("changes"),
+                         record.has("kernels"));
     if (version >= 1 && version <= newest) {
       require(record.has("order"), "it has no field order");
       state = {.epoch = record.integer("epoch"),
@@ -119,8 +127,12 @@ State State::from_json(std::string_view json) {
                .place = record.get("place"),
                .samples = record.get("samples"),
                .open = record.has("open") && record.integer("open") != 0,
-               .shuffles = record.has("shuffles") ? record.integer("shuffles") : 0};
-      require(version < 3 || !state.changes.empty(),
+               .shuffles = record.has("shuffles") ? record.integer("shuffles") : 0,
+               .portable = record.has("kernels")};
+      require(!state.portable || record.get("kernels") == "portable",
+              R"(its kernels must be "portable" or left out; got "{}")",
+              printable(record.get("kernels")));
+      require(version != 3 || !state.changes.empty(),
               "its version says that the run was changed, and its changes are empty");
     }
   } catch (const std::invalid_argument& reason) {

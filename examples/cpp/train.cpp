@@ -94,11 +94,14 @@ torch::Tensor plain_all_reduce(nn::Module& model, const samestep::Group& group,
     group.all_reduce(parameter.grad());
     parameter.mutable_grad() /= totals[1];
   }
+  for (const torch::Tensor& buffer : model.buffers()) {
+    group.broadcast(buffer);
+  }
   return totals[0] / totals[1];
 }
 
 void train(const Flags& flags) {
-  const samestep::DeterministicGuard guard({.threads = 1});
+  const samestep::DeterministicGuard guard({.portable = true});
   const auto group =
       samestep::Group::from_env({.device = torch::Device(flags.text("--device")),
                                  .timeout = std::chrono::seconds(flags.number("--timeout", 1))});

@@ -12,7 +12,7 @@ import samestep
 checkpoint, epochs = Path(sys.argv[1]), int(sys.argv[2])
 
 samestep.set_seed(0)
-with samestep.deterministic(threads=1):
+with samestep.deterministic():
     inputs = torch.randn(1000, 8)
     dataset = TensorDataset(inputs, (inputs.sum(1) > 0).long())
     loader = samestep.prepare(DataLoader(dataset, batch_size=16, shuffle=True))

@@ -30,7 +30,7 @@ def contrast(images: torch.Tensor, texts: torch.Tensor) -> dict[str, torch.Tenso
 
 
 samestep.set_seed(0)
-with samestep.deterministic(threads=1):
+with samestep.deterministic():
     # Two views of the same hidden features stand in for images and their captions.
     hidden = torch.randn(1920, 8)
     dataset = TensorDataset((hidden @ torch.randn(8, 32)).tanh(), hidden @ torch.randn(8, 12))

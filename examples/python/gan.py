@@ -29,7 +29,7 @@ def generator_loss(real: torch.Tensor) -> torch.Tensor:
 
 
 samestep.set_seed(0)
-with samestep.deterministic(threads=1):
+with samestep.deterministic():
     angles = torch.rand(1920) * 2 * torch.pi
     ring = torch.stack([angles.cos(), angles.sin()], 1) * 2
     loader = samestep.prepare(DataLoader(ring, batch_size=16, shuffle=True))  # type: ignore[arg-type]

@@ -201,7 +201,7 @@ def main() -> None:
     )
 
     samestep.set_seed(0)
-    with samestep.deterministic(threads=1):
+    with samestep.deterministic():
         loader = samestep.prepare(plain, seed=0, order="block" if options.tokens else "torch")
         if not options.replay:
             train(loader, make_model(tokenizer, options.length).to(loader.device), options)

@@ -13,7 +13,7 @@ import samestep
 folder, epochs = Path(sys.argv[1]), int(sys.argv[2])
 
 samestep.set_seed(0)
-with samestep.deterministic(threads=1):
+with samestep.deterministic():
     accelerator = Accelerator(cpu=not torch.cuda.is_available())
     inputs = torch.randn(101, 8)
     dataset = TensorDataset(inputs, inputs.sum(1, keepdim=True), torch.arange(101))

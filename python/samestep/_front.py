@@ -14,6 +14,7 @@ from samestep._data.loader.options import DECLARED, Options, checked_options
 from samestep._data.refusals import check_passed_through
 from samestep._distributed.group import Group, choose_device, join, timeout_of
 from samestep._integrations.transformers.trainer import is_trainer, prepare_trainer
+from samestep._native import ops
 from samestep._train.ddp import check_models, prepare_model
 
 _WHO = "prepare"
@@ -175,7 +176,10 @@ def prepare(*objects: Any, **given: Unpack[Options]) -> Any:
             check_passed_through(item)
     options["device"] = device = choose_device(options["device"])
     group = _group_of(options, bool(models))
-    out = [build_loader(x, options, group) if isinstance(x, DataLoader) else x for x in objects]
+    ours = ops._kernels_are_portable()
+    out = [
+        build_loader(x, options, group, ours) if isinstance(x, DataLoader) else x for x in objects
+    ]
     out = [prepare_model(x, group, device, ddp_kwargs) if isinstance(x, Module) else x for x in out]
     return out[0] if len(out) == 1 else tuple(out)
 

@@ -13,6 +13,8 @@ target_compile_definitions(simulated_device PRIVATE USE_C10D_GLOO)
 target_compile_options(simulated_device PRIVATE -O1)
 target_link_libraries(simulated_device PRIVATE samestep::samestep samestep_internal strict_nccl)
 
+add_subdirectory(determinism/arithmetic)
+
 # What `make test-gpu` runs.
 add_custom_target(device_tests DEPENDS simulated_device train)
 

@@ -34,8 +34,9 @@ def digits(tmp_path):
 def test_the_demo(digits):
     output = run(sys.executable, ROOT / "scripts/demo.py", TRAINER, "--data", digits).stdout
     rows = re.findall(r"([\d.]+)%  (\w{16})", output)
-    assert [digest == rows[0][1] for _, digest in rows] == [True, True, True, False]
+    assert [digest == rows[0][1] for _, digest in rows] == [True, True, True, True, False]
     assert float(rows[0][0]) > 95
+    assert f"`{rows[0][1]}`" in (ROOT / "README.md").read_text()
 
 
 def test_the_demo_fails_when_digests_differ():

@@ -10,6 +10,7 @@
 #include "base/error_text.h"
 #include "base/generators.h"
 #include "base/threads.h"
+#include "determinism/kernels/portable/choice.h"
 #include "order/implicit_seed.h"
 #include "order/skips.h"
 
@@ -115,6 +116,7 @@ class KeyedRequest final : public detail::Request {
 
 detail::AnyBatch fetch_keyed(detail::Source& source, const Job& job, Remarks* remarks) {
   const OneThread one_thread;
+  const OwnKernels kernels(fetch_kernels(job.portable));
   KeyedRequest request(job);
   try {
     detail::AnyBatch batch = source.fetch(request);
@@ -129,14 +131,20 @@ detail::AnyBatch fetch_keyed(detail::Source& source, const Job& job, Remarks* re
   }
 }
 
-void under_key(uint64_t key, const std::function<void()>& work) {
+void under_key(uint64_t key, bool portable, const std::function<void()>& work) {
   const OneThread one_thread;
+  const OwnKernels kernels(fetch_kernels(portable));
   Keyed keyed(key);
   work();
 }
 
-void detail::under_chunk_key(uint64_t key, int64_t chunk, const std::function<void()>& work) {
-  under_key(make_key(Purpose::Chunk, key, 0, chunk), work);
+bool detail::fetches_portably() {
+  return is_portable(kernels_in_force());
+}
+
+void detail::under_chunk_key(uint64_t key, int64_t chunk, bool portable,
+                             const std::function<void()>& work) {
+  under_key(make_key(Purpose::Chunk, key, 0, chunk), portable, work);
 }
 
 at::Generator sample_generator() {

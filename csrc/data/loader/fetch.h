@@ -16,6 +16,8 @@ struct Job {
   std::vector<std::shared_ptr<const std::vector<int64_t>>> spares = {};
   /// For a stream, the value of each row. `indices` are then their consecutive positions.
   std::vector<std::shared_ptr<const void>> rows = {};
+  /// Whether the portable kernels compute it, or torch's.
+  bool portable = false;
 };
 
 /// What a fetch has noticed.
@@ -32,6 +34,7 @@ struct Remarks {
 detail::AnyBatch fetch_keyed(detail::Source& source, const Job& job, Remarks* remarks = nullptr);
 
 /// Calls `work` on one intra-op thread, with sample_generator() and sample_seed() following `key`.
-void under_key(uint64_t key, const std::function<void()>& work);
+/// `portable` is as in a Job.
+void under_key(uint64_t key, bool portable, const std::function<void()>& work);
 
 }  // namespace samestep

@@ -26,12 +26,12 @@ int64_t LoaderBase::size() const {
 
 void LoaderBase::set_epoch(int64_t epoch) {
   core_->progress->set_epoch(epoch);
-  core_->workers.set_epoch(core_->progress->next().epoch);
+  core_->set_dataset_epoch(core_->progress->next().epoch);
 }
 
 void LoaderBase::seek(int64_t epoch, int64_t position) {
   seek_together(*core_->progress, group(), epoch, position, core_->identity().size);
-  core_->workers.set_epoch(core_->progress->next().epoch);
+  core_->set_dataset_epoch(core_->progress->next().epoch);
 }
 
 void LoaderBase::set_weights(const std::vector<double>& weights) {

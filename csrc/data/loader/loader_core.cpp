@@ -4,9 +4,9 @@
 
 #include "base/error.h"
 #include "base/hash.h"
-#include "base/settings.h"
 #include "data/loader/loader_agreement.h"
 #include "data/steering.h"
+#include "determinism/settings.h"
 #include "order/from_functions.h"
 #include "order/samples.h"
 
@@ -94,6 +94,7 @@ LoaderCore::LoaderCore(std::unique_ptr<detail::Source> source, std::optional<siz
       Record().add("check", options.check ? 1 : 0).add("on_error", skips_ ? "skip" : "raise"));
   layout = loader_layout(rules);
   progress = std::make_shared<Progress>(info().name, seed, explicit_seed);
+  progress->set_portable(is_portable(kernels_in_force()));
   progress->seek(steering.start, info().size, steering.epoch);
   if (!explicit_seed && info().name != "sequential" && info().name != "stream") {
     settle_implicit_seed(*progress, group, text("{}/{}", group.rank(), group.size()), info().size);
@@ -108,7 +109,7 @@ LoaderCore::LoaderCore(std::unique_ptr<detail::Source> source, std::optional<siz
     agree_on_order(group, progress->state(identity()),
                    hex(hash_bytes(first.data(), first.size() * 8)));
   }
-  workers.set_epoch(steering.epoch);
+  set_dataset_epoch(steering.epoch);
   start_stream(dataset_size);
   if (checks) {
     check_samples(steering.epoch);
@@ -127,6 +128,7 @@ void LoaderCore::start_stream(std::optional<size_t> dataset_size) {
   }
   stream = std::make_unique<StreamReader>(std::move(rows), size, rules.batch_size,
                                           layout.tail == Tail::Pad ? layout.step_size() : 0);
+  stream->use_kernels(progress->portable());
   if (!checks) {
     return;
   }
@@ -158,31 +160,39 @@ void LoaderCore::check_samples(int64_t epoch) {
   } catch (const DatasetError&) {
     first.reset();
   }
-  std::vector<SampleDigests> samples;
-  const auto add = [&](int64_t index, const Job& own) {
-    SampleDigests& sample = samples.emplace_back();
-    sample.label = text("{} {}", index, workers.source().follows_epochs() ? epoch : 0);
-    try {
-      sample.first = digest_batch(workers.source(), workers.replay(own));
-      sample.second = digest_batch(workers.source(), workers.replay(own));
-    } catch (const DatasetError&) {
-      sample.first.reset();
-    }
-  };
   const std::string refusal = first ? workers.probe(*first).value_or("") : "";
-  // Streams and token files have their own ways to be recognized by a state.
-  const bool for_states = !stream && identity().data.empty();
-  for (const int64_t index :
-       for_states ? sampled_indices(*sampler.order()) : std::vector<int64_t>()) {
-    add(index, {.keys = {.seed = kSampleSeed}, .indices = {index}});
-  }
+  std::vector<SampleDigests> samples = sampled_digests(epoch, progress->portable());
+  const bool for_states = !samples.empty();
   if (stream && first && group.size() > 1) {
     first->indices.resize(1);
-    add(0, *first);
+    samples.push_back(digests_of(*first, 0, epoch));
   }
   const std::string agreed =
       agree_on_samples(group, samples_text("c++", sample_platform(), samples), refusal);
   progress->set_sample_digests(for_states ? agreed : "");
+}
+
+SampleDigests LoaderCore::digests_of(const Job& job, int64_t index, int64_t epoch) {
+  SampleDigests sample;
+  sample.label = text("{} {}", index, workers.source().follows_epochs() ? epoch : 0);
+  try {
+    sample.first = digest_batch(workers.source(), workers.replay(job));
+    sample.second = digest_batch(workers.source(), workers.replay(job));
+  } catch (const DatasetError&) {
+    sample.first.reset();
+  }
+  return sample;
+}
+
+std::vector<SampleDigests> LoaderCore::sampled_digests(int64_t epoch, bool portable) {
+  // Streams and token files have their own ways to be recognized by a state.
+  if (stream || !identity().data.empty()) {
+    return {};
+  }
+  return transformed(sampled_indices(*sampler.order()), [&](int64_t index) {
+    const Job job{.keys = {.seed = kSampleSeed}, .indices = {index}, .portable = portable};
+    return digests_of(job, index, epoch);
+  });
 }
 
 Identity LoaderCore::identity() const {
@@ -192,8 +202,15 @@ Identity LoaderCore::identity() const {
   return own;
 }
 
-std::optional<std::string> LoaderCore::check(const State& state) const {
-  std::optional<std::string> warning = progress->check(state, identity());
+std::optional<std::string> LoaderCore::check(const State& state) {
+  if (state.portable) {
+    install_portable_kernels();
+  }
+  std::optional<std::string> samples;
+  if (checks && state.portable != progress->portable()) {
+    samples = samples_text("c++", sample_platform(), sampled_digests(0, state.portable));
+  }
+  std::optional<std::string> warning = progress->check(state, identity(), samples);
   LiveOrder(order_.order()).follow(History::parse(state.changes));
   StreamReader::digest_in(state);
   return warning;
@@ -201,8 +218,9 @@ std::optional<std::string> LoaderCore::check(const State& state) const {
 
 void LoaderCore::load(const State& state, int64_t global_batch) {
   progress->load(state, global_batch);
-  workers.set_epoch(progress->next().epoch);
+  set_dataset_epoch(progress->next().epoch);
   if (stream) {
+    stream->use_kernels(state.portable);
     stream->expect(state);
   }
 }
@@ -220,12 +238,16 @@ Job LoaderCore::job(uint64_t seed, int64_t epoch, int64_t position, int64_t coun
   if (&from == &past_) {
     follow_changes(past_);
   }
+  // An order of the caller's own may compute with torch too.
+  const bool portable = progress->portable();
+  const OwnKernels kernels(fetch_kernels(portable));
   Job job{.keys = {.seed = seed,
                    .epoch = epoch,
                    .position = position,
                    .batched = info().batched,
                    .wrap = across ? info().size : 0},
-          .indices = from.read(seed, epoch, position, count, across)};
+          .indices = from.read(seed, epoch, position, count, across),
+          .portable = portable};
   if (stream) {
     job.rows = stream->rows(position, count);
   }

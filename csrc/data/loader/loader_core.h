@@ -22,10 +22,13 @@ struct LoaderCore {
 
   Identity identity() const;
   /// Throws std::invalid_argument unless the loader can load `state`. Returns any warning.
-  std::optional<std::string> check(const State& state) const;
+  std::optional<std::string> check(const State& state);
 
   /// Takes a state that check() has accepted. `global_batch` is as in Progress::load().
   void load(const State& state, int64_t global_batch);
+
+  /// Workers::set_epoch(), with this loader's kernels.
+  void set_dataset_epoch(int64_t epoch) { workers.set_epoch(epoch, progress->portable()); }
 
   /// The positions in an epoch. Throws std::invalid_argument for a stream that does not know.
   int64_t epoch_size() const;
@@ -74,6 +77,12 @@ struct LoaderCore {
   /// Collective. Throws unless the samples follow from index and key, alike on all ranks. It also
   /// takes the digests by which a state knows its data.
   void check_samples(int64_t epoch);
+
+  /// Fetches a job's one sample twice. `index` and `epoch` go into its label.
+  SampleDigests digests_of(const Job& job, int64_t index, int64_t epoch);
+
+  /// Does that for the samples by which a state knows its data, with the portable kernels or not.
+  std::vector<SampleDigests> sampled_digests(int64_t epoch, bool portable);
 
   void follow_changes(LiveOrder& order) const {
     progress->with_history([&](const History& history) { order.follow(history); });

@@ -113,7 +113,7 @@ class PrefetchingPass final : public detail::Pass, NotCopyable {
     reached_ = position;
     ended_ = ended;
     if (ended) {
-      core_->workers.set_epoch(core_->progress->next().epoch);
+      core_->set_dataset_epoch(core_->progress->next().epoch);
     }
   }
 
@@ -127,7 +127,7 @@ class PrefetchingPass final : public detail::Pass, NotCopyable {
       reached_ = leg_.start;
       ended_ = false;
       // This does something only if the sampler, or a nested pass, has changed the epoch.
-      core_->workers.set_epoch(leg_.epoch);
+      core_->set_dataset_epoch(leg_.epoch);
       core_->follow_changes();
       plan(pass_.layout(), core_->info().size);
       next_ = submitted_ = 0;

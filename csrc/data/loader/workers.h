@@ -11,6 +11,7 @@
 #include <thread>
 
 #include "data/loader/probe.h"
+#include "determinism/kernels/portable/choice.h"
 
 namespace samestep {
 
@@ -32,6 +33,10 @@ class Workers {
   /// in pinned memory, so that the copy to the device need not block.
   Workers(std::unique_ptr<detail::Source> source, int64_t threads, at::Device device)
       : source_(std::move(source)), device_(device) {
+    // A guard that came later would otherwise change torch's kernels while the threads run them.
+    if (threads > 0) {
+      install_portable_kernels();
+    }
     for (int64_t i = 0; i < threads; ++i) {
       detail::Source* own = copies_.emplace_back(source_->clone()).get();
       threads_.emplace_back([this, own](const std::stop_token& stop) { work(stop, own); });
@@ -82,18 +87,20 @@ class Workers {
       return fetch_keyed(*source_, job, remarks);
     }
     const std::scoped_lock alone(epoch_mutex_);
+    const OwnKernels kernels(fetch_kernels(job.portable));
     source_->set_epoch(job.keys.epoch);
     const auto back = c10::make_scope_exit([&] { source_->set_epoch(epoch_); });
     return fetch_keyed(*source_, job, remarks);
   }
 
   /// Calls set_epoch() on the dataset and its copies, if `epoch` is not the last one. It waits for
-  /// the jobs that have started.
-  void set_epoch(int64_t epoch) {
+  /// the jobs that have started. `portable` is as in a Job.
+  void set_epoch(int64_t epoch, bool portable) {
     if (epoch == epoch_) {
       return;
     }
     const std::scoped_lock alone(epoch_mutex_);
+    const OwnKernels kernels(fetch_kernels(portable));
     source_->set_epoch(epoch);
     for (const auto& copy : copies_) {
       if (copy != nullptr) {

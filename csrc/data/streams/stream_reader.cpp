@@ -102,7 +102,7 @@ void StreamReader::call(uint64_t key, const std::function<void()>& work) {
   };
   key_generator(default_generator(at::kCPU), absorb(key, 1));
   try {
-    under_key(key, work);
+    under_key(key, portable_, work);
   } catch (const std::exception& error) {
     std::throw_with_nested(failed(error_text(error)));
   } catch (...) {
@@ -228,6 +228,14 @@ std::optional<uint64_t> StreamReader::digest_in(const State& state) try {
 } catch (const std::invalid_argument& reason) {
   fail("load_state_dict: the state is damaged: {}. Load a state as state_dict() gave it.",
        reason.what());
+}
+
+void StreamReader::use_kernels(bool portable) {
+  if (std::exchange(portable_, portable) != portable) {
+    is_open_ = false;
+    milestones_.clear();
+    latest_.clear();
+  }
 }
 
 void StreamReader::expect(const State& state) {

@@ -52,6 +52,9 @@ class StreamReader {
   /// Makes that digest a mark.
   void expect(const State& state);
 
+  /// Chooses the portable kernels or torch's. What has been read with the others is forgotten.
+  void use_kernels(bool portable);
+
  private:
   struct Held {
     std::shared_ptr<const void> value;
@@ -78,6 +81,7 @@ class StreamReader {
   std::optional<int64_t> size_;
   int64_t batch_size_;
   size_t head_size_;
+  bool portable_ = false;
 
   /// The epoch of the window.
   Epoch epoch_;

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <unordered_map>
 
-#include "determinism/kernels/stand_in.h"
+#include "determinism/kernels/stand_ins/stand_in.h"
 
 namespace samestep {
 

@@ -11,8 +11,9 @@
 #include "base/gpus.h"
 #include "base/launch.h"
 #include "base/lifetime.h"
-#include "base/threads.h"
 #include "determinism/guard/registry.h"
+#include "determinism/kernels/portable/choice.h"
+#include "determinism/settings.h"
 
 namespace samestep {
 
@@ -24,12 +25,52 @@ void use_threads(int count) {
   }
 }
 
+/// Whether this thread computes with 0 in the place of the tiniest numbers, as it does after
+/// torch.set_flush_denormal(True). torch's other threads may not.
+bool flushes_denormals() {
+  const volatile float tiniest = std::numeric_limits<float>::denorm_min();
+  return tiniest * 2 == 0;
+}
+
+/// Chooses the CPU's kernels and the thread count. Of each option, the newest guard that has set it
+/// decides.
+void choose_kernels(Registry& all) {
+  std::optional<int64_t> threads;
+  std::optional<bool> portable;
+  for (const auto& guard : all.guards) {
+    threads = guard->options.threads ? guard->options.threads : threads;
+    portable = guard->options.portable ? guard->options.portable : portable;
+  }
+  const bool on = !all.guards.empty();
+  const bool ours = on && portable != false;
+  if (on) {
+    // This comes before any stand-in, so that those are in front of it and can be taken away.
+    install_portable_kernels();
+    // The bits of torch's own kernels depend on the thread count.
+    threads = !threads && (!ours || flushes_denormals()) ? 1 : threads;
+  }
+  const Kernels chosen = portable == true ? Kernels::OnlyPortable : Kernels::Portable;
+  guarded_kernels = ours ? chosen : Kernels::Torch;
+  if (!ours) {
+    all.lstm.reset();
+  } else if (!all.lstm) {
+    all.lstm = override_lstm();
+  }
+  const auto count = static_cast<int>(threads.value_or(0));
+  guarded_cpu = {.is_made = on, .portable = ours, .threads = count};
+  if (threads) {
+    all.threads = all.threads.value_or(at::get_num_threads());
+    use_threads(count);
+  } else if (const std::optional<int> own = std::exchange(all.threads, {})) {
+    use_threads(*own);
+  }
+}
+
 /// Brings torch's switches, the thread count and the callbacks in line with the live guards. The
 /// caller holds the registry's mutex.
 void refresh(Registry& all) {
   at::Context& context = at::globalContext();
-  if (!all.threads) {
-    all.threads = at::get_num_threads();
+  if (!all.has_switches) {
     all.algorithms = context.deterministicAlgorithms();
     all.warn_only = context.deterministicAlgorithmsWarnOnly();
     all.cudnn = context.deterministicCuDNN();
@@ -44,17 +85,15 @@ void refresh(Registry& all) {
   }
   // Filling each new tensor takes a kernel, and changes no result of a sound program.
   context.setDeterministicFillUninitializedMemory(all.fills_memory && all.guards.empty());
-  int64_t threads = 1;
   bool audit = false;
   StandIns stand_ins = StandIns::None;
   for (const auto& guard : all.guards) {
     stand_ins = std::max(stand_ins, guard->options.stand_ins.value_or(StandIns::Cuda));
-    threads = guard->options.threads.value_or(threads);
     audit = audit || guard->options.audit;
   }
   const bool on = !all.guards.empty();
-  guarded_threads = on ? static_cast<int>(threads) : 0;
-  use_threads(on ? static_cast<int>(threads) : std::exchange(all.threads, {}).value_or(1));
+  all.has_switches = on;
+  choose_kernels(all);
   // torch gives each stream a workspace of its own, so cuBLAS is deterministic at any size. The
   // size does choose among its kernels, and this one keeps the bits of runs that were made with it.
   // The variable stays set after the guard, because cuBLAS may have read it.
@@ -138,10 +177,15 @@ TrainingGuard::TrainingGuard() {
   if (++all.trainings == 1 && all.guards.empty()) {
     refresh(all);
   }
+  // The program may have loaded a library with ops of its own since the guard began.
+  install_portable_kernels();
   // The program may have changed these since the guard began, or may train on another thread.
-  use_threads(guarded_threads);
+  const CpuChoice cpu = guarded_cpu;
+  if (cpu.threads > 0) {
+    use_threads(cpu.threads);
+  }
   all.apply_mode();
-  trained_threads = guarded_threads.load();
+  trained_cpu = cpu;
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): it only restores choices that were in force before.
@@ -157,7 +201,11 @@ DeterministicGuard::DeterministicGuard(GuardOptions options)
     : state_(std::make_shared<GuardState>()) {
   state_->options = std::move(options);
   state_->plain_scripts.emplace();
+  state_->began = native_ops_clock();
   in_range("deterministic", "threads", state_->options.threads.value_or(1), 1, 4096);
+  if (const auto warning = late_kernels_warning(state_->options.portable != false)) {
+    TORCH_WARN(*warning);
+  }
   Registry& all = registry();
   const std::scoped_lock lock(all.mutex);
   all.guards.push_back(state_);
@@ -174,6 +222,10 @@ DeterministicGuard::~DeterministicGuard() {
 std::vector<Finding> DeterministicGuard::findings() const {
   const std::scoped_lock lock(registry().mutex);
   return state_->findings;
+}
+
+std::vector<std::string> DeterministicGuard::native_ops() const {
+  return samestep::native_ops(state_->began);
 }
 
 std::ostream& operator<<(std::ostream& out, const DeterministicGuard& guard) {

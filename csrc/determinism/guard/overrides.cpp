@@ -8,6 +8,7 @@
 #include "base/op_watch.h"
 #include "determinism/guard/alerts.h"
 #include "determinism/guard/registry.h"
+#include "determinism/kernels/no_warnings.h"
 
 namespace samestep {
 namespace {
@@ -74,11 +75,6 @@ c10::DispatchKey gpu_key() {
   return c10::computeDispatchKey(std::nullopt, std::nullopt, c10::Device(gpu_type()));
 }
 
-/// Drops torch's warning that a kernel is overridden, which here is the purpose.
-struct NoWarnings final : c10::WarningHandler {
-  void process(const c10::Warning& /*warning*/) override {}
-};
-
 /// The overloads of the ops in the table of alerts.
 const std::vector<c10::OperatorName>& overloads() {
   static const auto* const names = [] {
@@ -93,8 +89,7 @@ const std::vector<c10::OperatorName>& overloads() {
 
 torch::Library override_kernels(StandIns stand_ins) {
   torch::Library library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
-  NoWarnings quiet;
-  const c10::WarningUtils::WarningHandlerGuard handler(&quiet);
+  const NoWarnings quiet;
   for (const c10::OperatorName& name : overloads()) {
     const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.name.c_str(),
                                                                    name.overload_name.c_str());
@@ -120,8 +115,7 @@ torch::Library override_kernels(StandIns stand_ins) {
 
 torch::Library watch_sums() {
   torch::Library library(torch::Library::IMPL, "c10d", std::nullopt, __FILE__, __LINE__);
-  NoWarnings quiet;
-  const c10::WarningUtils::WarningHandlerGuard handler(&quiet);
+  const NoWarnings quiet;
   for (const char* name :
        {"c10d::allreduce_", "c10d::allreduce_coalesced_", "c10d::reduce_", "c10d::reduce_scatter_",
         "c10d::_reduce_scatter_base_", "c10d::reduce_scatter_tensor_coalesced_"}) {

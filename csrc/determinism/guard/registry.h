@@ -18,6 +18,8 @@ namespace samestep {
 struct GuardState {
   GuardOptions options;
   std::vector<Finding> findings;
+  /// When it began, on native_ops_clock().
+  int64_t began = 0;
   /// It is empty for the default guard, which one thread may begin and another end.
   std::optional<PlainScripts> plain_scripts;
 };
@@ -48,6 +50,8 @@ struct Registry {
   /// The result of override_kernels() while a guard is on, and the choice that it was made with.
   std::optional<torch::Library> overrides;
   StandIns stand_ins = StandIns::None;
+  /// The result of override_lstm() while the guards choose portable kernels.
+  std::optional<torch::Library> lstm;
   /// The result of watch_sums() while a guard is on, if there is an early group.
   std::optional<torch::Library> sums;
   /// torch's switches as they were before the first guard.
@@ -56,7 +60,9 @@ struct Registry {
   bool cudnn = false;
   bool benchmark = false;
   bool fills_memory = false;
-  /// The thread count from before the first guard; nothing while there is none.
+  /// Whether the values above have been taken, which they are while any guard lives.
+  bool has_switches = false;
+  /// The program's own thread count, while the guards pin another.
   std::optional<int> threads;
 
   /// Sets torch to throw or to warn, as the newest guard and the running ops require.

@@ -8,8 +8,8 @@
 #include "base/generators.h"
 #include "base/gpus.h"
 #include "base/lists.h"
-#include "base/settings.h"
 #include "base/tensor_digest.h"
+#include "determinism/settings.h"
 #include "determinism/trace/op_observer.h"
 #include "determinism/trace/update_detector.h"
 

@@ -30,7 +30,7 @@ Explanation explain(Cause cause) {
         "samestep::sample_generator()).",
         sets, "Sort file listings."}},
       {"op",
-       {"Run under samestep.deterministic(threads=1), so that torch picks a deterministic kernel "
+       {"Run under samestep.deterministic(), so that torch picks a deterministic kernel "
         "or names the op.",
         "In a custom op, look for atomics, races, uninitialized memory or a private generator.",
         "If it happens rarely and on one rank, suspect that machine's hardware."}},
@@ -54,8 +54,8 @@ Explanation explain(Cause cause) {
        {"Look at what the program does to the model after its last optimizer step, and at "
         "parameters that no optimizer holds."}},
       {"settings",
-       {"Use one torch build, device model and thread count: samestep.deterministic(threads=1) "
-        "pins the count and the switches."}},
+       {"Use one torch build and GPU model, and run under samestep.deterministic(). It sets the "
+        "switches, and makes the CPU and its thread count not matter."}},
       {"length", {"Look for a stopping rule that depends on time."}},
   }};
   // NOLINTEND(modernize-use-designated-initializers)

@@ -258,6 +258,9 @@ Values load_checkpoint(const std::filesystem::path& path, const Group& group,
   for (const auto& restore : restores) {
     restore();
   }
+  if (!loaders.empty()) {
+    note_resume(saved_run(entries));
+  }
   restore_generators(group, group.device(), generators);
   std::map<std::string, Progress*> checked;
   if (warnings.empty() && should_repeat(entries, names)) {

@@ -6,8 +6,8 @@
 #include <functional>
 #include <map>
 
-#include "base/settings.h"
 #include "base/unobserved.h"
+#include "determinism/settings.h"
 #include "distributed/agreement.h"
 #include "distributed/collectives.h"
 #include "order/journal.h"
@@ -33,9 +33,9 @@ struct Entries {
   /// In entries that were read, the main file and the shards that hold the tensors' contents.
   std::shared_ptr<TensorFile> file = nullptr;
   std::shared_ptr<Shards> shards = nullptr;
-  /// The settings of this run on which the bits depend. A save writes them as the entry "run", and
-  /// a load compares them with that entry.
-  Record settings = platform();
+  /// The settings of this run's loaders on which the bits depend. A save writes them and the
+  /// platform as the entry "run", and a load compares both with that entry.
+  Record settings = {};
   /// The language of this run, which is "c++" or "python".
   std::string language = "c++";
   /// Maps a name that was added to `tensors` after reading to the name that the tensor has in the
@@ -72,7 +72,10 @@ struct Entries {
 
 /// Writes the entry "run" and all of `entries` to the main file. ShardFolder::list() adds the rest.
 inline void add_entries(EntryWriter& writer, const Entries& entries) {
-  Record run = entries.settings;
+  Record run = saved_platform();
+  for (const auto& [name, value, quoted] : entries.settings.fields()) {
+    quoted ? run.add(name, value) : run.add(name, entries.settings.integer(name));
+  }
   run.add(kLanguage, entries.language);
   if (buffers_have_varied) {
     run.add(kVaryingBuffers, "yes");

@@ -3,9 +3,7 @@
 // gives a warning.
 #pragma once
 
-#include "base/gpus.h"
 #include "base/lists.h"
-#include "base/threads.h"
 #include "order/identity.h"
 #include "order/plan.h"
 #include "train/checkpoint/entries.h"
@@ -108,15 +106,9 @@ inline std::string loader_text(const std::string& state, int64_t global_batch) {
 /// setting that the checkpoint does not record gives none.
 inline std::vector<std::string> changed_settings(const Entries& entries) {
   const Record saved = saved_run(entries);
-  std::vector<std::string> warnings;
+  std::vector<std::string> warnings = changed_platform(saved, saved.has(kSavedOnCpu));
   for (const auto& [name, value, quoted] : entries.settings.fields()) {
-    // A program that has yet to make its guard or its reducer is going to train on one thread.
-    const bool undecided =
-        name == "threads" && saved.get(name) == "1" && guarded_threads == 0 && trained_threads == 0;
-    // One that uses a GPU for something else than its weights may not have come to that yet.
-    const bool not_yet =
-        name == "gpu" && value == "none" && saved.has(kSavedOnCpu) && gpu_count() > 0;
-    if (saved.has(name) && saved.get(name) != value && !undecided && !not_yet) {
+    if (saved.has(name) && saved.get(name) != value) {
       warnings.push_back(changed_setting(name, saved.get(name), value));
     }
   }

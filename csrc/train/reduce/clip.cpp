@@ -30,6 +30,7 @@
 #include "base/tensor_lists.h"
 #include "base/threads.h"
 #include "base/unobserved.h"
+#include "determinism/kernels/portable/choice.h"
 #include "train/model_state/model_state.h"
 
 namespace samestep {
@@ -223,7 +224,11 @@ at::Tensor exact_norm(const std::vector<GradientShards>& all, double norm_type, 
   // The products are exact, so it does not matter whether a kernel fuses them with the additions.
   const at::Tensor real = digits.to(at::kDouble);
   const at::Tensor total = real[0].add(real[1], 0x1p-30).add_(real[2], 0x1p-60);
-  return at::where(finite, (norm_type == 2 ? total.sqrt() : total) * unit, largest);
+  if (norm_type == 2) {
+    // torch's square root is not rounded correctly on every CPU.
+    total.is_cpu() ? total.fill_(std::sqrt(total.item<double>())) : total.sqrt_();
+  }
+  return at::where(finite, total * unit, largest);
 }
 
 }  // namespace
@@ -267,6 +272,8 @@ at::Tensor clip_shards(const std::vector<GradientShards>& all, double max_norm, 
     }
   }
   require_float64("clip_grad_norm_", device);
+  // Each op below gives the same bits on any CPU, though the guard cannot know that of some.
+  const OwnKernels kernels(Kernels::Torch);
   const at::Tensor norm = exact_norm(flat, norm_type, device);
   if (error_if_nonfinite && !std::isfinite(norm.item<double>())) {
     fail<std::runtime_error>(

@@ -10,8 +10,9 @@
 
 #include "base/gpus.h"
 #include "base/launch.h"
-#include "base/threads.h"
 #include "base/unobserved.h"
+#include "determinism/kernels/portable/choice.h"
+#include "determinism/settings.h"
 #include "determinism/trace/recorder.h"
 #include "determinism/trace/update_detector.h"
 #include "order/key.h"
@@ -71,8 +72,7 @@ std::vector<at::Device> devices_of(const ModelTensors& model, const std::vector<
 
 /// What chooses the kernels that run on these devices.
 std::string hardware_of(const std::vector<at::Device>& devices) {
-  return devices.empty() ? "a CPU with " + at::get_cpu_capability()
-                         : joined(transformed(devices, gpu_model), " and ");
+  return devices.empty() ? cpu_name() : joined(transformed(devices, gpu_model), " and ");
 }
 
 /// A warning if two ranks, whose hardware_of() these are, would round a micro-batch differently.
@@ -83,8 +83,9 @@ std::optional<std::string> compare_hardware(const std::vector<std::string>& rank
   }
   return text(
       "samestep: rank 0 computes on {}, and rank {} on {}. Their kernels round differently, so the "
-      "weights depend on which rank runs a micro-batch. Run all ranks on one model of GPU or, on "
-      "CPUs, export one ATEN_CPU_CAPABILITY.",
+      "weights depend on which rank runs a micro-batch. Run all ranks on one model of GPU. On "
+      "CPUs, "
+      "use one model too, or only ops that have portable kernels.",
       ranks[0], other - ranks.begin(), *other);
 }
 
@@ -92,7 +93,10 @@ std::optional<std::string> compare_hardware(const std::vector<std::string>& rank
 
 Reduction::Reduction(bool overlap, bool checks, bool sees_optimizers)
     : checks_(checks), sees_optimizers_(sees_optimizers), gradients_(overlap) {
-  trained_threads = std::max(guarded_threads.load(), 1);
+  // Workers that start before the first step must already note their native ops.
+  install_portable_kernels();
+  const CpuChoice guarded = guarded_cpu;
+  trained_cpu = guarded.is_made ? guarded : CpuChoice{.is_made = true, .portable = true};
 }
 
 template <typename Collective>
@@ -417,6 +421,7 @@ std::vector<StepReport> Reduction::exchange_reports() {
                  .arrivals = gradients_.arrival_sequence(),
                  .slots = transformed(step_.micro_batches, &MicroBatch::slot),
                  .hardware = trained_ ? "" : hardware_of(devices_),
+                 .hardware_matters = !trained_ && (!devices_.empty() || !runs_on_any_cpu()),
                  .weights = weights_.digests(values),
                  .refusal = refusal_.value_or("")};
   for (const at::Tensor& part : values | std::views::drop(weights_.values().size())) {
@@ -485,7 +490,10 @@ StepResult Reduction::finish(bool keep_start) {
     digest += report.digest;
   }
   StepResult result;
-  result.warning = compare_hardware(transformed(reports, &StepReport::hardware));
+  result.warning = late_kernels_warning(guarded_cpu.load().portable);
+  if (!result.warning && std::ranges::any_of(reports, &StepReport::hardware_matters)) {
+    result.warning = compare_hardware(transformed(reports, &StepReport::hardware));
+  }
   // Without any gradient, the means are whatever a division by the weight 0 has left.
   if (options_.digest && std::ranges::count(reached, Reach::None) < std::ssize(reached)) {
     constexpr uint64_t kTaken = uint64_t{1} << kGradientDigestBits;

@@ -39,7 +39,8 @@ struct StepResult {
   Bindings bindings;
   /// For an interleaved step, this rank's shard of the gradient of each of the units' parameters.
   std::vector<std::optional<at::Tensor>> shards;
-  /// In a reducer's first step, on every rank, a warning if their hardware differs.
+  /// In a reducer's first step, on every rank, a warning if their hardware differs, or if a
+  /// resumed run has other kernels.
   std::optional<std::string> warning;
   /// For the journal: the mean loss before it is rounded, and the digest of the gradients or 0.
   double loss = 0;
@@ -56,8 +57,10 @@ struct StepReport {
   std::vector<size_t> arrivals;
   /// The slots of the rank's micro-batches.
   std::vector<int64_t> slots;
-  /// The GPU model or the instruction set that the rank computes with, in its first step only.
+  /// The GPU model or the CPU that the rank computes with, and whether its bits depend on that.
+  /// They are set in its first step only.
   std::string hardware;
+  bool hardware_matters = false;
   /// The rank's part of the digest of the gradients, if the step has one.
   uint64_t digest = 0;
   /// WeightSample::digests().
@@ -66,8 +69,8 @@ struct StepReport {
   std::string refusal;
 
   auto fields() {
-    return std::tie(scores, state, writes, reached, arrivals, slots, hardware, digest, weights,
-                    refusal);
+    return std::tie(scores, state, writes, reached, arrivals, slots, hardware, hardware_matters,
+                    digest, weights, refusal);
   }
 };
 

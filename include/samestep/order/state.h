@@ -49,6 +49,9 @@ struct SAMESTEP_API State {
   /// For a shuffled loader without a seed of its own, how many of its size the program had
   /// prepared. Each further one shuffles differently. It is 0 unless there were several.
   int64_t shuffles = 0;
+  /// Whether the samples are computed with the portable CPU kernels, and not with torch's. A loader
+  /// that loads the state goes on with the same ones.
+  bool portable = false;
 
   /// Returns the state as JSON, with the fields of the dict that Python's `state_dict()` gives.
   std::string to_json() const;

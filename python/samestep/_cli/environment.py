@@ -14,10 +14,8 @@ from samestep._native import ops
 
 #: For each variable that can change results: its harmless values, and the effect of any other.
 _VARIABLES = {
-    "OMP_DYNAMIC": (("false",), "lets the thread count follow the machine's load"),
-    "MKL_DYNAMIC": (("false",), "lets MKL choose its thread count"),
-    "ATEN_CPU_CAPABILITY": ((), "chooses other CPU kernels than machines without it use"),
-    "ONEDNN_MAX_CPU_ISA": ((), "chooses other CPU kernels than machines without it use"),
+    "ATEN_CPU_CAPABILITY": ((), "changes the bits of any op that has no portable kernel"),
+    "ONEDNN_MAX_CPU_ISA": ((), "changes the bits of any op that has no portable kernel"),
     "NVIDIA_TF32_OVERRIDE": ((), "changes the precision of matrix products"),
     "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": (("0",), "changes the precision of matrix products"),
     "TORCHINDUCTOR_MAX_AUTOTUNE": (("0",), "picks compiled kernels by timing them"),
@@ -42,12 +40,8 @@ _KERNEL_LIBRARIES = (
 )
 
 
-def _threats(threads: int, gpus: list[str]) -> Iterator[tuple[str, str, str]]:
+def _threats(gpus: list[str]) -> Iterator[tuple[str, str, str]]:
     """Each threat's name, its reason and the advice."""
-    if threads > 1:
-        reason = f"torch uses {threads} here, and torchrun gives 1 to each of several ranks"
-        advice = "Pin it with samestep.deterministic(threads=1)."
-        yield "threads", f"{reason}; CPU results change with the count", advice
     if os.environ.get("PYTHONHASHSEED", "random") in ("random", ""):
         reason = "is not fixed, so sets of strings iterate in another order in each run"
         yield "PYTHONHASHSEED", reason, "Sort such sets, or export PYTHONHASHSEED=0."
@@ -63,14 +57,15 @@ def _threats(threads: int, gpus: list[str]) -> Iterator[tuple[str, str, str]]:
 
 
 def describe() -> dict[str, Any]:
-    settings = json.loads(ops._settings())
     module = torch.get_device_module()
     gpus = [module.get_device_name(i) for i in range(torch.accelerator.device_count())]
-    threats = _threats(settings["threads"], gpus)
+    threats = _threats(gpus)
     return {
         "samestep": samestep.__version__,
         "python": platform.python_version(),
-        **{name: settings[name] for name in ("torch", "cpu", "threads")},
+        "torch": torch.__version__,
+        "cpu": torch.backends.cpu.get_cpu_capability(),
+        "threads": torch.get_num_threads(),
         "gpus": gpus,
         **json.loads(ops._gpu_libraries()),
         "threats": [{"name": n, "reason": r, "advice": a} for n, r, a in threats],

@@ -14,6 +14,7 @@ from samestep._data.indexed.orders import ComputedOrder, Order
 from samestep._data.indexed.sampler_epoch import layers_of
 from samestep._data.indexed.user_order import UserOrder
 from samestep._data.loader.feed import Feed
+from samestep._data.loader.fetch_kernels import FetchKernels
 from samestep._data.loader.loader import PreparedLoader
 from samestep._data.loader.options import Options
 from samestep._data.order_samplers import (
@@ -45,14 +46,18 @@ def _generator_of(sampler: Any, loader: DataLoader[Any]) -> torch.Generator | No
     return next((one for one in found if isinstance(one, torch.Generator)), None)
 
 
-def _order_of(sampler: Any, loader: DataLoader[Any], options: Options, rules: Rules) -> Order:
+def _order_of(
+    sampler: Any, loader: DataLoader[Any], options: Options, rules: Rules, kernels: FetchKernels
+) -> Order:
     """Returns the order of a map-style loader: one in C++ if possible, else the sampler's own."""
     if type(sampler) is data.SequentialSampler and not rules.batched:
         return ComputedOrder(NativeOrder("_sequential", size_of("prepare", sampler)))
     if not is_native(sampler):
         taken_apart = sampler is loader.batch_sampler and not rules.batched
         split_size = rules.batch_size if taken_apart else None
-        return UserOrder(sampler, (rules.batched, split_size, rules.batch_size * rules.ranks))
+        return UserOrder(
+            sampler, (rules.batched, split_size, rules.batch_size * rules.ranks), kernels
+        )
     order: NativeOrder = sampler._current_order()
     asked = options["order"]
     if isinstance(sampler, SeedableRandomSampler) and asked not in ("torch", sampler.order):
@@ -141,11 +146,12 @@ def assemble(
     seed: int,
     explicit_seed: bool,
     token: str,
+    portable: bool = False,
 ) -> PreparedLoader:
     """Returns the prepared loader, once the ranks have agreed. It does not communicate.
 
     A pickled loader holds these arguments, so they must stay as they are. `ranks` is a group's
-    plain form.
+    plain form, and `portable` tells whose kernels compute the samples.
     """
     group = Group.from_plain(*ranks)
     sampler, rules = _rules_of(loader, options, group)
@@ -155,17 +161,19 @@ def assemble(
     # The ranks compare what they read, unless rank 0 alone reads.
     compares = group.name and token and options["check"] and not options["dispatch_batches"]
     comparison = ops._digest_comparison(group.name, token) if compares else None
+    kernels = FetchKernels(portable)
     feed: Feed
     if options["lanes"] is not None:
-        feed = LaneFeed(loader, options, options["lanes"], group)
+        feed = LaneFeed(loader, options, options["lanes"], group, kernels)
     elif isinstance(loader.dataset, IterableDataset):
-        feed = StreamFeed(loader, options, comparison)
+        feed = StreamFeed(loader, options, comparison, kernels)
     else:
-        order = _order_of(sampler, loader, options, rules)
+        order = _order_of(sampler, loader, options, rules, kernels)
         readers = 1 if options["dispatch_batches"] else group.size
-        feed = IndexedFeed(loader, order, options, comparison, readers)
+        feed = IndexedFeed(loader, order, options, comparison, readers, kernels)
     progress = Progress(feed.order, seed, explicit_seed)
-    remake = assemble, (loader, options, ranks, seed, explicit_seed, f"{token}'")
+    progress.handle.set_portable(portable)
+    remake = assemble, (loader, options, ranks, seed, explicit_seed, f"{token}'", portable)
     gate = Gate(group.process_group, token)
     prepared = PreparedLoader(loader, feed, rules, options, group, progress, gate, remake)
     if epoch := sampler.epoch if is_native(sampler) else 0:
@@ -174,14 +182,19 @@ def assemble(
     return prepared
 
 
-def build_loader(loader: DataLoader[Any], options: Options, group: Group) -> PreparedLoader:
-    """Returns the prepared form of `loader`, which is itself left as it was. Collective."""
+def build_loader(
+    loader: DataLoader[Any], options: Options, group: Group, portable: bool
+) -> PreparedLoader:
+    """Returns the prepared form of `loader`, which is itself left as it was. Collective.
+
+    `portable` tells whether the portable kernels compute its samples, or torch's.
+    """
     check_loader(loader, options)
     sampler, rules = _rules_of(loader, options, group)
     seed, explicit_seed = _agreed_seed(group, options, rules, sampler, loader)
     # The token names this loader in the group's store, which may outlive a restart of the job.
     token = group.agree("prepare", {}, "", uuid.uuid4().hex)[0]
-    prepared = assemble(loader, options, group.plain(), seed, explicit_seed, token)
+    prepared = assemble(loader, options, group.plain(), seed, explicit_seed, token, portable)
     progress, feed, epoch = prepared._progress, prepared._feed, prepared.epoch
     # A shuffled loader without a seed must not shuffle as an earlier one does. To ask whether it
     # shuffles reads an epoch from a sampler of the caller's own, so its faults are raised

@@ -11,7 +11,9 @@ from samestep._base.warning import warn
 from samestep._data.build import build_loader
 from samestep._data.loader.loader import PreparedLoader
 from samestep._data.loader.options import Options, checked_options
+from samestep._determinism.guard.guard import training_guard
 from samestep._distributed.group import join
+from samestep._native import ops
 
 #: These options are about the training data, so an evaluation has their defaults.
 _FOR_TRAINING = "order", "on_error", "lanes", "dispatch_batches"
@@ -58,4 +60,8 @@ def prepare_loader(
     own["seed"] = seed if options["seed"] is None else options["seed"]
     for name in () if trains else _FOR_TRAINING:
         del own[name]
-    return build_loader(loader, checked_options("prepare", own), join("prepare", None, device))
+    # The framework trains under a guard: the caller's, or else one with the portable kernels.
+    with training_guard():
+        portable = ops._kernels_are_portable()
+    group = join("prepare", None, device)
+    return build_loader(loader, checked_options("prepare", own), group, portable)

@@ -9,7 +9,7 @@ from typing import Any
 from samestep._native import ops
 
 REQUIRED_FIELDS = "version", "epoch", "position", "size", "seed", "order"
-OPTIONAL_FIELDS = "digest", "changes", "data", "samples", "open", "shuffles"
+OPTIONAL_FIELDS = "digest", "changes", "data", "samples", "open", "shuffles", "kernels"
 
 
 def damaged(problem: str) -> ValueError:

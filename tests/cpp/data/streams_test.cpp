@@ -113,6 +113,36 @@ std::vector<uint64_t> row_digests(Loader<Example>& loader, int64_t batches = -1)
   return seen;
 }
 
+/// `make` prepares a loader whose samples differ between the two kinds of kernels.
+void check_kernels_of(const std::function<Loader<Example>()>& make) {
+  const auto under = [&](bool portable) {
+    const DeterministicGuard guard({.portable = portable});
+    return make();
+  };
+  std::vector<std::vector<uint64_t>> passes;
+  for (const bool portable : {false, true}) {
+    auto plain = under(portable);
+    const std::vector<uint64_t>& expected = passes.emplace_back(row_digests(plain));
+    auto first = under(portable);
+    auto second = under(!portable);
+    const DeterministicGuard later({.portable = !portable});
+    std::vector<uint64_t> seen = row_digests(first, 2);
+    row_digests(second, 1);
+    EXPECT_EQ(first.state_dict().portable, portable);
+    second.load_state_dict(State::from_json(first.state_dict().to_json()));
+    append(seen, row_digests(second));
+    EXPECT_EQ(seen, expected);
+  }
+  EXPECT_NE(passes[0], passes[1]);
+}
+
+TEST(Loader, KeepsItsKernelsUnlessAStateHasOthers) {
+  check_kernels_of([] {
+    return prepare(Noise(20), Group(), {.batch_size = 4, .shuffle = true, .seed = 1, .workers = 2});
+  });
+  check_kernels_of([] { return prepare(chunk_dataset(2), Group(), {.batch_size = 4, .seed = 1}); });
+}
+
 TEST(Streams, GiveTheRowsOfLibTorchsLoader) {
   const Warnings warnings;
   const auto stock = torch::data::make_data_loader(

@@ -1,4 +1,5 @@
 // The guard, digests and traces.
+#include <numbers>
 #include <thread>
 
 #include "fixtures.h"
@@ -26,6 +27,17 @@ struct UnpoolsInBackward : torch::autograd::Function<UnpoolsInBackward> {
     return gradients;
   }
 };
+
+TEST(Guard, ListsOrRefusesNativeOps) {
+  const torch::Tensor x = torch::ones({3});
+  const DeterministicGuard guard;
+  EXPECT_EQ(x.exp().sum().item<float>(), 3 * std::numbers::e_v<float>);
+  EXPECT_TRUE(guard.native_ops().empty());
+  EXPECT_EQ(x.lgamma().sum().item<float>(), 0);
+  EXPECT_EQ(guard.native_ops(), std::vector<std::string>{"aten::lgamma"});
+  const DeterministicGuard strict({.portable = true});
+  EXPECT_THROW(x.lgamma(), c10::Error);
+}
 
 void unpool_in_backward() {
   UnpoolsInBackward::apply(torch::ones({}, torch::requires_grad())).backward();

@@ -260,7 +260,7 @@ TEST(Reducer, TrainsUnderAGuardUntilThePassEnds) {
   for (auto& step : loader.steps(12)) {
     reducer.backward(step, [&](const Example& batch) { return loss_of(model, batch); });
     EXPECT_TRUE(at::globalContext().deterministicAlgorithms());
-    EXPECT_EQ(at::get_num_threads(), 1);
+    EXPECT_EQ(at::get_num_threads(), 2);
   }
   EXPECT_FALSE(at::globalContext().deterministicAlgorithms());
   EXPECT_EQ(at::get_num_threads(), 2);

@@ -65,7 +65,10 @@ TEST(Reducer, KeepsTheFirstBuffersAndTheCallersGenerator) {
   auto alone = make_model();
   GradientReducer reducer(*model, Group());
   const Step<Example> step = first_step(12, 4);
-  loss_of(alone, step.batches[0]);
+  {
+    const DeterministicGuard as_in_training;
+    loss_of(alone, step.batches[0]);
+  }
   const torch::Tensor state = at::detail::getDefaultCPUGenerator().get_state();
   std::set<double> draws;
   reducer.backward(step, [&](const Example& batch) {
@@ -204,7 +207,7 @@ TEST(Checkpoint, AFullDiskLeavesTheLastOneWhole) {
 
 TEST(Checkpoint, WarnsWhenThePromiseNoLongerHolds) {
   const Folder folder;
-  const DeterministicGuard one({.threads = 1});
+  const DeterministicGuard one({.threads = 1, .portable = false});
   Trainer trainer{Group()};
   trainer.train(1);
   save_checkpoint(folder / "file", *trainer.model, trainer.optimizer, trainer.loader);

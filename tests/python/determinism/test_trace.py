@@ -255,9 +255,8 @@ def test_a_trace_holds_no_sample_contents(tmp_path):
     assert {
         "samestep",
         "torch",
-        "cpu",
+        "kernels",
         "gpu",
-        "threads",
         "deterministic",
         "cudnn_benchmark",
     } <= set(header)
@@ -268,12 +267,12 @@ def test_env_lists_threats():
         output = run(sys.executable, "-m", "samestep", "env", "--json", **variables).stdout
         return {threat["name"] for threat in json.loads(output)["threats"]}
 
-    assert threats(PYTHONHASHSEED="", OMP_DYNAMIC="true", NVIDIA_TF32_OVERRIDE="1") >= {
+    assert threats(PYTHONHASHSEED="", ONEDNN_MAX_CPU_ISA="AVX2", NVIDIA_TF32_OVERRIDE="1") >= {
         "PYTHONHASHSEED",
-        "OMP_DYNAMIC",
+        "ONEDNN_MAX_CPU_ISA",
         "NVIDIA_TF32_OVERRIDE",
     }
-    assert not threats(PYTHONHASHSEED="0", OMP_NUM_THREADS="1") & {"PYTHONHASHSEED", "threads"}
+    assert not threats(PYTHONHASHSEED="0", OMP_NUM_THREADS="2") & {"PYTHONHASHSEED", "threads"}
 
 
 def test_env_names_kernel_libraries_that_the_guard_cannot_reach(command, tmp_path, monkeypatch):

@@ -125,9 +125,12 @@ import torch, samestep
 from support import each_check, loud
 reducer = samestep.GradientReducer(model := torch.nn.Linear(1, 1))
 loader = samestep.prepare(torch.utils.data.DataLoader(torch.ones(8, 1), 2), device="cpu")
-with loud("rank 0 computes on a CPU with AVX2, and rank 1 on a CPU with (DEFAULT|NO AVX)"):
+for step in loader.steps(4):
+    reducer.backward(step, lambda batch: model(batch).sum())
+reducer = samestep.GradientReducer(model := torch.nn.Linear(1, 1))
+with loud("rank 0 computes on .* with AVX2, and rank 1 on .* with (DEFAULT|NO AVX)"):
     for step in loader.steps(4):
-        reducer.backward(step, lambda batch: model(batch).sum())
+        reducer.backward(step, lambda batch: model(batch).lgamma().sum())
 """
 
 

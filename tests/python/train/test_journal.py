@@ -137,7 +137,10 @@ def test_a_course_that_is_changed_on_purpose_is_not_compared(path):
             Training(path).load().train(6, batch=4)
         with loud("batch_size"):
             Training(path, loader=shuffled(Noisy(40), 4)).load().train(6)
-        with samestep.deterministic(threads=2), loud("threads"):
+        with (
+            samestep.deterministic(portable=False),
+            loud("kernels is portable, and this run's is torch"),
+        ):
             Training(path).load().train(6)
         del (partly := Training(path)).objects["model"]
         partly.load(strict=False).train(6)

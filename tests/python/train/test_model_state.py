@@ -558,9 +558,10 @@ def test_a_scripted_model_gives_the_same_bits_on_every_call():
     with torch_threads(1):
         optimized = [plain_call(model) for _ in range(4)]
     assert optimized[0] != optimized[-1]
-    assert {reduced_call(model) for _ in range(4)} == {optimized[0]}
-    assert model.norm.num_batches_tracked == 8
-    with samestep.deterministic():
+    assert len({reduced_call(model) for _ in range(4)}) == 1
+    with samestep.deterministic(portable=False):
+        assert {reduced_call(model) for _ in range(4)} == {optimized[0]}
+        assert model.norm.num_batches_tracked == 12
         model = scripted()
         assert {plain_call(model) for _ in range(4)} == {optimized[0]}
     assert torch._C._get_graph_executor_optimize()

@@ -84,7 +84,7 @@ def test_a_guard_is_on_from_the_first_backward_to_the_end_of_the_pass(two_thread
         seen.append(switches())
         reducer.backward(step, lambda b: seen.append(switches()) or plain_loss(model, b))
         seen.append(switches())
-    assert seen == [(*own, 2), *[(True, False, 1)] * 5] and switches() == (*own, 2)
+    assert seen == [(*own, 2), *[(True, False, 2)] * 5] and switches() == (*own, 2)
     for step in shuffled(Noisy(8), 4).steps(4):
         reducer.backward(step, partial(plain_loss, model))
         break

@@ -9,7 +9,8 @@ from torch import nn, optim
 import samestep
 from support import BUILD, run
 
-pytestmark = pytest.mark.filterwarnings("ignore:samestep. the checkpoint's threads")
+# The peer trains without a guard.
+pytestmark = pytest.mark.filterwarnings("ignore:samestep. the checkpoint's (threads|choice of CPU)")
 #: The options that tests/cpp/optimizer_peer.cpp starts with, and others.
 PEERS = {
     "SGD": {"momentum": 0.8, "nesterov": True},

@@ -52,7 +52,8 @@ def by_the_tree(parameters, loss_of_batch, batches):
     for batch in batches:
         for parameter in parameters:
             parameter.grad = None
-        loss_of_batch(batch).backward()
+        with samestep.deterministic():
+            loss_of_batch(batch).backward()
         leaves.append([None if p.grad is None else p.grad * len(batch) for p in parameters])
     total = sum(map(len, batches))
     sums = [reference.tree(list(column)) for column in zip(*leaves, strict=True)]

@@ -79,9 +79,10 @@ def test_every_kind_of_parameter_follows_the_tree():
     named = {name: p for name, p in model.named_parameters() if name not in ("frozen", "unused")}
     leaves = collections.defaultdict(list)
     for index, weight in enumerate(weights):
-        gradients = torch.autograd.grad(
-            model(torch.tensor([index])), list(named.values()), allow_unused=True
-        )
+        with samestep.deterministic():
+            gradients = torch.autograd.grad(
+                model(torch.tensor([index])), list(named.values()), allow_unused=True
+            )
         for name, gradient in zip(named, gradients, strict=True):
             wide = (
                 None
@@ -205,8 +206,8 @@ def test_a_resumed_run_ends_with_the_same_weights(tmp_path):
     with pytest.warns(UserWarning, match="global batch is 8, and this run's is 6"):
         third.train(1, 6)
     with (
-        samestep.deterministic(threads=torch.get_num_threads() + 1),
-        pytest.warns(UserWarning, match="threads"),
+        samestep.deterministic(portable=False),
+        pytest.warns(UserWarning, match="choice of CPU kernels"),
     ):
         samestep.load_checkpoint(path)
 

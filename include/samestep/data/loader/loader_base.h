@@ -151,8 +151,13 @@ class SAMESTEP_API Stream {
 };
 
 /// Calls `work` on one intra-op thread, with sample_generator() and sample_seed() following the key
-/// of number `chunk` in an epoch that was opened under `key`.
-SAMESTEP_API void under_chunk_key(uint64_t key, int64_t chunk, const std::function<void()>& work);
+/// of number `chunk` in an epoch that was opened under `key`. `portable` is what fetches_portably()
+/// has said on the thread that reads the stream.
+SAMESTEP_API void under_chunk_key(uint64_t key, int64_t chunk, bool portable,
+                                  const std::function<void()>& work);
+
+/// Whether the calling thread computes with the portable CPU kernels.
+SAMESTEP_API bool fetches_portably();
 
 /// Returns those rows of `table`, as index_select() does.
 SAMESTEP_API at::Tensor select_rows(const at::Tensor& table, std::span<const int64_t> rows);

@@ -117,11 +117,12 @@ class ChunkDataset final
   }
 
   void read_ahead() {
+    const bool portable = detail::fetches_portably();
     for (; !waiting_.empty() && ahead_.size() < options_.preloader_count(); waiting_.pop_front()) {
-      ahead_.push_back(std::async(std::launch::async, [this, chunks = waiting_.front()] {
+      ahead_.push_back(std::async(std::launch::async, [this, portable, chunks = waiting_.front()] {
         Chunk data;
         for (const size_t chunk : chunks) {
-          detail::under_chunk_key(key_, static_cast<int64_t>(chunk), [&] {
+          detail::under_chunk_key(key_, static_cast<int64_t>(chunk), portable, [&] {
             std::ranges::move(reader_.read_chunk(chunk), std::back_inserter(data));
           });
         }

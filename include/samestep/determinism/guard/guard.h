@@ -42,8 +42,9 @@ enum class StandIns : uint8_t {
 struct GuardOptions {
   /// Whether a nondeterministic kernel throws or runs.
   GuardMode mode = GuardMode::Error;
-  /// The number of intra-op threads to use while the guard lives, from 1 to 4,096. Results on the
-  /// CPU depend on that number, so it is 1 unless this guard or an outer one says otherwise.
+  /// The number of intra-op threads to use while the guard lives, from 1 to 4,096. Unless this
+  /// guard or an outer one sets it, the program's own number stays. With `portable = false` it is
+  /// then 1, since the results of torch's kernels depend on it.
   std::optional<int64_t> threads = std::nullopt;
   /// The ops that neither throw nor are listed. Name each as in "aten::put_" or "put_", or by the
   /// kernel's name in torch's error.
@@ -55,6 +56,11 @@ struct GuardOptions {
   /// default is StandIns::Cuda, and of several guards the widest choice holds. An audit lists the
   /// ops that they replace only if this is left unset.
   std::optional<StandIns> stand_ins = std::nullopt;
+  /// Whose kernels compute on the CPU. By default they are samestep's portable ones, whose bits are
+  /// the same on any CPU and any number of threads. An op that has none runs torch's kernel on one
+  /// thread, and is listed in native_ops(). With `true` such an op throws c10::Error, and with
+  /// `false` all kernels are torch's. A guard that leaves it unset follows an outer one.
+  std::optional<bool> portable = std::nullopt;
 };
 
 /// An op, or a part of the GPU's set-up, that can make two runs differ.
@@ -80,7 +86,7 @@ struct Finding {
 /// collect findings, and the last to end restores the switches.
 ///
 /// ```cpp
-/// const samestep::DeterministicGuard guard({.mode = samestep::GuardMode::Warn, .threads = 1});
+/// const samestep::DeterministicGuard guard({.mode = samestep::GuardMode::Warn});
 /// torch::zeros(2).put_(torch::tensor({0, 0}), torch::ones(2));
 /// assert(guard.findings().back().op == "aten::put_");
 /// ```
@@ -98,6 +104,11 @@ class SAMESTEP_API DeterministicGuard {
   /// Returns what the guard has found on any thread so far, with each op once, in the sequence in
   /// which they were first seen. It is thread-safe.
   std::vector<Finding> findings() const;
+
+  /// Returns the sorted names of the ops that have run torch's own CPU kernel, for want of a
+  /// portable one, since the guard began. Those in a loader's fetches count too. If there is none,
+  /// the bits hold on any CPU. With `portable = false` the program's own ops are not watched.
+  std::vector<std::string> native_ops() const;
 
  private:
   std::shared_ptr<struct GuardState> state_;

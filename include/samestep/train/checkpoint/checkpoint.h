@@ -147,9 +147,10 @@ struct LoadOptions {
 /// std::invalid_argument. If a rank cannot read it, every rank throws std::runtime_error. In both
 /// cases no object is changed.
 ///
-/// It warns if the torch build, the device model, the thread count or a loader's batch size is not
-/// the saved one, because the weights may then differ from those of a run that never stopped. A
-/// loader gives the same warning for the global batch when its next pass begins.
+/// It warns if the torch build, the GPU model, the choice of CPU kernels or a loader's batch size
+/// is not the saved one, or the CPU if torch's own kernels have run, because the weights may then
+/// differ from those of a run that never stopped. A loader gives the same warning for the global
+/// batch when its next pass begins.
 ///
 /// ```cpp
 /// const samestep::Group group;

@@ -80,7 +80,7 @@ struct BackwardOptions {
 /// count, the batch size and the global batch.
 ///
 /// From a pass's first step until its end, a DeterministicGuard is on: the program's, or else a
-/// default one with one thread.
+/// default one.
 ///
 /// A rank with n micro-batches in a step keeps about log2(n) copies of the gradients. Use it from
 /// one thread at a time. During backward(), no other thread may draw from torch's default

@@ -14,6 +14,7 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
+from samestep._data.loader.fetch_kernels import FetchKernels
 from samestep._data.loader.fetch_keys import as_in_a_worker, key_fetch
 from samestep._order.keys import make_key
 
@@ -42,9 +43,9 @@ def _epoch_attribute(dataset: Any) -> int | None:
     return None
 
 
-def _tell(dataset: Any, seed: int, epoch: int) -> None:
+def _tell(dataset: Any, kernels: FetchKernels, seed: int, epoch: int) -> None:
     """Calls set_epoch() under a key, so that what it draws is the same in every process."""
-    with as_in_a_worker():
+    with as_in_a_worker(kernels):
         key_fetch(make_key("dataset epoch", seed, epoch))
         dataset.set_epoch(epoch)
 
@@ -85,7 +86,8 @@ def _record_of(dataset: Any) -> _DatasetRecord:
 class WorkerEpoch:
     """Travels with a worker's copy of the dataset, and keeps it in the original's epoch."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, kernels: FetchKernels) -> None:
+        self.kernels = kernels
         self.datasets = list({id(one): one for one in _listeners(dataset)}.values())
         self.told: GivenEpochs = (None,) * len(self.datasets)
 
@@ -93,7 +95,7 @@ class WorkerEpoch:
         """Repeats on this copy the calls of set_epoch() that it has missed."""
         for dataset, old, new in zip(self.datasets, self.told, told, strict=True):
             if new is not None and new != old:
-                _tell(dataset, *new)
+                _tell(dataset, self.kernels, *new)
         self.told = told
 
 
@@ -129,7 +131,7 @@ class DatasetEpoch:
         changed, self._epoch = epoch != self._epoch, epoch
         for dataset, record in self._steered():
             if changed or (record.time > self._time and record.told != (seed, epoch)):
-                _tell(dataset, seed, epoch)
+                _tell(dataset, self._copies.kernels, seed, epoch)
                 record.our_epoch, record.told = _epoch_attribute(dataset), (seed, epoch)
                 record.time = next(_clock)
         self._time = next(_clock)

@@ -15,7 +15,9 @@ from samestep._data.indexed.fetch import Fetcher, Request
 from samestep._data.indexed.orders import ComputedOrder, Epoch, Order
 from samestep._data.indexed.probe import PROBED, Prober, probe
 from samestep._data.indexed.skipping import Skipped, note_skipped, spares_of
+from samestep._data.indexed.user_order import UserOrder
 from samestep._data.loader.feed import Feed, Leg
+from samestep._data.loader.fetch_kernels import FetchKernels
 from samestep._data.loader.options import Options
 from samestep._data.loader.step import Batch, Delivery
 from samestep._data.loader.workers import Workers, serving_here
@@ -40,9 +42,10 @@ class _BatchWithNotes(NamedTuple):
 class _Server:
     """Answers a request, which comes with the epochs that this copy of the dataset must be in."""
 
-    def __init__(self, fetcher: Fetcher) -> None:
+    def __init__(self, fetcher: Fetcher, kernels: FetchKernels) -> None:
         self.dataset, self.keys, self.fetcher = fetcher.dataset, fetcher.keys, fetcher
-        self.epoch = WorkerEpoch(fetcher.dataset)
+        self.kernels = kernels if fetcher.runs_callers_code() else None
+        self.epoch = WorkerEpoch(fetcher.dataset, kernels)
 
     def __call__(self, message: tuple[Request, GivenEpochs]) -> Any:
         request, told = message
@@ -74,15 +77,16 @@ class IndexedFeed(Feed):
         options: Options,
         comparison: DigestComparisonHandle | None,
         readers: int,
+        kernels: FetchKernels,
     ) -> None:
         """`readers` is the number of ranks that fetch."""
-        self.data = fingerprint_of(loader.dataset)
+        self.data, self.kernels = fingerprint_of(loader.dataset), kernels
         skipping = options["on_error"] == "skip"
         self._skips = ops._skips(options["max_skipped"], readers) if skipping else None
         self.order = order.name
         self._loader, self._order, self._comparison = loader, order, comparison
         self._fetcher = Fetcher(loader, options["rng"], order.batched)
-        self._server = _Server(self._fetcher)
+        self._server = _Server(self._fetcher, kernels)
         self._workers = Workers(loader, self._server)
         self._watch = AttributeWatch(loader.dataset, loader.collate_fn)
         self._dataset_size = self._size_of_dataset()
@@ -102,6 +106,11 @@ class IndexedFeed(Feed):
         fixed = isinstance(self._order, ComputedOrder) and isinstance(dataset, Sized)
         return len(dataset) if fixed else None
 
+    def forget(self) -> None:
+        self._workers.restart()
+        if isinstance(self._order, UserOrder):
+            self._order.forget()
+
     def size(self, seed: int, epoch: int) -> int:
         return self._order.length(seed, epoch)
 
@@ -120,8 +129,14 @@ class IndexedFeed(Feed):
         return self._order.epoch(seed, epoch).contents()
 
     def probe(self, group: Group, seed: int, epoch: int, dispatched: bool) -> tuple[str, str]:
+        return ("", "") if dispatched and group.rank > 0 else self._probe(seed, epoch)
+
+    def sample_digests(self, seed: int, epoch: int) -> str:
+        return self._probe(seed, epoch)[0]
+
+    def _probe(self, seed: int, epoch: int) -> tuple[str, str]:
         # Token files have a fingerprint, by which states and ranks know them.
-        if (dispatched and group.rank > 0) or (self.data and not self._fetcher.runs_callers_code()):
+        if self.data and not self._fetcher.runs_callers_code():
             return "", ""
         own = self._order.epoch(seed, epoch)
         size = own.reach(PROBED)
@@ -134,7 +149,9 @@ class IndexedFeed(Feed):
             indices = self._order.live.sampled_indices()
         epochs = self._dataset_epoch.for_workers()
         batch = batch[:PROBED] if self._fetcher.collates else first[0]
-        prober = Prober(self._loader, self._fetcher.rng, self._order.batched, indices, batch)
+        prober = Prober(
+            self._loader, self.kernels, self._fetcher.rng, self._order.batched, indices, batch
+        )
         return probe(self._loader, prober, *epochs)
 
     def set_epoch(self, epoch: int) -> None:

@@ -20,6 +20,7 @@ from samestep._base.objects.generators import SavedStates
 from samestep._base.objects.walk import MOST_ITEMS
 from samestep._data.indexed.dataset_epoch import GivenEpochs, WorkerEpoch
 from samestep._data.indexed.fetch import Fetcher, Request, gets_one
+from samestep._data.loader.fetch_kernels import FetchKernels
 from samestep._data.loader.fetch_keys import as_in_a_worker
 from samestep._data.loader.workers import Workers
 from samestep._native import ops
@@ -88,14 +89,21 @@ class Prober:
     keys = True
 
     def __init__(
-        self, loader: DataLoader[Any], rng: str | None, batched: bool, indices: Any, batch: Any
+        self,
+        loader: DataLoader[Any],
+        kernels: FetchKernels,
+        rng: str | None,
+        batched: bool,
+        indices: Any,
+        batch: Any,
     ) -> None:
         """`indices` are those of the single samples, and `batch` those of a small batch."""
         self.dataset, self.indices, self._batch = loader.dataset, indices, batch
         # The keys must not depend on the loader's own `rng`, which a resumed run may change.
         self.single = Fetcher(loader, "sample" if gets_one(self.dataset) else "batch")
         self._whole = Fetcher(loader, rng, batched)
-        self._epoch = WorkerEpoch(self.dataset)
+        self.kernels: FetchKernels | None = kernels
+        self._epoch = WorkerEpoch(self.dataset, kernels)
 
     @staticmethod
     def _request(indices: list[Any]) -> Request:
@@ -149,7 +157,7 @@ def probe(
     digests: list[list[int | None]] = []
     refusal = ""
     if loader.num_workers == 0 or not prober.single.runs_callers_code():
-        with as_in_a_worker():
+        with as_in_a_worker(prober.kernels):
             digests, refusal = prober(())
     else:
         # A dataset that expects workers may open a file at its first sample, which they must not

@@ -14,6 +14,7 @@ from samestep._base.generators import global_states, set_global_states
 from samestep._base.nested import digest_text
 from samestep._base.objects.generators import SavedStates
 from samestep._data.batch_sampler_shard import unbatched
+from samestep._data.loader.fetch_kernels import FetchKernels
 from samestep._data.loader.fetch_keys import as_in_a_worker, key_fetch
 from samestep._native import ops
 from samestep._order.keys import make_key
@@ -66,9 +67,11 @@ class SamplerEpoch:
     always held, and has at least the `padding` positions that a last step may need again.
     """
 
-    def __init__(self, sampler: Any, cut: SamplerCut, seed: int, epoch: int) -> None:
+    def __init__(
+        self, sampler: Any, cut: SamplerCut, kernels: FetchKernels, seed: int, epoch: int
+    ) -> None:
         batched, split_size, padding = cut
-        self._seed, self._epoch = seed, epoch
+        self._kernels, self._seed, self._epoch = kernels, seed, epoch
         self._batched, self._key = batched, make_key("epoch", seed, epoch)
         # A sampler's own generator depends on how many epochs it has served, which a resumed run
         # cannot repeat. A keyed one stands in for it while the sampler is read.
@@ -100,7 +103,7 @@ class SamplerEpoch:
 
     @contextmanager
     def _keyed(self) -> Iterator[None]:
-        with as_in_a_worker(), ExitStack() as restore:
+        with as_in_a_worker(self._kernels), ExitStack() as restore:
             key_fetch(self._key)
             if self._states is not None:
                 set_global_states(self._states)

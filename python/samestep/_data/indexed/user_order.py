@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 from samestep._base.objects.copies import safe_copy
 from samestep._base.objects.snapshot import Snapshot
 from samestep._data.indexed.sampler_epoch import SamplerCut, SamplerEpoch, claimed_size, tell_epoch
+from samestep._data.loader.fetch_kernels import FetchKernels
 from samestep._foreign.datasets import class_named
 
 #: len() takes a sampler that has no length for endless once it has yielded so many indices.
@@ -26,7 +27,7 @@ def _datasets() -> tuple[type, ...]:
 class UserOrder:
     """The Order of a sampler. See SamplerEpoch for the arguments."""
 
-    def __init__(self, sampler: Iterable[Any], cut: SamplerCut) -> None:
+    def __init__(self, sampler: Iterable[Any], cut: SamplerCut, kernels: FetchKernels) -> None:
         if isinstance(sampler, Iterator):
             raise TypeError(
                 f"prepare: a sampler must serve many epochs; got a {type(sampler).__name__}, which "
@@ -35,7 +36,7 @@ class UserOrder:
         self.batched = cut[0]
         self.name = "batch_sampler" if self.batched else "sampler"
         self._sampler = sampler
-        self._cut = cut
+        self._cut, self._kernels = cut, kernels
         #: The two epochs used last, by seed and epoch. It takes two because, between epochs, the
         #: state belongs to the finished epoch and the next batch to the following one.
         self._held: dict[tuple[int, int], SamplerEpoch] = {}
@@ -53,8 +54,12 @@ class UserOrder:
     def set_epoch(self, epoch: int) -> None:
         tell_epoch(self._sampler, epoch)
 
-    def _read(self, seed: int, epoch: int) -> SamplerEpoch:
-        return SamplerEpoch(self._sampler, self._cut, seed, epoch)
+    def forget(self) -> None:
+        """Drops all epochs that have been read."""
+        self._held, self._seen, self._replay, self._early = {}, {}, {}, None
+
+    def _read(self, sampler: Any, seed: int, epoch: int) -> SamplerEpoch:
+        return SamplerEpoch(sampler, self._cut, self._kernels, seed, epoch)
 
     def epoch(self, seed: int, epoch: int, start: int | None = None) -> SamplerEpoch:
         which = seed, epoch
@@ -65,9 +70,9 @@ class UserOrder:
                 reading = None
             self._early = None
         if reading is not None and start is not None and not reading.holds(start):
-            reading = self._verified(which, self._read(*which), self._sampler)
+            reading = self._verified(which, self._read(self._sampler, *which), self._sampler)
         elif reading is None:
-            reading, self._latest, self._replay = self._read(*which), which, {}
+            reading, self._latest, self._replay = self._read(self._sampler, *which), which, {}
             self._seen[which] = reading.size, reading.digest
             self._early = (which, Snapshot(self._sampler, _datasets())) if start is None else None
             claimed = claimed_size(self._sampler)
@@ -86,7 +91,7 @@ class UserOrder:
         expected = self._seen.get(which)
         if expected is None and which != (self._latest[0], self._latest[1] + 1):
             # Nothing is known of this epoch. It can be trusted only if the sampler has no memory.
-            again = SamplerEpoch(safe_copy(sampler, _datasets()), self._cut, *which)
+            again = self._read(safe_copy(sampler, _datasets()), *which)
             expected = again.size, again.digest
         if expected not in (None, (reading.size, reading.digest)):
             raise ValueError(
@@ -102,7 +107,7 @@ class UserOrder:
         if held is not None and held.size >= 0:
             return held
         sampler = safe_copy(self._sampler, _datasets())
-        reading = self._verified(which, SamplerEpoch(sampler, self._cut, *which), sampler)
+        reading = self._verified(which, self._read(sampler, *which), sampler)
         reading.release(position)
         # One that may be endless is not kept, since it lets go of what has been read.
         self._replay = {which: reading} if reading.size >= 0 else {}
@@ -116,7 +121,7 @@ class UserOrder:
             return size
         size = self.epoch(seed, epoch).size
         if size < 0 and not self._endless:
-            aside = SamplerEpoch(safe_copy(self._sampler, _datasets()), self._cut, seed, epoch)
+            aside = self._read(safe_copy(self._sampler, _datasets()), seed, epoch)
             size = aside.count_to_end(_MOST_COUNTED) or -1
             self._endless = size < 0
         if size < 0:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
+from samestep._data.loader.fetch_kernels import FetchKernels
 from samestep._data.loader.step import Delivery
 from samestep._distributed.group import Group
 from samestep._native import OrderHandle
@@ -41,10 +42,21 @@ class Feed(ABC):
     order: str
     #: The fingerprint of the dataset's token files, if it has any.
     data = ""
+    #: The kernels that all the caller's code computes with. Change them with use_kernels().
+    kernels: FetchKernels
 
     @abstractmethod
     def deliver(self, leg: Leg) -> Generator[Delivery, None, None]:
         """Yields the epoch's steps from `leg.start`. The last delivery has `ended` set."""
+
+    @abstractmethod
+    def forget(self) -> None:
+        """Drops all that has been read or fetched, and the workers."""
+
+    def use_kernels(self, portable: bool) -> None:
+        if portable != self.kernels.portable:
+            self.kernels.portable = portable
+            self.forget()
 
     def size(self, seed: int, epoch: int) -> int:
         """Returns the number of positions in an epoch, for len(). Raises TypeError if unknown."""
@@ -102,6 +114,10 @@ class Feed(ABC):
     def probe(self, group: Group, seed: int, epoch: int, dispatched: bool) -> tuple[str, str]:
         """Returns the digests by which a state knows the data, and a refusal or "". Collective."""
         return "", ""
+
+    def sample_digests(self, seed: int, epoch: int) -> str:
+        """Returns the digests of probe() alone. It never communicates."""
+        return ""
 
     def save_place(self, place: Any, gather: bool) -> dict[str, Any]:
         """Returns the fields that record a stream's place in a state.

@@ -3,7 +3,7 @@
 import random
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, wraps
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from samestep._base.generators import key_numpy_and_random, numpy_and_random_restorer
+from samestep._data.loader.fetch_kernels import FetchKernels
 from samestep._distributed.signals import Block
 from samestep._native import ops
 from samestep._order.keys import make_key
@@ -63,14 +64,15 @@ def key_fetch(key: int) -> None:
 
 
 @contextmanager
-def as_in_a_worker() -> Iterator[None]:
+def as_in_a_worker(kernels: FetchKernels | None) -> Iterator[None]:
     """Gives the block one intra-op thread, and gives the caller its generators back afterwards.
 
     A worker process has one thread and generators of its own. Fetching in the caller's process must
     match that, or the samples' bits and the caller's later draws would depend on `num_workers`.
     A signal's handler waits meanwhile, since its checkpoint would hold the sample's generators.
+    The block computes with `kernels`, or if those are None with whichever are in force.
     """
-    with Block():
+    with Block(), nullcontext() if kernels is None else kernels.in_force():
         state, key = torch.default_generator.get_state(), current.key
         restore, threads = numpy_and_random_restorer(), ops._set_own_threads(1)
         try:

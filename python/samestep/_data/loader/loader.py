@@ -480,12 +480,22 @@ class PreparedLoader(Steerable, DataLoader[Any]):
 
         That takes the stream's place, and a checkpoint's global batch or 0. It returns any warning.
         """
-        identity = self._identity(self._progress.handle.seed_after(text), fields["epoch"])
-        warning = self._progress.handle.check(text, identity)
+        seed, own = self._progress.handle.seed_after(text), self._feed.kernels.portable
+        # The state decides whose kernels compute the samples, so it is checked with those.
+        portable = fields.get("kernels") == "portable"
+        self._feed.use_kernels(portable)
+        try:
+            again = portable != own and self._options["check"] and "samples" in fields
+            samples = self._feed.sample_digests(seed, fields["epoch"]) if again else None
+            identity = self._identity(seed, fields["epoch"])
+            warning = self._progress.handle.check(text, identity, samples)
+        finally:
+            self._feed.use_kernels(own)
         apply_changes = self._feed.plan_changes(fields.get("changes", ""))
 
         def move(place: Any, global_batch: int) -> str | None:
             self._progress.handle.load(text, global_batch)
+            self._feed.use_kernels(portable)
             apply_changes()
             self._place_before, self._place = None, (fields["epoch"], fields["position"], place)
             self._follow()
@@ -505,7 +515,7 @@ class PreparedLoader(Steerable, DataLoader[Any]):
         """Moves the cursor to that of a state. It never communicates: load it on every rank.
 
         A loader without an explicit seed also takes the state's seed, and any loader takes its
-        changes.
+        changes, and the CPU kernels with which its samples were computed.
 
         Args:
             state: What `state_dict` or `gather_state_dict` gave, on any number of ranks, or its

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 from torch.utils.data._utils.pin_memory import pin_memory
 
+from samestep._data.loader.fetch_kernels import FetchKernels
 from samestep._data.loader.fetch_keys import as_in_a_worker
 
 
@@ -19,13 +20,17 @@ class Server(Protocol):
     dataset: Any
     #: Whether it seeds the global generators, which the caller's process must then get back.
     keys: bool
+    #: The kernels that it computes with. None if it only moves data.
+    kernels: FetchKernels | None
 
     def __call__(self, request: Any, /) -> Any: ...
 
 
 def serving_here(server: Server) -> AbstractContextManager[None]:
     """Returns the context in which to call a server, or read its data, in the caller's process."""
-    return as_in_a_worker() if server.keys else nullcontext()
+    if server.keys:
+        return as_in_a_worker(server.kernels)
+    return nullcontext() if server.kernels is None else server.kernels.in_force()
 
 
 def raise_at(error: Exception, where: str) -> NoReturn:
@@ -69,7 +74,10 @@ class _StartWorker:
 
     def __call__(self, worker_id: int) -> None:
         info: Any = get_worker_info()
-        object.__setattr__(info, "dataset", info.dataset._samestep_server.dataset)
+        server: Server = info.dataset._samestep_server
+        object.__setattr__(info, "dataset", server.dataset)
+        if server.kernels is not None:
+            server.kernels.take_over()
         # Every worker must see the whole stream. Claim to be the only one, so that a worker_init_fn
         # which splits the stream among workers leaves it whole.
         if self._stream:

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 
 from samestep._base.nested import digest_text
 from samestep._data.loader.feed import IN_STEP, Feed, Leg
+from samestep._data.loader.fetch_kernels import FetchKernels
 from samestep._data.loader.options import Options
 from samestep._data.loader.step import Batch, Delivery, count_gaps
 from samestep._data.loader.workers import Workers, serving_here
@@ -63,9 +64,14 @@ class _Server(StreamServer):
     """Reads and collates the batches of the lanes that it is asked for."""
 
     def __init__(
-        self, loader: DataLoader[Any], options: Options, lanes: int, batch_size: int
+        self,
+        loader: DataLoader[Any],
+        options: Options,
+        kernels: FetchKernels,
+        lanes: int,
+        batch_size: int,
     ) -> None:
-        super().__init__(loader, options)
+        super().__init__(loader, options, kernels)
         self._lanes, self._batch_size = lanes, batch_size
         self._least = batch_size if loader.drop_last else 1
         self._filler: list[Any] = []
@@ -110,7 +116,14 @@ class LaneFeed(Feed):
 
     order = "lanes"
 
-    def __init__(self, loader: DataLoader[Any], options: Options, lanes: int, group: Group) -> None:
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        options: Options,
+        lanes: int,
+        group: Group,
+        kernels: FetchKernels,
+    ) -> None:
         stream: Any = loader.dataset
         if not (hasattr(stream, "num_shards") and hasattr(stream, "shard")):
             raise TypeError(
@@ -132,8 +145,13 @@ class LaneFeed(Feed):
             )
         self._lanes, self._group, self._stream = lanes, group, stream
         self._batch_size = loader.batch_size or 1
-        self._server = _Server(loader, options, lanes, self._batch_size)
+        self.kernels = kernels
+        self._server = _Server(loader, options, kernels, lanes, self._batch_size)
         self._workers = Workers(loader, self._server, stream=True)
+
+    def forget(self) -> None:
+        self._workers.restart()
+        self._server.forget()
 
     def identity(self, seed: int, epoch: int) -> tuple[int, str]:
         return -1, f"{self._lanes} lanes of {self._stream.num_shards} files"

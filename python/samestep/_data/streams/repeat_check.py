@@ -104,7 +104,7 @@ class RepeatCheck:
     def _differs(self, server: Any, stream: Any) -> bool:
         """Opens `stream`, and tells whether its first rows differ from the first reading's."""
         assert self._first is not None
-        with as_in_a_worker():
+        with as_in_a_worker(server.kernels):
             digest = self._first.opening(server, stream).digest_after(FIRST_ROWS)
         # A digest of 0 means that there were no rows. That is a stream that can be read only once,
         # for which the next epoch has an error of its own.
@@ -114,6 +114,10 @@ class RepeatCheck:
         """If the first reading has changed the stream, finds out whether that changes its rows."""
         if self._first is not None and not self.remembers and self._first.memory.changed():
             self.remembers = self._differs(server, safe_copy(self._stream))
+
+    def forget(self) -> None:
+        """Drops the first reading, with which later ones can no longer be compared."""
+        self._first = None
 
     def end_epoch(self, server: Any) -> None:
         """Call it when a pass has read the last row. Some streams count their epochs only then."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from samestep._data.loader.fetch_kernels import FetchKernels
 from samestep._data.loader.fetch_keys import key_fetch
 from samestep._data.loader.options import Options
 from samestep._data.loader.workers import raise_at
@@ -21,7 +22,8 @@ class StreamServer:
     to the process that opened it, and is neither pickled nor used after a fork.
     """
 
-    def __init__(self, loader: DataLoader[Any], options: Options) -> None:
+    def __init__(self, loader: DataLoader[Any], options: Options, kernels: FetchKernels) -> None:
+        self.kernels: FetchKernels | None = kernels
         self.dataset: Any = loader.dataset
         self.keys, self.checks = options["rng"] is not None, options["check"]
         has_lanes = options["lanes"] is not None
@@ -33,6 +35,11 @@ class StreamServer:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_readers": {}}
+
+    def forget(self) -> None:
+        """Closes the readers, so that the next request reads anew."""
+        self._readers = {}
+        self.repeat_check.forget()
 
     def lane_of(self, stream: Any, lane: int) -> Any:
         return stream

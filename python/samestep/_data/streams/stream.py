@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from samestep._base.nested import digest_text
 from samestep._data.loader.feed import Feed, Leg
+from samestep._data.loader.fetch_kernels import FetchKernels
 from samestep._data.loader.options import Options
 from samestep._data.loader.step import Batch, Delivery, count_gaps
 from samestep._data.loader.workers import Workers, serving_here
@@ -78,9 +79,14 @@ class StreamFeed(Feed):
     order = "stream"
 
     def __init__(
-        self, loader: DataLoader[Any], options: Options, comparison: DigestComparisonHandle | None
+        self,
+        loader: DataLoader[Any],
+        options: Options,
+        comparison: DigestComparisonHandle | None,
+        kernels: FetchKernels,
     ) -> None:
-        self._server = _Server(loader, options)
+        self.kernels = kernels
+        self._server = _Server(loader, options, kernels)
         self._workers = Workers(loader, self._server, stream=True)
         self._stream: Any = loader.dataset
         self._comparison = comparison
@@ -90,6 +96,11 @@ class StreamFeed(Feed):
         self._epoch = 0
         #: For each seed and epoch, the place after its first step, by which a replay is verified.
         self._starts: dict[tuple[int, int], Place] = {}
+
+    def forget(self) -> None:
+        self._workers.restart()
+        self._server.forget()
+        self._starts = {}
 
     def size(self, seed: int, epoch: int) -> int:
         if not isinstance(self._stream, Sized):

@@ -8,11 +8,14 @@ from typing import Any, Literal
 
 import torch.distributed as dist
 from torch._ops import OpOverload, OpOverloadPacket
+from torch.backends import mha
 
 from samestep._base.checks import choice, flag, optional
+from samestep._base.warning import warn
+from samestep._determinism.guard.compiled_code import watch_compiler
 from samestep._determinism.guard.custom_ops import custom_ops_observed
 from samestep._determinism.guard.flash_attention import flash_attention_repeats
-from samestep._native import FindingFields, GuardHandle, ops
+from samestep._native import GuardHandle, GuardReport, ops
 
 
 @dataclass(frozen=True)
@@ -65,14 +68,22 @@ def _op_name(op: Any) -> str:
     return name
 
 
+def _compiler_guarded(config: Any) -> Any:
+    """Returns the context in which torch.compile makes deterministic code."""
+    watch_compiler()
+    return config.patch(deterministic=True)
+
+
 @contextmanager
 def training_guard() -> Iterator[None]:
     """Within the block a guard is on: the program's, or else the default one."""
     handle, inductor = ops._training_guard(), sys.modules.get("torch._inductor.config")
     try:
         # A program that compiles has imported that module, which is too slow for all others.
-        compiled = nullcontext() if inductor is None else inductor.patch(deterministic=True)
-        with compiled, flash_attention_repeats():
+        with (
+            nullcontext() if inductor is None else _compiler_guarded(inductor),
+            flash_attention_repeats(),
+        ):
             yield
     finally:
         handle.stop()
@@ -109,8 +120,9 @@ class deterministic(ContextDecorator):
     Args:
         mode: With "error", a nondeterministic kernel raises. With "warn", it executes and is
             listed, and equal bits are not promised.
-        threads: Pins the intra-op thread count, which changes CPU results; from 1 to 4096. None
-            means that of an outer guard, or else 1.
+        threads: Pins the intra-op thread count; from 1 to 4096. None means that of an outer guard,
+            or else the program's own. With `portable=False` it is then 1, since the results of
+            torch's kernels depend on it.
         allow: Ops that neither raise nor are listed, as names like `"aten::put_"` or as members of
             `torch.ops`.
         audit: Whether to list also the ops that would be nondeterministic on CUDA, so that a run on
@@ -119,6 +131,10 @@ class deterministic(ContextDecorator):
             deterministic form, such as the backward passes of pooling, resizing and `grid_sample`.
             They agree with those to rounding. "all" replaces the CPU's kernels too, and None none.
             An audit lists the ops that they replace only if you leave this out.
+        portable: Whose kernels compute on the CPU. With None they are samestep's portable ones,
+            whose bits are the same on any CPU and any number of threads, or whichever an outer
+            guard has chosen. An op that has none runs torch's kernel on one thread, and is listed
+            in `native_ops`. With True such an op raises. With False all kernels are torch's.
 
     Raises:
         ValueError: If `mode` or `stand_ins` is unknown, or `threads` is out of range.
@@ -126,9 +142,10 @@ class deterministic(ContextDecorator):
             type.
 
     Example:
-        >>> with samestep.deterministic(threads=1):
-        ...     torch.are_deterministic_algorithms_enabled(), torch.get_num_threads()
-        (True, 1)
+        >>> with samestep.deterministic() as guard:
+        ...     weights = torch.randn(8, 8).softmax(1) @ torch.rand(8, 8)
+        ...     torch.are_deterministic_algorithms_enabled(), guard.native_ops
+        (True, [])
     """
 
     def __init__(
@@ -138,6 +155,7 @@ class deterministic(ContextDecorator):
         allow: Iterable[Any] = (),
         audit: bool = False,
         stand_ins: Literal["cuda", "all"] | None = _CUDA,
+        portable: bool | None = None,
     ) -> None:
         choice("deterministic", "stand_ins", stand_ins, _STAND_INS)
         choice("deterministic", "mode", mode, ("error", "warn"))
@@ -148,10 +166,11 @@ class deterministic(ContextDecorator):
             [_op_name(op) for op in (allow if several else [allow])],
             flag("deterministic", "audit", audit),
             None if stand_ins is _CUDA else _STAND_INS.index(stand_ins),
+            None if portable is None else flag("deterministic", "portable", portable),
         )
         #: One entry for each `with` block that is open, since one object may be entered again.
         self._open: list[tuple[GuardHandle, ExitStack]] = []
-        self._last_report: tuple[list[FindingFields], str] = ([], "The guard has not been entered.")
+        self._last_report: GuardReport = ([], "The guard has not been entered.", [])
 
     def __enter__(self) -> "deterministic":
         # Inductor is slow to import, so only programs that enter a guard should pay for it.
@@ -160,10 +179,15 @@ class deterministic(ContextDecorator):
         # C++ cannot see a process group that Python started, so tell it of one that came too early.
         if _nccl_group() not in (None, *_guarded_groups):
             ops._note_nccl_group()
+        warn(ops._late_kernels_warning(self._options[5] is not False))
         handle, stack = ops._guard(self._options), ExitStack()
         stack.callback(handle.stop)
         stack.enter_context(flash_attention_repeats())
-        stack.enter_context(config.patch(deterministic=True))
+        stack.enter_context(_compiler_guarded(config))
+        # torch's own transformer layers would otherwise be evaluated by one native op.
+        if ops._kernels_are_portable():
+            stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+            mha.set_fastpath_enabled(False)
         # `allow` may name an op written in Python, which the guard must see in order to exempt it.
         if self._options[2]:
             stack.enter_context(custom_ops_observed())
@@ -178,13 +202,22 @@ class deterministic(ContextDecorator):
             _guarded_groups.add(group)
         stack.close()
 
-    def _report(self) -> tuple[list[FindingFields], str]:
+    def _report(self) -> GuardReport:
         return self._open[0][0].report() if self._open else self._last_report
 
     @property
     def findings(self) -> list[Finding]:
         """One `Finding` for each offending op, from any thread. They stay after the guard ends."""
         return [Finding(*fields) for fields in self._report()[0]]
+
+    @property
+    def native_ops(self) -> list[str]:
+        """The ops that have run torch's own CPU kernel, for want of a portable one.
+
+        If there is none, the bits hold on any CPU. Those in a loader's fetches count too. With
+        `portable=False` the program's own ops are not watched. They stay after the guard ends.
+        """
+        return self._report()[2]
 
     def __str__(self) -> str:
         return self._report()[1].rstrip("\n")

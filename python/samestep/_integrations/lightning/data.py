@@ -80,7 +80,7 @@ class StepLoader:
     def _settings(self) -> dict[str, Any]:
         own = {"batch_size": self.loader.batch_size, "global batch": self._global_batch}
         own["drop_last"] = self.loader._rules.drop_last
-        return {**json.loads(ops._platform()), **own}
+        return own
 
     def _loader_state(self) -> dict[str, Any]:
         # Lightning's own counts tell whether the epoch has ended.
@@ -89,7 +89,8 @@ class StepLoader:
     def state_dict(self) -> dict[str, Any]:
         """Collective with lanes."""
         state = self._loader_state()
-        return {"samestep": state, "ahead": self._ahead, "settings": self._settings()}
+        settings = {**json.loads(ops._platform()), **self._settings()}
+        return {"samestep": state, "ahead": self._ahead, "settings": settings}
 
     def state_before_step(self) -> dict[str, Any]:
         """Returns the loader's state from before the step that was trained last."""
@@ -126,6 +127,7 @@ class StepLoader:
                 f"{saved['global batch']}; got {self._global_batch}. Lightning counts steps, so "
                 "it would skip samples. Keep the global batch, or resume from an epoch's end."
             )
+        changes += ops._changed_platform(json.dumps(saved))
         for name, value in self._settings().items():
             if saved.get(name, value) != value:
                 changes.append(ops._changed_setting(name, str(saved[name]), str(value)))

@@ -215,7 +215,7 @@ class LightningStrategy(_Stock):  # type: ignore[misc]
     def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
         checkpoint = super().load_checkpoint(checkpoint_path, *args, **kwargs)
         if SHARDS_KEY in checkpoint:
-            # This comes before setup(), and the load compares the thread count with the saved one.
+            # This comes before setup(), and the load compares the kernels with the saved ones.
             with training_guard():
                 shards.load_model(checkpoint, checkpoint_path, self.lightning_module)
         # A run without a seed of its own must go on with the one that it began with. At the end of

@@ -154,11 +154,12 @@ def load_checkpoint(
     """Restores objects from a checkpoint, on any number of ranks. Collective over all ranks.
 
     If the file is damaged, or any object does not fit on any rank, nothing changes. No code from
-    the file is executed. It warns if the torch build, the CPU instruction set, the GPU model, the
-    thread count or a loader's `batch_size` is not the saved one. Parameters and the state of
-    torch's optimizers are read a tensor at a time, so memory never holds them twice. Whether and
-    how they were sharded does not matter: each rank reads what its own objects hold. What C++ saved
-    loads too, except for schedulers and for optimizers other than SGD, Adam and AdamW.
+    the file is executed. It warns if the torch build, the GPU model, the choice of CPU kernels or
+    a loader's `batch_size` is not the saved one, or the CPU if torch's own kernels have run.
+    Parameters and the state of torch's optimizers are read a tensor at a time, so memory never
+    holds them twice. Whether and how they were sharded does not matter: each rank reads what its
+    own objects hold. What C++ saved loads too, except for schedulers and for optimizers other than
+    SGD, Adam and AdamW.
 
     With a loader among the objects, the global generators of torch, NumPy and `random` are restored
     too. After a load of all objects, a reducer compares its steps with the checkpoint's journal. It
@@ -238,6 +239,7 @@ def load_checkpoint(
                 set_numbers(bare_model(objects[name]), numbers[name])
         if loaders:
             restore_generators(group, _device_of(loaders), generators)
+            checkpoint.note_resume()
         # An empty pass is followed by a scheduler's step, and torch would warn that the optimizer
         # has not stepped first. It has, in the saved run.
         for item in objects.values() if any(one.position for one in loaders.values()) else ():

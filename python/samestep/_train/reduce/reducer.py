@@ -28,7 +28,7 @@ class GradientReducer:
     still depends on the torch build, the hardware, `batch_size` and the global batch size.
 
     From a pass's first `backward` until that pass ends, a guard is on: yours, or else one like
-    `deterministic()`. So the CPU trains with one thread, unless you pass `threads=` to your own.
+    `deterministic()`. So the CPU trains with the portable kernels, unless your own guard says no.
 
     Making one is collective, and gives all ranks rank 0's parameters and buffers.
 

@@ -6,7 +6,7 @@
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros.h>
 
-#include "determinism/kernels/kernels.h"
+#include "determinism/kernels/stand_ins/kernels.h"
 
 namespace samestep::stand_ins {
 

@@ -2,7 +2,7 @@
 #include <ATen/ops/constant_pad_nd.h>
 
 #include "base/lists.h"
-#include "determinism/kernels/kernels.h"
+#include "determinism/kernels/stand_ins/kernels.h"
 
 namespace samestep::stand_ins {
 

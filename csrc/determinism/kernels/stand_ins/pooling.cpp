@@ -1,7 +1,7 @@
 // Stand-ins for the backward passes of pooling, and for unpooling.
 #include <ATen/ops/zeros.h>
 
-#include "determinism/kernels/taps.h"
+#include "determinism/kernels/stand_ins/taps.h"
 
 namespace samestep::stand_ins {
 namespace {

@@ -1,11 +1,11 @@
-#include "determinism/kernels/stand_in.h"
+#include "determinism/kernels/stand_ins/stand_in.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/native/Resize.h>
 
 #include <map>
 
-#include "determinism/kernels/kernels.h"
+#include "determinism/kernels/stand_ins/kernels.h"
 
 namespace samestep {
 namespace stand_ins {

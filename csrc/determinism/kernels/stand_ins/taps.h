@@ -3,7 +3,7 @@
 // Here each input collects its terms, in a fixed sequence.
 #pragma once
 
-#include "determinism/kernels/kernels.h"
+#include "determinism/kernels/stand_ins/kernels.h"
 
 namespace samestep::stand_ins {
 
@@ -19,6 +19,22 @@ struct Axis {
   int64_t inputs = 0;
   std::vector<Tap> taps = {};
 };
+
+/// An axis's taps, sorted by their inputs. Those of input i are from `starts[i]` to `starts[i +
+/// 1]`.
+struct TapLists {
+  std::vector<int64_t> starts;
+  /// The output of each tap.
+  std::vector<int64_t> picks;
+  std::vector<double> weights;
+};
+TapLists lists_by_input(const Axis& axis);
+
+/// The axes of interpolate() for tensors of the dtype and the device of `like`. There are none if
+/// it only copies.
+std::vector<Axis> resized_axes(Filter filter, const Tensor& like, IntArrayRef inputs,
+                               IntArrayRef outputs, bool align_corners,
+                               c10::ArrayRef<Scale> scales);
 
 /// The gradient of the input, where `grad` is that of the output and `axes` are its last ones.
 Tensor collect(const Tensor& grad, std::vector<Axis> axes);

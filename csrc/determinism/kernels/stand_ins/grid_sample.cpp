@@ -12,7 +12,7 @@
 #include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
 
-#include "determinism/kernels/taps.h"
+#include "determinism/kernels/stand_ins/taps.h"
 
 namespace samestep::stand_ins {
 namespace {

@@ -1,4 +1,4 @@
-#include "determinism/kernels/taps.h"
+#include "determinism/kernels/stand_ins/taps.h"
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/embedding_bag.h>
@@ -14,19 +14,7 @@ namespace {
 
 /// collect() along the dimension `dim` of a contiguous tensor.
 Tensor collect_along(const Tensor& grad, int64_t dim, const Axis& axis) {
-  // This is a counting sort of the taps by their inputs.
-  std::vector<int64_t> starts(static_cast<size_t>(axis.inputs) + 1);
-  for (const Tap& tap : axis.taps) {
-    ++starts[static_cast<size_t>(tap.input)];
-  }
-  std::partial_sum(starts.begin(), starts.end(), starts.begin());
-  std::vector<int64_t> picks(axis.taps.size());
-  std::vector<double> weights(axis.taps.size());
-  for (size_t i = axis.taps.size(); i-- > 0;) {
-    const auto place = static_cast<size_t>(--starts[static_cast<size_t>(axis.taps[i].input)]);
-    picks[place] = axis.taps[i].output;
-    weights[place] = axis.taps[i].weight;
-  }
+  auto [starts, picks, weights] = lists_by_input(axis);
   starts.pop_back();
   const auto upload = [&](const auto& values, at::ScalarType dtype) {
     return at::tensor(c10::ArrayRef(values)).to(grad.device(), dtype, /*non_blocking=*/true);
@@ -54,6 +42,23 @@ Tensor collect_along(const Tensor& grad, int64_t dim, const Axis& axis) {
 }
 
 }  // namespace
+
+TapLists lists_by_input(const Axis& axis) {
+  // This is a counting sort of the taps by their inputs.
+  std::vector<int64_t> starts(static_cast<size_t>(axis.inputs) + 1);
+  for (const Tap& tap : axis.taps) {
+    ++starts[static_cast<size_t>(tap.input)];
+  }
+  std::partial_sum(starts.begin(), starts.end(), starts.begin());
+  std::vector<int64_t> picks(axis.taps.size());
+  std::vector<double> weights(axis.taps.size());
+  for (size_t i = axis.taps.size(); i-- > 0;) {
+    const auto place = static_cast<size_t>(--starts[static_cast<size_t>(axis.taps[i].input)]);
+    picks[place] = axis.taps[i].output;
+    weights[place] = axis.taps[i].weight;
+  }
+  return {.starts = std::move(starts), .picks = std::move(picks), .weights = std::move(weights)};
+}
 
 Tensor starts_of(const Tensor& sorted, int64_t count) {
   return at::searchsorted(sorted, at::arange(count, sorted.options()));

@@ -5,7 +5,7 @@
 #include <ATen/ops/segment_reduce.h>
 #include <ATen/ops/where.h>
 
-#include "determinism/kernels/taps.h"
+#include "determinism/kernels/stand_ins/taps.h"
 
 namespace samestep::stand_ins {
 namespace {

@@ -2,7 +2,7 @@
 // the forward pass, with torch's own functions, since in a long axis their rounding shows.
 #include <ATen/native/UpSample.h>
 
-#include "determinism/kernels/taps.h"
+#include "determinism/kernels/stand_ins/taps.h"
 
 namespace samestep::stand_ins {
 namespace {
@@ -77,22 +77,25 @@ Axis resized_axis(Filter filter, int64_t inputs, int64_t outputs, bool align_cor
 
 }  // namespace
 
-Tensor resize_backward(Filter filter, const Tensor& grad, IntArrayRef input_size,
-                       bool align_corners, c10::ArrayRef<Scale> scales) {
+std::vector<Axis> resized_axes(Filter filter, const Tensor& like, IntArrayRef inputs,
+                               IntArrayRef outputs, bool align_corners,
+                               c10::ArrayRef<Scale> scales) {
   // A factor such as 1.01 may leave a size as it is. torch then ignores the factor if that is so
   // for all axes, and its kernels for the CPU, but for the plain cubic one, do so for each axis.
-  if (grad.sizes() == input_size) {
-    return grad.clone();
-  }
-  const auto make = grad.scalar_type() == at::kDouble ? resized_axis<double> : resized_axis<float>;
+  const auto make = like.scalar_type() == at::kDouble ? resized_axis<double> : resized_axis<float>;
   std::vector<Axis> axes;
-  for (size_t i = 0; i < scales.size(); ++i) {
-    const int64_t inputs = input_size[i + 2];
-    const int64_t outputs = grad.sizes()[i + 2];
-    const bool kept = inputs == outputs && filter != Filter::Cubic && grad.is_cpu();
-    axes.push_back(make(filter, inputs, outputs, align_corners, kept ? Scale() : scales[i]));
+  for (size_t i = 0; inputs != outputs && i < scales.size(); ++i) {
+    const bool kept = inputs[i] == outputs[i] && filter != Filter::Cubic && like.is_cpu();
+    axes.push_back(make(filter, inputs[i], outputs[i], align_corners, kept ? Scale() : scales[i]));
   }
-  return collect(grad, std::move(axes));
+  return axes;
+}
+
+Tensor resize_backward(Filter filter, const Tensor& grad, IntArrayRef input_size,
+                       bool align_corners, c10::ArrayRef<Scale> scales) {
+  std::vector<Axis> axes =
+      resized_axes(filter, grad, input_size.slice(2), grad.sizes().slice(2), align_corners, scales);
+  return axes.empty() ? grad.clone() : collect(grad, std::move(axes));
 }
 
 }  // namespace samestep::stand_ins
