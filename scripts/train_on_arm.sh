@@ -24,11 +24,22 @@ cmake -S . -B "$arm/build" --log-level=NOTICE -G Ninja -DCMAKE_SYSTEM_NAME=Linux
   -DSAMESTEP_PORTABLE=ON -DSAMESTEP_NCCL=OFF -DSAMESTEP_EXAMPLES=ON
 cmake --build "$arm/build" -j "${JOBS:-2}" --target train
 
+# torch crashes if it finds this machine's CPUs described, so qemu shows it these files instead.
+root=$arm/root registers=$arm/root/sys/devices/system/cpu/cpu0/regs/identification
+mkdir -p "$root/proc" "$registers"
+ln -sfn /usr/aarch64-linux-gnu/lib "$root/lib"
+echo 0x00000000414fd0c1 > "$registers/midr_el1"
+for ((cpu = 0; cpu < $(nproc --all); cpu++)); do
+  printf '%s\t: %s\n' processor $cpu Features "fp asimd" "CPU implementer" 0x41 "CPU architecture" 8 \
+    "CPU variant" 0x4 "CPU part" 0xd0c "CPU revision" 1
+  echo
+done > "$root/proc/cpuinfo"
+
 runs=$(mktemp -d)
 trap 'rm -rf "$runs"' EXIT
 flags=(--data "$data" --epochs 2)
 here=$("$trainer" "${flags[@]}" --out "$runs/here" | tail -n 1)
-there=$(qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu "$arm/build/examples/cpp/train" \
+there=$(qemu-aarch64 -cpu neoverse-n1 -L "$root" "$arm/build/examples/cpp/train" \
   "${flags[@]}" --out "$runs/arm" | tail -n 1)
 printf '%-8s%s\n' "$(uname -m)" "$here" aarch64 "$there"
 [[ $here == "$there" ]]

@@ -57,9 +57,13 @@ nn::Sequential make_model(const Images& images) {
   const auto conv = [](int64_t in, int64_t out) {
     return nn::Conv2d(nn::Conv2dOptions(in, out, 3).padding(1));
   };
-  nn::Sequential model(conv(1, 16), nn::BatchNorm2d(16), nn::ReLU(), nn::MaxPool2d(2), conv(16, 32),
+  // Each layer draws its first weights as it is made, and C++ fixes no sequence among arguments.
+  const nn::Conv2d first = conv(1, 16);
+  const nn::Conv2d second = conv(16, 32);
+  const nn::Linear last(32 * images.pooled_pixels(), images.classes());
+  nn::Sequential model(first, nn::BatchNorm2d(16), nn::ReLU(), nn::MaxPool2d(2), second,
                        nn::BatchNorm2d(32), nn::ReLU(), nn::MaxPool2d(2), nn::Flatten(),
-                       nn::Dropout(0.2), nn::Linear(32 * images.pooled_pixels(), images.classes()));
+                       nn::Dropout(0.2), last);
   return model;
 }
 
