@@ -9,10 +9,10 @@ from pathlib import Path
 
 import frameworks
 import journal
-import kernels
 import language
 import loaders
 import orders
+import portable
 import reducer
 import sharded
 import stand_ins
@@ -51,11 +51,11 @@ SECTIONS = {
     "sharded-memory": sharded.memory,
     "frameworks": frameworks.steps,
     "determinism": training.determinism,
-    "portable-products": kernels.products,
-    "portable-steps": kernels.steps,
-    "portable-memory": kernels.memory,
-    "portable-ops": kernels.ops,
-    "guard-entry": kernels.entry,
+    "portable-products": portable.products,
+    "portable-steps": portable.steps,
+    "portable-memory": portable.memory,
+    "portable-ops": portable.ops,
+    "guard-entry": portable.entry,
     "stand-ins": stand_ins.kernels,
     "packing": language.packing,
     "token-files": token_files.reading,

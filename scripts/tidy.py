@@ -37,6 +37,8 @@ def check(build: Path, toolchain: str, entry: dict[str, str]) -> bool:
         "--quiet",
         f"--config-file={ROOT / '.clang-tidy'}",
         "--extra-arg=-Wno-unknown-warning-option",
+        # libstdc++ 12's stable_sort calls a function that it has itself deprecated.
+        "--extra-arg=-Wno-deprecated-declarations",
         "-p",
         str(build),
         str(file),

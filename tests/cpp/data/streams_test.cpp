@@ -130,7 +130,7 @@ void check_kernels_of(const std::function<Loader<Example>()>& make) {
     row_digests(second, 1);
     EXPECT_EQ(first.state_dict().portable, portable);
     second.load_state_dict(State::from_json(first.state_dict().to_json()));
-    append(seen, row_digests(second));
+    std::ranges::copy(row_digests(second), std::back_inserter(seen));
     EXPECT_EQ(seen, expected);
   }
   EXPECT_NE(passes[0], passes[1]);

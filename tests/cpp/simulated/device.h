@@ -85,7 +85,7 @@ Machine& machine();
 // streams.cpp
 Queue queue_of(const c10::Stream& stream);
 c10::Stream stream_now(c10::Device device);
-void advance_to(Clock& clock, const Clock& other);
+void advance_to(Clock& behind, const Clock& ahead);
 /// Makes the host wait for all that `clock` covers.
 void wait_for(const Clock& clock, const std::string& cause);
 /// Queues a kernel that reads and writes these tensors, some of which may be on the host. Throws if

@@ -31,7 +31,8 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   bool isPinnedPtr(const void* data) const override { return is_pinned(data); }
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
     const c10::Storage old = static_cast<Block*>(storage.data_ptr().get_context())->host;
-    const c10::Storage host({}, static_cast<int64_t>(bytes), c10::GetCPUAllocator(), /*resizable=*/true);
+    const c10::Storage host({}, static_cast<int64_t>(bytes), c10::GetCPUAllocator(),
+                            /*resizable=*/true);
     std::copy_n(static_cast<const char*>(old.data()), std::min(bytes, old.nbytes()),
                 static_cast<char*>(host.mutable_data()));
     replace_memory(storage, host);

@@ -41,7 +41,8 @@ c10::DataPtr take_over(const c10::Storage& host, c10::Device device) {
 class DeviceMemory final : public c10::DeviceAllocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
-    const c10::Storage host({}, static_cast<int64_t>(bytes), c10::GetCPUAllocator(), /*resizable=*/true);
+    const c10::Storage host({}, static_cast<int64_t>(bytes), c10::GetCPUAllocator(),
+                            /*resizable=*/true);
     // These bytes are NaN in any floating-point type.
     std::fill_n(static_cast<uint8_t*>(host.mutable_data()), bytes, 0xFF);
     return take_over(host, kType);

@@ -156,9 +156,9 @@ c10::Stream stream_now(c10::Device device) {
   return c10::Stream(c10::Stream::UNSAFE, c10::Device(kType, index), current_streams.at(index));
 }
 
-void advance_to(Clock& clock, const Clock& other) {
-  for (const auto& [queue, tick] : other) {
-    clock[queue] = std::max(clock[queue], tick);
+void advance_to(Clock& behind, const Clock& ahead) {
+  for (const auto& [queue, tick] : ahead) {
+    behind[queue] = std::max(behind[queue], tick);
   }
 }
 

@@ -9,6 +9,7 @@
 #include "determinism/kernels/arithmetic/polynomials.h"
 #include "determinism/kernels/arithmetic/vector.h"
 
+// NOLINTBEGIN(readability-avoid-nested-conditional-operator): vectors have no `if`.
 namespace samestep::arithmetic::SAMESTEP_NAMESPACE {
 
 /// c[0] + c[1] * x + c[2] * x^2 and so on, by Horner's rule with fused multiply-adds.
@@ -30,7 +31,7 @@ inline Floats exp(Floats x) {
   constexpr float kRounder = 0x1.8p23F;
   const Floats shifted = fused(x, all(std::numbers::log2e_v<float>), all(kRounder));
   const Floats n = shifted - kRounder;
-  const Floats r = fused(n, all(0x1.05c610p-29F), fused(n, all(-0x1.62e430p-1F), x));
+  const Floats r = fused(n, all(0x1.05c610p-29F), fused(n, all(-std::numbers::ln2_v<float>), x));
   // 2^n is applied in two halves, because it may itself be out of range.
   const Ints whole = bits_as<Ints>(bits_as<Words>(shifted) - 0x4B40'0000U);
   const auto two_to = [](Ints power) { return bits_as<Floats>(bits_as<Words>(power + 127) << 23); };
@@ -48,7 +49,7 @@ Vector with_log_limits(Vector x, Vector regular) {
 inline Floats log(Floats x) {
   // x = 2^n * (1 + f), with 1 + f between the square roots of a half and of two.
   const Ints denormal = x < 0x1p-126F;
-  const Words bits = bits_as<Words>(denormal ? x * 0x1p23F : x);
+  const auto bits = bits_as<Words>(denormal ? x * 0x1p23F : x);
   const Ints n = bits_as<Ints>(bits - 0x3F35'04F3U) >> 23;
   const Floats f = bits_as<Floats>(bits - (bits_as<Words>(n) << 23)) - 1.0F;
   const Floats power = __builtin_convertvector(n - (denormal & 23), Floats);
@@ -107,9 +108,9 @@ inline Doubles expm1(Doubles x) {
 
 inline Doubles log(Doubles x) {
   // x = 2^n * m, and log(m) = 2 * atanh(s). The constant takes the square root of a half to 1.
-  const Longs bits = bits_as<Longs>(x);
+  const auto bits = bits_as<Longs>(x);
   const Longs exponent = (bits + 0x0009'5F61'9980'C433U) >> 52;
-  const Doubles m = bits_as<Doubles>(bits - ((exponent - 1023) << 52));
+  const auto m = bits_as<Doubles>(bits - ((exponent - 1023) << 52));
   const Doubles n = bits_as<Doubles>(exponent + bits_as<Longs>(all(kRounder))) - (kRounder + 1023);
   const Doubles s = (m - 1.0) / (m + 1.0);
   return with_log_limits(x, fused(n, all(kLn2), s * polynomial(s * s, kLogSeries)));
@@ -193,15 +194,15 @@ inline Doubles erfinv(Doubles x) {
   const Doubles depth = sqrt(-log((1.0 - x) * (1.0 + x)));
   const Doubles ratio =
       depth < 2 ? polynomial(depth - 1.0, kErfinvNear) : polynomial(depth - 3.0, kErfinvFar);
-  return x * (abs(x) == 1 ? all(double{kInfinity}) : ratio);
+  return x * (abs(x) == 1 ? all(kWideInfinity) : ratio);
 }
 
 /// The exact remainder of x / y, with the sign of x, for two float32 numbers.
 inline Doubles fmod(Doubles x, Doubles y) {
   // A round is exact if its quotient is below 2^28. So it takes several to get down to y itself.
   Doubles rest = abs(x);
-  for (double scale = any(rest > abs(y) * 0x1p27) ? 0x1p270 : 1; scale >= 1; scale *= 0x1p-27) {
-    const Doubles divisor = abs(y) * scale;
+  for (int power = any(rest > abs(y) * 0x1p27) ? 270 : 0; power >= 0; power -= 27) {
+    const Doubles divisor = abs(y) * bits_as<double>(static_cast<uint64_t>(1023 + power) << 52);
     const Doubles near = fused(-rounded(rest / divisor), divisor, rest);
     rest = rest < divisor ? rest : (near < 0 ? near + divisor : near);
   }
@@ -209,3 +210,4 @@ inline Doubles fmod(Doubles x, Doubles y) {
 }
 
 }  // namespace samestep::arithmetic::SAMESTEP_NAMESPACE
+// NOLINTEND(readability-avoid-nested-conditional-operator)

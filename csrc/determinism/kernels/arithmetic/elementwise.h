@@ -23,7 +23,7 @@ inline Floats widen(Element element, Shorts numbers) {
 
 /// Rounds to the nearest 16-bit number, and a tie to the even one.
 inline Shorts narrow(Element element, Floats x) {
-  const Words bits = bits_as<Words>(x);
+  const auto bits = bits_as<Words>(x);
   if (element == Element::BFloat16) {
     const Words rounded = (bits + 0x7FFFU + ((bits >> 16) & 1U)) >> 16;
     return __builtin_convertvector(is_nan(x) ? Words{} + 0x7FC0U : rounded, Shorts);

@@ -5,6 +5,7 @@
 #include "determinism/kernels/arithmetic/elementary.h"
 #include "determinism/kernels/arithmetic/elementwise.h"
 
+// NOLINTBEGIN(readability-avoid-nested-conditional-operator): vectors have no `if`.
 namespace samestep::arithmetic::SAMESTEP_NAMESPACE {
 
 using F = Floats;
@@ -78,13 +79,13 @@ inline D log_add_exp(D x, D y) {
 /// The remainder with the sign of the divisor.
 inline D floor_remainder(D x, D y) {
   const D rest = fmod(x, y);
-  return (rest != 0) & ((rest < 0) != (y < 0)) ? rest + y : rest;
+  return ((rest != 0) & ((rest < 0) != (y < 0))) ? rest + y : rest;
 }
 
 inline D floor_quotient(D x, D y) {
   const D rest = fmod(x, y);
   const D whole = rounded((x - rest) / y);
-  const D floor = (rest != 0) & ((rest < 0) != (y < 0)) ? whole - 1.0 : whole;
+  const D floor = ((rest != 0) & ((rest < 0) != (y < 0))) ? whole - 1.0 : whole;
   return y == 0 ? x / y : (floor == 0 ? times_sign(D{}, x / y) : floor);
 }
 
@@ -135,7 +136,7 @@ inline constexpr std::array kElementaryFunctions = {
     wide_formula("hypot",
                  [](D x, D y) {
                    const auto infinite = (abs(x) == kInfinity) | (abs(y) == kInfinity);
-                   return infinite ? all(double{kInfinity}) : sqrt(fused(x, x, y * y));
+                   return infinite ? all(kWideInfinity) : sqrt(fused(x, x, y * y));
                  }),
     wide_formula("logaddexp", [](D x, D y) { return log_add_exp(x, y); }),
     wide_formula("logaddexp2", [](D x, D y) { return log_add_exp(x * kLn2, y * kLn2) / kLn2; }),
@@ -221,14 +222,14 @@ inline constexpr std::array kActivations = {
             [](F x, F grad, F slope) { return x > 0 ? grad : grad * slope; }),
     formula("hardsigmoid", [](F x) { return hard_sigmoid_times_six(x) / 6.0F; }),
     formula("hardsigmoid_backward",
-            [](F grad, F x) { return (x > -3.0F) & (x < 3.0F) ? grad * (1.0F / 6) : F{}; }),
+            [](F grad, F x) { return ((x > -3.0F) & (x < 3.0F)) ? grad * (1.0F / 6) : F{}; }),
     formula("hardswish", [](F x) { return x * hard_sigmoid_times_six(x) / 6.0F; }),
     formula("hardswish_backward",
             [](F grad, F x) {
               return x <= -3.0F ? F{} : (x < 3.0F ? grad * ((x / 3.0F) + 0.5F) : grad);
             }),
     formula("hardtanh_backward",
-            [](F grad, F x, F low, F high) { return (x <= low) | (x >= high) ? F{} : grad; }),
+            [](F grad, F x, F low, F high) { return ((x <= low) | (x >= high)) ? F{} : grad; }),
     formula("softshrink",
             [](F x, F limit) { return abs(x) <= limit ? F{} : x - times_sign(limit, x); }),
     formula("hardshrink", [](F x, F limit) { return abs(x) <= limit ? F{} : x; }),
@@ -240,7 +241,7 @@ inline constexpr std::array kActivations = {
             }),
     formula("logit_backward",
             [](F grad, F x, F low, F high, F outside) {
-              return (x < low) | (x > high) ? outside : grad / (x * (1.0F - x));
+              return ((x < low) | (x > high)) ? outside : grad / (x * (1.0F - x));
             }),
 };
 
@@ -329,3 +330,4 @@ inline const Formula* formula_number(int64_t number) {
 }
 
 }  // namespace samestep::arithmetic::SAMESTEP_NAMESPACE
+// NOLINTEND(readability-avoid-nested-conditional-operator)

@@ -207,7 +207,8 @@ class ProductPart {
   }
 
   void compute(int64_t begin, int64_t end) {
-    const int64_t most_rows = depth_ <= block_depth_ ? kFewRows : (in_place_ ? end : kMostRows);
+    const int64_t kept_rows = in_place_ ? end : kMostRows;
+    const int64_t most_rows = depth_ <= block_depth_ ? kFewRows : kept_rows;
     // Equal heights avoid a last few rows for which all blocks would be copied again.
     const int64_t height =
         groups_of(groups_of(end - begin, groups_of(end - begin, most_rows)), kTileRows) * kTileRows;
@@ -305,9 +306,9 @@ class ProductPart {
     unrolled<kPanelVectors>([&](auto v) { in_panel[v * kLanes] = v * kLanes; });
 
     const bool adjacent = terms_.advance_by(1, 0, terms_.count);
-    const auto add_to_whole = copied     ? add_to_tile<kPanelVectors, true, kTileRows>
-                              : adjacent ? add_to_tile<kPanelVectors, true, 1>
-                                         : add_to_tile<kPanelVectors, true>;
+    const auto add_uncopied =
+        adjacent ? add_to_tile<kPanelVectors, true, 1> : add_to_tile<kPanelVectors, true>;
+    const auto add_to_whole = copied ? add_to_tile<kPanelVectors, true, kTileRows> : add_uncopied;
 
     Tile tile = {};
     tile.left = left;

@@ -19,6 +19,7 @@ namespace samestep::arithmetic::SAMESTEP_NAMESPACE {
 
 inline constexpr int kLanes = SAMESTEP_LANES;
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
+inline constexpr double kWideInfinity = std::numeric_limits<double>::infinity();
 inline constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 
 using Floats [[gnu::vector_size(4 * kLanes)]] = float;

@@ -44,7 +44,7 @@ Integers channel_shape(const Tensor& x) {
   return shape;
 }
 
-const Dimensions kAllButChannels = Dimensions().set().reset(1);
+constexpr Dimensions kAllButChannels(~uint64_t{2});
 
 /// The new tensor for a batch or group norm's result.
 Tensor result_like(const Tensor& x) {

@@ -42,7 +42,11 @@ def _time(who: str, kind: str, name: str, threads: int, repeats: int) -> float:
     limited = threadpool_limits(threads, "blas") if who == "OpenBLAS" else nullcontext()
     with limited, _guard if who == "samestep" else nullcontext():
         call = _made(who, kind, name)
-        return min(seconds(call) for _ in range(repeats))
+        # The last contender's threads spin for a while, so a short call is repeated until they rest.
+        times = [seconds(call) for _ in range(repeats)]
+        while sum(times) < 0.05:
+            times.append(seconds(call))
+        return min(times)
 
 
 def _times(
@@ -138,6 +142,8 @@ def memory() -> str:
     return table(["two steps of", "samestep", "torch", "ratio", "target"], rows)
 
 
+# Otherwise it is a matter of luck whose allocator gives its memory back after each call.
+@mock.patch.dict(os.environ, MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**32))
 def ops() -> str:
     ratios: dict[str, list[str]] = {}
     for name, _, times in _times(["samestep", "torch"], "ops", [*kernel_work.ops()], 3, 2):
