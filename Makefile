@@ -42,7 +42,7 @@ require_gpu := $(if $(REHEARSE),,SAMESTEP_REQUIRE_GPU=1)
 # $(call workers,COUNT): pytest's flags for so many processes, if it can start them.
 workers = $$($(run) -c 'import xdist' 2> /dev/null && echo --numprocesses $(1) --dist worksteal)
 # $(call in_shards,VARIABLES): runs the C++ tests that need torch, divided among $(JOBS) processes.
-in_shards = seq 0 $$(( $(JOBS) - 1 )) | xargs -P $(JOBS) -I{} env $(1) CUDA_VISIBLE_DEVICES= \
+in_shards = seq 0 $$(( $(JOBS) - 1 )) | xargs -P $(JOBS) -I{} env $(1) CUDA_VISIBLE_DEVICES= OMP_WAIT_POLICY=PASSIVE \
   GTEST_TOTAL_SHARDS=$(JOBS) GTEST_SHARD_INDEX={} "$(BUILD)/tests/cpp/samestep_tests" --gtest_brief=1
 cpp_files = $(shell find benchmarks csrc examples include tests -name '*.cpp' -o -name '*.h')
 

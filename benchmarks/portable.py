@@ -42,7 +42,7 @@ def _time(who: str, kind: str, name: str, threads: int, repeats: int) -> float:
     limited = threadpool_limits(threads, "blas") if who == "OpenBLAS" else nullcontext()
     with limited, _guard if who == "samestep" else nullcontext():
         call = _made(who, kind, name)
-        # The last contender's threads spin for a while, so a short call is repeated until they rest.
+        # The last contender's threads spin for a while, so a short call is repeated for longer.
         times = [seconds(call) for _ in range(repeats)]
         while sum(times) < 0.05:
             times.append(seconds(call))

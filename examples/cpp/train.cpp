@@ -105,7 +105,10 @@ torch::Tensor plain_all_reduce(nn::Module& model, const samestep::Group& group,
 }
 
 void train(const Flags& flags) {
-  const samestep::DeterministicGuard guard({.portable = true});
+  // On the CPU, an op whose bits could differ on another machine is an error.
+  const bool on_cpu = flags.text("--device") == "cpu";
+  const samestep::DeterministicGuard guard(
+      {.portable = on_cpu ? std::optional(true) : std::nullopt});
   const auto group =
       samestep::Group::from_env({.device = torch::Device(flags.text("--device")),
                                  .timeout = std::chrono::seconds(flags.number("--timeout", 1))});

@@ -120,6 +120,22 @@ def digests(names, most):
     return found
 
 
+def digests_of_ties():
+    """Which of several equal elements an op picks could depend on its vectors and threads."""
+    with guard(portable=True):
+        torch.manual_seed(0)
+        x = torch.randint(-2, 3, (3, 40000)).float() * torch.randint(-1, 2, (40000,))
+        picks = [
+            x.sort(1),
+            x.flatten().sort(descending=True),
+            x.long().flatten().sort(),
+            x.topk(70),
+        ]
+        picks += [x.max(1), x.min(0), x.argmax(), x.amax(1), x.median(1), x.kthvalue(9), x.mode()]
+        picks += [x.cummax(1), x.relu(), x.clamp(0, 1), torch.max_pool1d_with_indices(x[None], 5)]
+    return {f"ties {i}": digest_of(tree_leaves(one)) for i, one in enumerate(picks)}
+
+
 if __name__ == "__main__":
     torch.set_num_threads(int(sys.argv[1]))
-    print(json.dumps(digests(sys.argv[3:] or OPS, int(sys.argv[2]))))
+    print(json.dumps(digests(sys.argv[3:] or OPS, int(sys.argv[2])) | digests_of_ties()))

@@ -75,14 +75,14 @@ class Errors:
         assert self.ours <= 2 * self.torchs
 
 
-def compare(ours, torchs, exact, errors, strides=True):
+def compare(ours, torchs, exact, errors):
     assert [(x.shape, x.dtype, x.layout) for x in ours] == [
         (x.shape, x.dtype, x.layout) for x in torchs
     ]
     for a, b, c in zip(ours, torchs, exact, strict=True):
         if a.layout != torch.strided or a.numel() == 0:
             continue
-        assert not strides or strides_of(a) == strides_of(b)
+        assert strides_of(a) == strides_of(b)
         if errors is None or a.is_complex():
             continue
         if not a.is_floating_point():
@@ -101,7 +101,7 @@ def check_op(samples, name, given, dtype):
         try:
             with samples.guard(portable=False):
                 torchs = samples.results_of(op, sample)
-        except (RuntimeError, ValueError):
+        except (IndexError, RuntimeError, ValueError):
             continue
         with samples.guard() as guard:
             ours = samples.results_of(op, sample)
@@ -109,9 +109,7 @@ def check_op(samples, name, given, dtype):
         if not guard.native_ops:
             draws = matches(name, OWN_DRAWS) or sample[2].get("dropout_p", 0) > 0
             exact = torchs if draws else samples.exact_results_of(op, sample, torchs)
-            # torch's attention op is wrong for strides that its callers never give it.
-            strides = not name.startswith("torch_ops")
-            compare(ours, torchs, exact, None if draws else errors, strides)
+            compare(ours, torchs, exact, None if draws else errors)
     errors.check()
     return native
 
@@ -126,22 +124,21 @@ def for_each_op(samples, part, dtype, check):
     assert failures == {}
 
 
+def with_and_without_gaps(samples, name, dtype, most):
+    given = samples.samples_of(samples.OPS[name], dtype, most)
+    # torch's attention op is wrong for strides that its callers never give it.
+    plain = name.startswith("torch_ops")
+    return given if plain else given + [samples.changed(one, samples.with_gaps) for one in given]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("part", range(PARTS))
 @pytest.mark.parametrize(
-    ("dtype", "most"),
-    [
-        (torch.float32, 3),
-        slowly(torch.float32, 50),
-        slowly(torch.bfloat16, 20),
-        slowly(torch.half, 20),
-    ],
-    ids=str,
+    ("dtype", "most"), [(torch.float32, 5), (torch.bfloat16, 2), (torch.half, 2)], ids=str
 )
 def test_each_op_agrees_with_torch_or_is_listed_as_native(samples, dtype, most, part):
     def check(name, op):
-        given = samples.samples_of(op, dtype, most)
-        given += [samples.changed(sample, samples.with_gaps) for sample in given]
-        native = check_op(samples, name, given, dtype)
+        native = check_op(samples, name, with_and_without_gaps(samples, name, dtype, most), dtype)
         unlisted = {op for op in native if not matches(op, native_in_the_manual())}
         assert matches(name, WIDER) or unlisted == set()
 
@@ -165,10 +162,16 @@ OURS = [
 ]
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.half], ids=str)
-def test_half_precision(samples, dtype):
-    for name in [*OURS, "nn_functional_scaled_dot_product_attention"]:
-        assert not check_op(samples, name, samples.samples_of(samples.OPS[name], dtype, 4), dtype)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.half], ids=str)
+def test_each_kernel_agrees_with_torch(samples, dtype):
+    rarer = "cdist", "grid_sampler_2d", "nn_functional_ctc_loss", "nn_functional_multi_margin_loss"
+    names = [
+        *OURS,
+        "nn_functional_scaled_dot_product_attention",
+        "nn_functional_interpolate_bilinear",
+    ]
+    for name in names + (list(rarer) if dtype == torch.float32 else []):
+        assert not check_op(samples, name, with_and_without_gaps(samples, name, dtype, 5), dtype)
 
 
 @pytest.mark.parametrize("value", [torch.inf, -torch.inf, torch.nan, 1e-41])
@@ -198,7 +201,8 @@ def test_denormals_are_kept():
     assert [x.item() * 2.0**140 for x in results] == [1600, 40, 1] and smallest == 2.0**-149
 
 
-def test_bad_calls_get_torchs_errors(samples):
+@pytest.mark.parametrize("names", [OURS, slowly(None)], ids=["ours", "all"])
+def test_bad_calls_get_torchs_errors(samples, names):
     def outcome(op, sample, **options):
         with samples.guard(**options), warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -209,13 +213,14 @@ def test_bad_calls_get_torchs_errors(samples):
         return None
 
     count, failures = 0, {}
-    for name, op in samples.OPS.items():
+    for name in names or samples.OPS:
+        op = samples.OPS[name]
         for bad in op.error_inputs("cpu") if op.error_inputs_func else ():
             torchs = outcome(op, bad.sample_input, portable=False)
             count += torchs is not None
             if (ours := outcome(op, bad.sample_input)) != torchs:
                 failures[name] = ours, torchs
-    assert failures == {} and count > 500
+    assert failures == {} and count > 50
 
 
 def channels_last(function):

@@ -68,7 +68,11 @@ bool has_no_elements(const IValue& value) {
 /// Copies a result into the tensor that the caller gave for it, and returns that.
 Tensor deliver(const Tensor& result, const Tensor& target) {
   if (!result.is_same(target)) {
-    at::native::resize_output(target, result.sizes());
+    // A tensor that must be resized gets the strides that the op would have chosen.
+    if (at::native::resize_output(target, result.sizes()) &&
+        result.is_non_overlapping_and_dense()) {
+      target.as_strided_(result.sizes(), result.strides());
+    }
     target.copy_(result);
   }
   return target;
