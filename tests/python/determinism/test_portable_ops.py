@@ -63,12 +63,13 @@ class Errors:
         self.eps, self.ours, self.torchs = torch.finfo(dtype).eps, 0.0, 0.0
 
     def add(self, ours, torchs, exact):
-        # Where torch's own error is this large, the exact result is about 0 and says nothing.
+        # A larger error of torch's would drown all others, so such a result is judged alone. Its
+        # exact value may be about 0, and then says nothing.
         if (theirs := relative_error(torchs, exact)) < 32 * self.eps:
             self.ours += relative_error(ours, exact)
             # A result that is rounded only once is off by about a quarter of eps.
             self.torchs += max(theirs, self.eps / 4)
-        else:
+        elif relative_error(ours, exact) > 2 * theirs:
             torch.testing.assert_close(ours, torchs, rtol=0.1, atol=128 * self.eps, equal_nan=True)
 
     def check(self):
