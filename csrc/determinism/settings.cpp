@@ -5,6 +5,11 @@
 #include <ATen/Version.h>
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+#include <array>
 #include <fstream>
 
 #include "base/error.h"
@@ -35,20 +40,35 @@ std::string torch_version() {
                       : name;
 }
 
-/// The value of the first line of /proc/cpuinfo that has one of these names. x86 and Arm differ.
-std::string cpu_fact(std::initializer_list<std::string_view> names) {
+/// The CPU's vendor and model. On x86 it asks the CPU itself, as MKL does when it picks its
+/// kernels.
+std::string read_cpu_model() {
+  std::string words;
+#ifdef __x86_64__
+  const auto append = [&](std::initializer_list<unsigned> registers) {
+    words.append(reinterpret_cast<const char*>(registers.begin()),
+                 sizeof(unsigned) * registers.size());
+  };
+  for (const unsigned leaf : {0U, 0x8000'0002U, 0x8000'0003U, 0x8000'0004U}) {
+    std::array<unsigned, 4> values = {};
+    auto& [a, b, c, d] = values;
+    __get_cpuid(leaf, &a, &b, &c, &d);
+    leaf == 0 ? append({b, d, c, 0}) : append({a, b, c, d});
+  }
+  std::ranges::replace(words, '\0', ' ');
+#else
   std::ifstream cpus("/proc/cpuinfo");
-  for (std::string line; std::getline(cpus, line);) {
-    if (std::ranges::any_of(names, [&](std::string_view name) { return line.starts_with(name); })) {
-      return joined(words_of(line.substr(line.find(':') + 1)), " ");
+  for (std::string line; std::getline(cpus, line) && !line.empty();) {
+    if (line.starts_with("CPU implementer") || line.starts_with("CPU part")) {
+      words += line.substr(line.find(':') + 1);
     }
   }
-  return "unknown";
+#endif
+  return joined(words_of(words), " ");
 }
 
 const std::string& cpu_model() {
-  static const auto* const model = new std::string(text(
-      "{} {}", cpu_fact({"vendor_id", "CPU implementer"}), cpu_fact({"model name", "CPU part"})));
+  static const auto* const model = new std::string(read_cpu_model());
   return *model;
 }
 
