@@ -112,7 +112,10 @@ def digests(names, most):
     found = {}
     for name in names:
         for dtype in {torch.float32, torch.bfloat16} & set(OPS[name].supported_dtypes("cpu")):
-            for number, sample in enumerate(samples_of(OPS[name], dtype, most)):
+            # Some samples are themselves made by native ops, such as draws in float64.
+            with guard() as making:
+                given = samples_of(OPS[name], dtype, most)
+            for number, sample in enumerate([] if making.native_ops else given):
                 with guard() as running:
                     results = results_of(OPS[name], sample)
                 if not running.native_ops:

@@ -83,9 +83,11 @@ def test_and_on_each_vendors_cpu(cpu, all_models):
 
 @on_x86
 @pytest.mark.parametrize("most", [1, slowly(20)])
-def test_each_op_that_is_not_native_has_the_same_bits_with_the_narrowest_vectors(most):
+def test_each_op_that_is_not_native_has_the_same_bits_with_the_narrowest_vectors(most, monkeypatch):
     """This also checks the ops for which torch's own kernel is trusted."""
     need("expecttest")
+    # Some of torch's samples come in the sequence of a set of strings.
+    monkeypatch.setenv("PYTHONHASHSEED", "0")
     with ThreadPoolExecutor() as pool:
         runs = [
             pool.submit(python, HERE / "op_samples.py", threads, most, width=width)
