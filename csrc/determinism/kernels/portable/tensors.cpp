@@ -3,7 +3,6 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 #include <ATen/Version.h>
-#include <ATen/ops/empty_like.h>
 #include <ATen/ops/zeros.h>
 #include <sys/mman.h>
 
@@ -316,9 +315,10 @@ Tensor wide_roots(const Tensor& x) {
 Moments::Moments(const Tensor& x, Dimensions reduced) {
   const Tensor sums = wide_sums_of(Term::Value, x, reduced);
   count = static_cast<double>(x.numel()) / static_cast<double>(sums.numel());
-  mean = sums.div(count).to(at::kFloat);
+  const Tensor exact = sums.div(count);
+  mean = exact.to(at::kFloat);
   // The deviations are taken from the rounded mean, which adds this much to their squares.
-  const Tensor missed = sums.div(count).sub_(mean);
+  const Tensor missed = exact.sub(mean);
   squares = wide_sums_of(Term::Square, x, reduced, mean).sub_(missed.mul(missed).mul_(count));
 }
 

@@ -78,9 +78,11 @@ class StepLoader:
                 return
 
     def _settings(self) -> dict[str, Any]:
-        own = {"batch_size": self.loader.batch_size, "global batch": self._global_batch}
-        own["drop_last"] = self.loader._rules.drop_last
-        return own
+        return {
+            "batch_size": self.loader.batch_size,
+            "global batch": self._global_batch,
+            "drop_last": self.loader._rules.drop_last,
+        }
 
     def _loader_state(self) -> dict[str, Any]:
         # Lightning's own counts tell whether the epoch has ended.
