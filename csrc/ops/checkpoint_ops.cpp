@@ -7,6 +7,7 @@
 #include "train/checkpoint/resume.h"
 #include "train/checkpoint/run_folder.h"
 #include "train/checkpoint/save_schedule.h"
+#include "train/checkpoint/unsaved.h"
 #include "train/model_state/model_state.h"
 
 namespace samestep::ops {
@@ -128,6 +129,7 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
       .method("add_generators", add_generators, "states")
       .method("generators", saved_generators)
       .method("require_whole", require_whole, "names")
+      .method("added_since", added_since, "names")
       .method("should_repeat", should_repeat, "names")
       .method("takes_buffer_shapes", takes_buffer_shapes)
       .method("changed_settings", changed_settings)
@@ -157,6 +159,9 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
       .method("maximum", &SaveSchedule::maximum, "own")
       .method("end_step", &SaveSchedule::end_step, "own")
       .method("end_run", &SaveSchedule::end_run, "own");
+  define(lib, "_unsaved_parameter", unsaved_parameter, "optimizer", "parameters", "saved", "held");
+  define(lib, "_refuse_unsaved", refuse_unsaved, "what");
+  define(lib, "_added_warning", added_warning, "added");
   Class<Line>("_ProgressLine").method("end", +[](Line& line) { line.reset(); });
   define(lib, "_save_schedule", handle_of<SaveSchedule, Group, int64_t, double>, "group", "steps",
          "seconds");

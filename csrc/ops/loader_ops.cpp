@@ -9,6 +9,7 @@
 #include "order/live_order.h"
 #include "order/pass.h"
 #include "train/checkpoint/resume.h"
+#include "train/checkpoint/unsaved.h"
 
 namespace samestep::ops {
 
@@ -97,6 +98,10 @@ void lag(Progress& progress, std::optional<Cursor> trained, bool ended) {
     trained->ended = ended;
   }
   progress.lag(trained);
+}
+
+void note_saved(UnsavedLoaders& loaders, const Handle<Progress>& progress) {
+  loaders.note_saved(progress->value);
 }
 
 void take_journal(Progress& progress, const Handle<Progress>& other) {
@@ -188,6 +193,11 @@ TORCH_LIBRARY_FRAGMENT(samestep, lib) {
       .method("name_journal", &Progress::name_journal, "id")
       .method("expect_journal", expect, "group", "name", "repeats", "shown")
       .method("global_batch", &Progress::global_batch);
+  Class<UnsavedLoaders>("_UnsavedLoaders")
+      .method("note_saved", note_saved, "progress")
+      .method("look", &UnsavedLoaders::look)
+      .method("require_saved", &UnsavedLoaders::require_saved);
+  define(lib, "_unsaved_loaders", handle_of<UnsavedLoaders>);
   define(lib, "_progress", handle_of<Progress, std::string, uint64_t, bool>, "order", "seed",
          "explicit_seed");
 

@@ -32,6 +32,7 @@ Cursor Progress::shown() const {
 State Progress::state(const Identity& identity) const {
   const std::scoped_lock lock(mutex_);
   const Cursor now = cursor();
+  ++use_->states;
   return {.epoch = now.epoch,
           .position = now.position,
           .size = now.ended ? now.position : identity.size,
@@ -87,19 +88,19 @@ std::optional<Leg> Progress::begin_pass(bool steps) {
     return std::nullopt;
   }
   if (sequential_ && !steps) {
-    displaced_ = {open_passes_ > 0 ? owner_ + 1 : 0, cursor_};
+    displaced_ = {use_->open_passes > 0 ? owner_ + 1 : 0, cursor_};
     cursor_.position = held_ || cursor_.ended ? cursor_.position : 0;
   }
-  ++open_passes_;
+  ++use_->open_passes;
   last_move_ = steps ? owner_ + 1 : last_move_;
   return new_leg(next().epoch, steps);
 }
 
 void Progress::end_pass(int64_t leg, bool peeked, bool interrupted) {
   const std::scoped_lock lock(mutex_);
-  if (--open_passes_ > 0 && peeked && leg == owner_ && leg == displaced_.first) {
+  if (--use_->open_passes > 0 && peeked && leg == owner_ && leg == displaced_.first) {
     cursor_ = displaced_.second;
-  } else if (!held_ && !interrupted && (leg == owner_ || open_passes_ == 0)) {
+  } else if (!held_ && !interrupted && (leg == owner_ || use_->open_passes == 0)) {
     close_pass();
   }
 }
@@ -118,6 +119,7 @@ void Progress::advance(int64_t leg, int64_t position, bool ended) {
     cursor_ = {.epoch = owners_epoch_, .position = position, .ended = ended, .open = ended};
     held_ = untrained_ = succeeded_ = std::nullopt;
     next_pass_empty_ = false;
+    ++use_->moves;
     joined_.use();
     if (family_) {
       family_->use(seed_, owners_epoch_);
@@ -293,12 +295,12 @@ void Progress::end_step(const Cursor& start) {
   const std::scoped_lock lock(mutex_);
   untrained_ = unused_ = std::nullopt;
   succeeded_ = start;
-  has_trained_ = true;
+  ++use_->trained;
 }
 
 void Progress::give_back_unused_step() {
   const std::scoped_lock lock(mutex_);
-  if (has_trained_ && !trained_ && !untrained_) {
+  if (use_->trained > 0 && !trained_ && !untrained_) {
     untrained_ = unused_;
   }
 }

@@ -9,6 +9,7 @@
 #include "order/implicit_seed.h"
 #include "order/joined_pass.h"
 #include "order/journal.h"
+#include "order/loader_use.h"
 
 namespace samestep {
 
@@ -56,6 +57,9 @@ class Progress {
   Cursor shown() const;
   /// The state of a loader whose order is `identity` in the epoch of cursor().
   State state(const Identity& identity) const;
+
+  /// What has been done with the loader.
+  std::shared_ptr<const LoaderUse> use() const { return use_; }
 
   /// Records that the caller has asked for a pass, and returns that pass's number. Passes that are
   /// opened together, as by zip(), are joined; see joined_pass.h.
@@ -208,6 +212,7 @@ class Progress {
 
   const bool sequential_;
   const bool explicit_seed_;
+  const std::shared_ptr<LoaderUse> use_ = LoaderUse::make();
   mutable std::recursive_mutex mutex_;
   uint64_t seed_;
   Cursor cursor_;
@@ -228,7 +233,6 @@ class Progress {
   /// must follow it. Any other can only have lost it to a nested evaluation pass, which follow()
   /// undoes.
   int64_t last_move_ = 0;
-  int64_t open_passes_ = 0;
   /// The first leg of the latest nested evaluation pass, and the cursor that it found.
   std::pair<int64_t, Cursor> displaced_;
   /// The latest pass that was opened, and its number.
@@ -243,9 +247,8 @@ class Progress {
   std::optional<Cursor> succeeded_;
   /// The start of the step that was handed out last, until it is trained or its pass goes on.
   std::optional<Cursor> unused_;
-  /// Whether the latest leg is one of steps(), and whether a reducer has trained any step.
+  /// Whether the latest leg is one of steps().
   bool hands_out_steps_ = false;
-  bool has_trained_ = false;
   /// See take_back_step().
   bool taken_back_ = false;
   std::string samples_;

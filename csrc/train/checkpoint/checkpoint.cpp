@@ -16,6 +16,7 @@
 #include "train/checkpoint/optimizer_exchange.h"
 #include "train/checkpoint/own_values.h"
 #include "train/checkpoint/resume.h"
+#include "train/checkpoint/unsaved.h"
 #include "train/model_state/scripted.h"
 #include "train/reduce/open_step.h"
 
@@ -133,8 +134,8 @@ std::function<void()> plan_object(Entries& entries, const std::string& name, con
   return std::visit(plan, object);
 }
 
-/// The objects' tensors that a reducer keeps equal on all ranks, by name.
-std::map<std::string, at::Tensor> shared_tensors(const Group& group, const Objects& objects) {
+/// The tensors of the modules among the objects, by name.
+std::map<std::string, at::Tensor> module_tensors(const Objects& objects) {
   std::map<std::string, at::Tensor> tensors;
   for (const auto& [name, object] : objects) {
     const std::string prefix = name + ".";
@@ -144,6 +145,12 @@ std::map<std::string, at::Tensor> shared_tensors(const Group& group, const Objec
                           [](auto /*other*/) {}},
                object);
   }
+  return tensors;
+}
+
+/// Those that a reducer keeps equal on all ranks.
+std::map<std::string, at::Tensor> shared_tensors(const Group& group, const Objects& objects) {
+  std::map<std::string, at::Tensor> tensors = module_tensors(objects);
   const auto reduced = reduced_tensors(group);
   std::erase_if(tensors, [&](const auto& named) {
     return !reduced.contains(named.second.unsafeGetTensorImpl());
@@ -172,7 +179,40 @@ std::map<std::string, LoaderCore*> loaders_among(const Objects& objects) {
   return loaders;
 }
 
-Draft draft_of(const Group& group, const Objects& objects, const Values& values) {
+std::vector<at::Tensor> own_tensors(const Objects& objects) {
+  std::vector<at::Tensor> tensors;
+  for (const auto& [name, object] : objects) {
+    const Saveable* saveable = saveable_of(object);
+    for (const auto& [key, value] : saveable != nullptr ? saveable->state_dict() : Values()) {
+      if (const auto* tensor = std::get_if<at::Tensor>(&value)) {
+        tensors.push_back(*tensor);
+      }
+    }
+  }
+  return tensors;
+}
+
+void require_parameters_saved(const Objects& objects) {
+  const auto saved =
+      transformed(module_tensors(objects), [](const auto& named) { return named.second; });
+  for (const auto& [name, object] : objects) {
+    const auto* optimizer = std::get_if<torch::optim::Optimizer*>(&object);
+    if (optimizer == nullptr) {
+      continue;
+    }
+    for (const auto& group : (*optimizer)->param_groups()) {
+      // The caller's own objects are asked only if the modules do not have all parameters.
+      if (unsaved_parameter(name, group.params(), saved, {})) {
+        if (const auto what =
+                unsaved_parameter(name, group.params(), saved, own_tensors(objects))) {
+          refuse_unsaved(*what);
+        }
+      }
+    }
+  }
+}
+
+Draft draft_of(const Group& group, const Objects& objects, const Values& values, bool of_run) {
   const Unobserved unobserved;
   // Only rank 0's objects count, so the others may have passed none, and must take part anyway.
   const GeneratorStates generators = gather_generators(group, group.device());
@@ -189,7 +229,7 @@ Draft draft_of(const Group& group, const Objects& objects, const Values& values)
       check_name("save_checkpoint", name);
       put_value(entries, kValues + name, value);
     }
-    if (!loaders_among(objects).empty()) {
+    if (of_run || !loaders_among(objects).empty()) {
       add_generators(entries, generators);
     }
     draft = Draft(std::move(entries), {});
@@ -215,7 +255,7 @@ void save_checkpoint(const std::filesystem::path& path, const Group& group, cons
       loaders_among(objects),
       [](const auto& named) -> const Progress* { return named.second->progress.get(); });
   const auto save = [=] {
-    const Written written = draft_of(group, objects, values).write(group, path);
+    const Written written = draft_of(group, objects, values, /*of_run=*/false).write(group, path);
     after_save(path, written.checksum, group, objects);
   };
   if (OpenStep* step = OpenStep::find(loaders)) {
@@ -229,16 +269,17 @@ Values load_checkpoint(const std::filesystem::path& path, const Group& group,
                        const Objects& objects, const LoadOptions& options) {
   check_objects("load_checkpoint", objects);
   Entries entries = read_together(group, path);
-  return load_entries(entries, path, group, objects, options);
+  return load_entries(entries, path, group, objects, options, /*of_run=*/false);
 }
 
 Values load_entries(Entries& entries, const std::filesystem::path& path, const Group& group,
-                    const Objects& objects, const LoadOptions& options) {
+                    const Objects& objects, const LoadOptions& options, bool of_run) {
   const Unobserved unobserved;
   std::vector<std::function<void()>> restores;
   Values values;
   std::vector<std::string> warnings;
   const std::map<std::string, LoaderCore*> loaders = loaders_among(objects);
+  const bool resumes = of_run || !loaders.empty();
   std::set<std::string> names;
   GeneratorStates generators;
   together(group, "load_checkpoint", [&] {
@@ -260,7 +301,7 @@ Values load_entries(Entries& entries, const std::filesystem::path& path, const G
     }
     values = values_below(entries, kValues);
     append(warnings, changed_settings(entries));
-    generators = loaders.empty() ? GeneratorStates() : saved_generators(entries);
+    generators = resumes ? saved_generators(entries) : GeneratorStates();
   });
   // The caller's own code may refuse a state halfway, so it goes first, where it can be undone.
   OwnLoads own;
@@ -275,7 +316,7 @@ Values load_entries(Entries& entries, const std::filesystem::path& path, const G
   for (const auto& restore : restores) {
     restore();
   }
-  if (!loaders.empty()) {
+  if (resumes) {
     note_resume(saved_run(entries));
   }
   restore_generators(group, group.device(), generators);

@@ -8,8 +8,10 @@
 #include "base/error_text.h"
 #include "data/loader/loader_core.h"
 #include "train/checkpoint/objects.h"
+#include "train/checkpoint/resume.h"
 #include "train/checkpoint/run_folder.h"
 #include "train/checkpoint/save_schedule.h"
+#include "train/checkpoint/unsaved.h"
 #include "train/reduce/open_step.h"
 
 namespace samestep {
@@ -95,6 +97,10 @@ SaveSchedule schedule_of(const Group& group, const CheckpointerOptions& options)
 
 struct Checkpointer::Run {
   void resume();
+  /// Collective. Loads all objects, but for those that the program has added since the save.
+  void load(Entries& entries, const std::filesystem::path& path) const;
+  /// Notes it in `error` if the run has trained with something that would not be saved.
+  void look_for_unsaved();
   /// Collective. Starts a save, after the one before it has ended.
   void begin_save();
   /// What the thread does.
@@ -115,7 +121,9 @@ struct Checkpointer::Run {
   std::optional<NotedSignals> signals = std::nullopt;
   std::set<int64_t> damaged = {};
   HostMemory memory = {};
-  /// The error of a write, until the ranks have thrown it.
+  UnsavedLoaders unsaved = {};
+  bool parameters_checked = false;
+  /// The error of a write or of look_for_unsaved(), until the ranks have thrown it.
   std::exception_ptr error = nullptr;
   /// Gives the checkpoint's checksum. Only rank 0 writes.
   std::future<uint64_t> writing = {};
@@ -145,7 +153,7 @@ void Checkpointer::Run::resume() {
       reasons.emplace_back(damage.what());
       continue;
     }
-    load_entries(entries, path, group, objects, {});
+    load(entries, path);
     schedule.note_resume(steps);
     line.reset();
     if (group.rank() == 0) {
@@ -156,6 +164,36 @@ void Checkpointer::Run::resume() {
   if (!reasons.empty()) {
     warn_of(passed_over(reasons, reasons.size() < found.size()));
   }
+}
+
+void Checkpointer::Run::load(Entries& entries, const std::filesystem::path& path) const {
+  const auto names = transformed(objects, [](const auto& named) { return named.first; });
+  const std::vector<std::string> added = added_since(entries, {names.begin(), names.end()});
+  Objects saved = objects;
+  for (const std::string& name : added) {
+    saved.erase(name);
+  }
+  load_entries(entries, path, group, saved, {}, /*of_run=*/true);
+  if (!added.empty()) {
+    warn_of(added_warning(added));
+  }
+}
+
+void Checkpointer::Run::look_for_unsaved() try {
+  // Only rank 0's objects are saved. The others learn of its error as of a write that has failed.
+  if (group.rank() > 0) {
+    return;
+  }
+  if (!parameters_checked) {
+    require_parameters_saved(objects);
+    parameters_checked = true;
+  }
+  if (unsaved.look()) {
+    own_tensors(objects);
+    unsaved.require_saved();
+  }
+} catch (const std::exception&) {
+  error = std::current_exception();
 }
 
 uint64_t Checkpointer::Run::write(const Draft& draft, int64_t steps) const {
@@ -202,7 +240,7 @@ void Checkpointer::Run::wait() {
 
 void Checkpointer::Run::begin_save() {
   wait();
-  Draft draft = draft_of(group, objects, {});
+  Draft draft = draft_of(group, objects, {}, /*of_run=*/true);
   std::vector<std::string> models;
   for (const auto& [name, object] : objects) {
     if (std::holds_alternative<torch::nn::Module*>(object) ||
@@ -250,6 +288,9 @@ Checkpointer::Checkpointer(const std::filesystem::path& folder, const Group& gro
                      .objects = std::move(objects),
                      .keep = options.keep,
                      .schedule = schedule_of(group, options)});
+  for (const auto& [name, loader] : loaders_among(run_->objects)) {
+    run_->unsaved.note_saved(*loader->progress);
+  }
   run_->signals.emplace();
   run_->resume();
 }
@@ -272,11 +313,13 @@ Checkpointer::~Checkpointer() try {
 }
 
 void Checkpointer::step() {
+  run_->look_for_unsaved();
   run_->follow(run_->schedule.end_step(run_->news()));
 }
 
 void Checkpointer::save() {
   run_->news();
+  run_->look_for_unsaved();
   run_->begin_save();
   run_->wait();
 }

@@ -13,8 +13,15 @@ void check_objects(std::string_view who, const Objects& objects);
 /// The loaders among the objects, by name.
 std::map<std::string, LoaderCore*> loaders_among(const Objects& objects);
 
-/// Collective. Describes the objects as they are now, without copying their tensors.
-Draft draft_of(const Group& group, const Objects& objects, const Values& values);
+/// Collective. Describes the objects as they are now, without copying their tensors. `of_run` tells
+/// that a run will resume from them even if no loader is among them, so it needs its generators.
+Draft draft_of(const Group& group, const Objects& objects, const Values& values, bool of_run);
+
+/// Takes the states of the caller's Saveable objects, and returns their tensors.
+std::vector<at::Tensor> own_tensors(const Objects& objects);
+
+/// Throws std::invalid_argument if an optimizer among the objects trains a parameter that is not.
+void require_parameters_saved(const Objects& objects);
 
 /// Collective. Begins the loaders' journals, and warns if the ranks do not hold one model. `id` is
 /// as in JournalName.
@@ -22,7 +29,8 @@ void after_save(const std::filesystem::path& path, uint64_t id, const Group& gro
                 const Objects& objects);
 
 /// Collective. Does load_checkpoint() with what read_together() has returned for `path`.
+/// `of_run` is as in draft_of().
 Values load_entries(Entries& entries, const std::filesystem::path& path, const Group& group,
-                    const Objects& objects, const LoadOptions& options);
+                    const Objects& objects, const LoadOptions& options, bool of_run);
 
 }  // namespace samestep

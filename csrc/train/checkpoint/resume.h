@@ -21,7 +21,7 @@ inline std::vector<std::string> left_out(const Entries& entries,
   return saved;
 }
 
-/// Adds gather_generators()'s result to a checkpoint that has a loader.
+/// Adds gather_generators()'s result to a checkpoint that a run can resume from.
 inline void add_generators(Entries& entries, const GeneratorStates& states) {
   for (const auto& [name, matrix] : states) {
     entries.tensors[kGenerators + name] = matrix;
@@ -48,6 +48,29 @@ inline void require_whole(const Entries& entries, const std::set<std::string>& n
           "start anew. Pass all saved objects in one load, or accept that with strict=False (in "
           "C++, {{.strict = false}}).",
           printable(joined(missing, ", ")));
+}
+
+/// For a Checkpointer: those of `names` that the program has added to its objects since it saved
+/// this checkpoint. They keep their present states. If it has dropped a name too, it may only have
+/// renamed an object, so there are none, and the load refuses.
+inline std::vector<std::string> added_since(const Entries& entries,
+                                            const std::set<std::string>& names) {
+  std::vector<std::string> added;
+  for (const std::string& name :
+       left_out(entries, names).empty() ? names : std::set<std::string>()) {
+    if (!entries.texts.contains("objects/" + name) && !entries.texts.contains("values/" + name)) {
+      added.push_back(name);
+    }
+  }
+  return added;
+}
+
+inline std::string added_warning(const std::vector<std::string>& added) {
+  return text(
+      "samestep: the checkpoint has no [{}], so the run goes on with those objects as the program "
+      "has made them. That is right only if training had not changed them yet. Otherwise start the "
+      "run anew.",
+      printable(joined(added, ", ")));
 }
 
 /// Whether the run that loads `names` should repeat the saved one bit for bit. It need not if it

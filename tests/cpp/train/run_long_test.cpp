@@ -92,6 +92,72 @@ TEST(Checkpointer, ASignalOrTheClockAsksForASave) {
   EXPECT_EQ(checkpoints_in(folder / "run"), "01 03");
 }
 
+TEST(Checkpointer, RefusesALoaderThatItWouldNotSave) {
+  on_ranks(2, [] {
+    Trainer trainer(cpu_group());
+    Objects objects = all_of(trainer);
+    objects.erase("loader");
+    Checkpointer run(shared("run"), cpu_group(), objects, {.every = 1});
+    trainer.train(1);
+    EXPECT_TRUE(throws([&] { run.step(); }, {"a loader that is not among its objects"}));
+    EXPECT_EQ(checkpoints_in(shared("run")), "");
+  });
+}
+
+TEST(Checkpointer, RefusesParametersThatItWouldNotSave) {
+  const Folder folder;
+  Trainer trainer{Group()};
+  Objects objects = all_of(trainer);
+  objects.erase("model");
+  Checkpointer run(folder / "run", Group(), objects);
+  EXPECT_TRUE(throws([&] { run.step(); }, {"a model or a parameter", "in optimizer"}));
+}
+
+/// Saves copies of a trainer's weights, and the state of its loader.
+struct Holder : Saveable {
+  explicit Holder(Trainer& held) : trainer(&held) {}
+  Values state_dict() const override {
+    Values values{{"loader", trainer->loader.state_dict().to_json()}};
+    for (const auto& parameter : trainer->model->named_parameters()) {
+      values[parameter.key()] = parameter.value().detach().clone();
+    }
+    return values;
+  }
+  void load_state_dict(const Values& /*values*/) override {}
+  Trainer* trainer;
+};
+
+TEST(Checkpointer, AcceptsWhatAnObjectOfTheCallersSaves) {
+  const Folder folder;
+  Trainer trainer{Group()};
+  Holder holder(trainer);
+  const Objects objects{{"all", &holder}, {"optimizer", &trainer.optimizer}};
+  {
+    Checkpointer run(folder / "run", Group(), objects, {.every = 1});
+    trainer.train(1);
+    run.step();
+  }
+  const at::Tensor drawn = torch::rand({4});
+  const Checkpointer resumed(folder / "run", Group(), objects);
+  EXPECT_EQ(resumed.steps(), 1);
+  EXPECT_TRUE(torch::rand({4}).equal(drawn));
+}
+
+TEST(Checkpointer, GoesOnWithAnObjectThatWasAddedLater) {
+  const Folder folder;
+  run_until(folder / "run", Group(), 2);
+  Trainer trainer{Group()};
+  Trainer later{Group()};
+  Objects objects = all_of(trainer);
+  objects["second loader"] = &later.loader;
+  const Warnings warnings;
+  EXPECT_EQ(Checkpointer(folder / "run", Group(), objects).steps(), 2);
+  EXPECT_NE(warnings.text.find("has no [second loader]"), std::string::npos);
+  objects.erase("loader");
+  EXPECT_TRUE(throws([&] { const Checkpointer run(folder / "run", Group(), objects); },
+                     {"no object named second loader"}));
+}
+
 TEST(Checkpointer, RefusesBadArguments) {
   const auto make = [](const char* folder, const CheckpointerOptions& options) {
     return [=] { const Checkpointer run(folder, Group(), {}, options); };

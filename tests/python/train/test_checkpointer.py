@@ -204,9 +204,10 @@ def test_a_step_that_the_loop_takes_and_leaves_is_not_lost(stop, how, tmp_path):
 
 
 def test_a_save_by_hand_counts_the_step_that_has_been_trained(tmp_path):
-    reducer = samestep.GradientReducer(model := net())
-    with samestep.Checkpointer(tmp_path, {"model": model}, keep=None) as checkpointer:
-        for number, step in enumerate(loader_of().steps(10), 1):
+    reducer, loader = samestep.GradientReducer(model := net()), loader_of()
+    objects = {"model": model, "loader": loader}
+    with samestep.Checkpointer(tmp_path, objects, keep=None) as checkpointer:
+        for number, step in enumerate(loader.steps(10), 1):
             reducer.backward(step, partial(loss_of, model))
             if number == 2:
                 checkpointer.save()

@@ -72,10 +72,11 @@ class SAMESTEP_API Checkpointer {
   /// optimizer and any scheduler have stepped.
   ///
   /// Throws Preempted as told above. If a write has failed, all ranks throw std::runtime_error.
+  /// If the run trains with a loader or a parameter that the objects would not save, they throw
+  /// std::invalid_argument, in this call or the next.
   void step();
 
-  /// Collective. Saves now, and returns once the checkpoint is whole. It throws as step() does for
-  /// a write that fails.
+  /// Collective. Saves now, and returns once the checkpoint is whole. It throws as step() does.
   void save();
 
   /// Collective. Call it when training has ended. It saves unless the last step is saved already,

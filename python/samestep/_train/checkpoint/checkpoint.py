@@ -52,9 +52,12 @@ def loaders_among(objects: dict[str, Any]) -> dict[str, PreparedLoader]:
     return {k: objects[k] for k in sorted(objects) if isinstance(objects[k], PreparedLoader)}
 
 
-def _device_of(loaders: dict[str, PreparedLoader]) -> torch.device:
-    """Returns this rank's device, if any of the loaders knows it, and else the CPU."""
-    return max((loader.device for loader in loaders.values()), key=lambda d: d.type != "cpu")
+def _device_of(objects: dict[str, Any]) -> torch.device:
+    """Returns this rank's device, if a loader or else a model knows it, and else the CPU."""
+    devices = [loader.device for loader in loaders_among(objects).values()] or [
+        parameter.device for model in _models(objects).values() for parameter in model.parameters()
+    ]
+    return next((d for d in devices if d.type not in ("cpu", "meta")), torch.device("cpu"))
 
 
 def save_checkpoint(path: str | os.PathLike[str], /, **objects: Any) -> None:
@@ -112,17 +115,19 @@ def _models(objects: dict[str, Any]) -> dict[str, nn.Module]:
     return {k: bare_model(item) for k, item in objects.items() if isinstance(item, nn.Module)}
 
 
-def draft_of(group: Group, objects: dict[str, Any]) -> DraftHandle:
+def draft_of(group: Group, objects: dict[str, Any], of_run: bool = False) -> DraftHandle:
     """Describes the objects as they are now, without copying their tensors. Collective.
 
     If it fails on one rank, the others raise in the draft's agree_on_pieces(), which must follow.
+    `of_run` tells that a run will resume from them even if no loader is among them, so it needs its
+    generators.
     """
     who, loaders, models = "save_checkpoint", loaders_among(objects), _models(objects)
     checkpoint, encoder, texts = ops._new_checkpoint(), Encoder(), {}
     # Take the generators and the loaders' states first. That is collective, so a rank that had
     # already failed on another object would leave the others waiting here.
-    if loaders:
-        checkpoint.add_generators(gather_generators(group, _device_of(loaders)))
+    if loaders or of_run:
+        checkpoint.add_generators(gather_generators(group, _device_of(objects)))
     for name, loader in loaders.items():
         state, global_batch = loader.gather_state_dict(), loader._progress.handle.global_batch()
         texts[f"objects/{name}"] = ops._loader_text(json.dumps(state), global_batch)
@@ -223,9 +228,17 @@ def load_checkpoint(
 
 
 def load_saved(
-    saved: Saved, place: Place, group: Group, objects: dict[str, Any], strict: bool
+    saved: Saved,
+    place: Place,
+    group: Group,
+    objects: dict[str, Any],
+    strict: bool,
+    of_run: bool = False,
 ) -> dict[str, Any]:
-    """Does load_checkpoint() with what `place` has opened. Collective."""
+    """Does load_checkpoint() with what `place` has opened. Collective.
+
+    `of_run` is as in draft_of().
+    """
     who, loaders, checkpoint = "load_checkpoint", loaders_among(objects), saved.handle
     for name, loader in loaders.items():
         checkpoint.note_loader(name, loader._rules)
@@ -235,7 +248,7 @@ def load_saved(
         with group.failing_together(who):
             changes = checkpoint.changed_settings()
             values = {name: saved.value(f"values/{name}") for name in saved.names("values")}
-            generators = checkpoint.generators() if loaders else {}
+            generators = checkpoint.generators() if loaders or of_run else {}
             converted = conversions({k: bare_model(v) for k, v in objects.items()}, saved.tensors)
             loads: dict[str, Callable[[], Any] | None] = {}
             numbers = {name: _numbers(saved.texts, name) for name in objects}
@@ -264,8 +277,8 @@ def load_saved(
                 changes.append(warning)
             if isinstance(objects[name], nn.Module):
                 set_numbers(bare_model(objects[name]), numbers[name])
-        if loaders:
-            restore_generators(group, _device_of(loaders), generators)
+        if loaders or of_run:
+            restore_generators(group, _device_of(objects), generators)
             checkpoint.note_resume()
         # An empty pass is followed by a scheduler's step, and torch would warn that the optimizer
         # has not stepped first. It has, in the saved run.

@@ -26,6 +26,7 @@ from samestep._train.checkpoint.checkpoint import (
     meet,
 )
 from samestep._train.checkpoint.places import Place, place_of
+from samestep._train.checkpoint.unsaved import Unsaved
 from samestep._train.reduce.open_step import find_open_step
 
 _WHO = "Checkpointer"
@@ -133,6 +134,7 @@ class Checkpointer:
             self._note_signals(cleanup)
             self._thread = cleanup.enter_context(ThreadPoolExecutor(1, "samestep-checkpointer"))
             self._resume(self._schedule)
+            self._unsaved = Unsaved(self._objects)
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -166,12 +168,15 @@ class Checkpointer:
         Raises:
             SystemExit: After a save that a signal has asked for.
             OSError: On all ranks, if a write has failed.
+            ValueError: If the run trains with a parameter, a loader, an optimizer or a scheduler
+                that the objects would not save.
 
         Example:
             >>> with samestep.Checkpointer("run", {"model": torch.nn.Linear(2, 1)}, every=1) as run:
             ...     run.step()
         """
         schedule = self._entered()
+        self._unsaved.check()
         decision = schedule.end_step(self._news())
         self._steps = schedule.steps()
         self._follow(decision)
@@ -185,11 +190,14 @@ class Checkpointer:
 
         Raises:
             OSError: On all ranks, if a write has failed.
+            ValueError: As `step()` does.
 
         Example:
             >>> with samestep.Checkpointer("run", {"model": torch.nn.Linear(2, 1)}) as run:
             ...     run.save()
         """
+        self._entered()
+        self._unsaved.check()
         self._begin_save()
         self._wait()
 
@@ -253,7 +261,11 @@ class Checkpointer:
                     self._damaged.add(steps)
                     reasons.append(str(damage))
                     continue
-                load_saved(saved, place, group, self._objects, strict=True)
+                added = saved.handle.added_since(list(self._objects))
+                objects = {k: item for k, item in self._objects.items() if k not in added}
+                load_saved(saved, place, group, objects, strict=True, of_run=True)
+            if added:
+                warn(ops._added_warning(added))
             schedule.note_resume(steps)
             self._steps = steps
             if group.rank == 0:
@@ -307,7 +319,7 @@ class Checkpointer:
         self._close_newest()
         models = [k for k, item in objects.items() if isinstance(item, (nn.Module, nn.Parameter))]
         with signals.Block():
-            draft = draft_of(group, objects)
+            draft = draft_of(group, objects, of_run=True)
             draft.agree_on_pieces(group.name)
             with group.failing_together(_WHO):
                 draft.set_apart(self._memory, models)

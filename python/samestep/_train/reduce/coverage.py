@@ -135,6 +135,13 @@ class Coverage:
         return self.id ^ number, own, list(map(local, buffers)), trained, names, rules
 
 
+def covered_parameters() -> Iterator[torch.Tensor]:
+    """Yields the parameters of all that any reducer covers."""
+    for coverage in list(_known.values()):
+        for member in coverage.members().values():
+            yield from parameters_of(member)
+
+
 def warn_unless_one_model(group: Group, models: Mapping[str, nn.Module]) -> None:
     """Compares all that these models save and a reducer of this group covers. Collective."""
     if group.process_group is None:
