@@ -117,6 +117,7 @@ struct Checkpointer::Run {
   Group group;
   Objects objects;
   std::optional<int64_t> keep;
+  bool check;
   SaveSchedule schedule;
   std::optional<NotedSignals> signals = std::nullopt;
   std::set<int64_t> damaged = {};
@@ -181,7 +182,7 @@ void Checkpointer::Run::load(Entries& entries, const std::filesystem::path& path
 
 void Checkpointer::Run::look_for_unsaved() try {
   // Only rank 0's objects are saved. The others learn of its error as of a write that has failed.
-  if (group.rank() > 0) {
+  if (!check || group.rank() > 0) {
     return;
   }
   if (!parameters_checked) {
@@ -287,6 +288,7 @@ Checkpointer::Checkpointer(const std::filesystem::path& folder, const Group& gro
                      .group = group,
                      .objects = std::move(objects),
                      .keep = options.keep,
+                     .check = options.check,
                      .schedule = schedule_of(group, options)});
   for (const auto& [name, loader] : loaders_among(run_->objects)) {
     run_->unsaved.note_saved(*loader->progress);

@@ -109,6 +109,8 @@ TEST(Checkpointer, RefusesParametersThatItWouldNotSave) {
   Trainer trainer{Group()};
   Objects objects = all_of(trainer);
   objects.erase("model");
+  Checkpointer(folder / "unchecked", Group(), objects, {.check = false}).save();
+  EXPECT_EQ(checkpoints_in(folder / "unchecked"), "00");
   Checkpointer run(folder / "run", Group(), objects);
   EXPECT_TRUE(throws([&] { run.step(); }, {"a model or a parameter", "in optimizer"}));
 }

@@ -378,9 +378,25 @@ def test_folders_that_lack_our_file(accelerate, tmp_path):
     own.accelerator.save_state(tmp_path / "loader")
     (own := Setup()).accelerator.load_state(tmp_path / "loader")
     assert torch.equal(next(iter(own.train))[1], next(iter(loader))[1])
-    (tmp_path / "loader/samestep.json").write_text("{")
-    with refused("samestep.json is damaged"):
-        own.accelerator.load_state(tmp_path / "loader")
+    for damaged in "{", '{"version": "1"}', '{"version": 1.0}':
+        (tmp_path / "loader/samestep.json").write_text(damaged)
+        with refused("samestep.json is damaged"):
+            own.accelerator.load_state(tmp_path / "loader")
+
+
+def test_a_stored_file_of_version_1_goes_on_with_its_samples(accelerate, tmp_path):
+    saved = json.loads((ROOT / "tests/data/accelerate-1/samestep.json").read_text())
+    # This is what the run that saved it did. A loss of 0 leaves the parameters as they were.
+    own = Setup(seed=5)
+    for batch in islice(own.train, 3):
+        own.step(own.loss(batch) * 0)
+    own.accelerator.save_state(tmp_path)
+    # The build of torch may be another, which would only give a warning.
+    platform = json.loads((tmp_path / "samestep.json").read_text())["platform"]
+    (tmp_path / "samestep.json").write_text(json.dumps({**saved, "platform": platform}))
+    (own := Setup()).accelerator.load_state(tmp_path)
+    rest = [5, 15, 20, 8, 17, 2, 1, 21, 11, 10, 19, 7, 4, 14, 18, 16]
+    assert torch.cat([ids for _, ids in own.train]).tolist() == rest
 
 
 def test_a_stream_trains_and_resumes(accelerate, tmp_path):

@@ -33,11 +33,11 @@ def without(objects, *names):
     return {name: item for name, item in objects.items() if name not in names}
 
 
-def train(folder, made, objects, stop=None, after_step=None):
+def train(folder, made, objects, stop=None, after_step=None, **options):
     """Three epochs of four steps, with a scheduler that steps after each. Returns the weights."""
     model, loader = made["model"], made["loader"]
     reducer = samestep.GradientReducer(model)
-    with suppress(Stop), samestep.Checkpointer(folder, objects, every=1) as run:
+    with suppress(Stop), samestep.Checkpointer(folder, objects, every=1, **options) as run:
         while loader.epoch < 3:
             for step in loader.steps(10):
                 reducer.backward(step, partial(loss_of, model))
@@ -56,6 +56,7 @@ def unbroken(folder):
     return train(folder / "unbroken", made := parts(), made)
 
 
+@pytest.mark.row("a loader or an optimizer that is left out of the saved objects")
 @pytest.mark.parametrize(
     ("name", "words"),
     [
@@ -76,6 +77,11 @@ def test_a_run_that_is_refused_late_goes_on_once_the_object_is_added(tmp_path):
     with pytest.warns(UserWarning, match=r"has no \[scheduler\]"):
         resumed = train(tmp_path, made := parts(), made)
     assert_same(resumed, unbroken(tmp_path))
+
+
+def test_without_the_check_it_saves_what_it_is_given(tmp_path):
+    train(tmp_path, made := parts(), without(made, "loader"), stop=2, check=False)
+    assert (tmp_path / "step-000000002.samestep").exists()
 
 
 def test_a_renamed_object_does_not_start_anew(tmp_path):

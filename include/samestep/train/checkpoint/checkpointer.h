@@ -13,6 +13,8 @@ struct CheckpointerOptions {
   std::variant<int64_t, std::chrono::milliseconds> every = std::chrono::minutes(30);
   /// How many of the newest checkpoints stay, at least 1. With std::nullopt, all do.
   std::optional<int64_t> keep = 3;
+  /// Whether to refuse a run that trains with a loader or a parameter that would not be saved.
+  bool check = true;
 };
 
 /// What a Checkpointer throws once it has saved because of a signal. Like Python's SystemExit, it

@@ -6,6 +6,7 @@ Scripts often save on the main process alone, so a save never communicates.
 import copy
 import json
 import math
+import operator
 import os
 import secrets
 import warnings
@@ -72,7 +73,8 @@ def _without_our_file(accelerator: Any, folder: Path) -> list[dict[str, Any] | N
 def _read(folder: Path) -> dict[str, Any]:
     try:
         saved = json.loads((folder / FILE).read_bytes())
-        version = saved["version"]
+        # A tool that has turned this number into text or a fraction has done so with all.
+        version = operator.index(saved["version"])
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(
             f"load_state: {folder / FILE} is damaged: {error}. Resume from another checkpoint."

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import nn
 
-from samestep._base.checks import integer, optional
+from samestep._base.checks import flag, integer, optional
 from samestep._base.warning import log, tell, warn
 from samestep._distributed import signals
 from samestep._distributed.group import Group, another_group
@@ -71,6 +71,8 @@ class Checkpointer:
             `load_state_dict()`, and lone parameters. They may be sharded.
         every: How often to save: a number of steps, or a `datetime.timedelta`.
         keep: How many of the newest checkpoints stay. With None, all do.
+        check: Whether to refuse a run that trains with a parameter, a loader, an optimizer or a
+            scheduler that the objects would not save.
 
     Raises:
         OSError: On all ranks, if the folder cannot be read or written.
@@ -100,9 +102,10 @@ class Checkpointer:
         objects: Mapping[str, Any],
         every: int | timedelta = timedelta(minutes=30),
         keep: int | None = 3,
+        check: bool = True,
     ) -> None:
         self._objects, self._keep = _checked(objects), optional(_WHO, "keep", keep)
-        self._folder = place_of(_WHO, path, fixed=True)
+        self._folder, self._checks = place_of(_WHO, path, fixed=True), flag(_WHO, "check", check)
         timed = isinstance(every, timedelta)
         self._every = 0 if timed else integer(_WHO, "every", every, 1)
         self._seconds = every.total_seconds() if isinstance(every, timedelta) else 0.0
@@ -134,7 +137,7 @@ class Checkpointer:
             self._note_signals(cleanup)
             self._thread = cleanup.enter_context(ThreadPoolExecutor(1, "samestep-checkpointer"))
             self._resume(self._schedule)
-            self._unsaved = Unsaved(self._objects)
+            self._refuse_unsaved = Unsaved(self._objects).check if self._checks else lambda: None
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -168,15 +171,14 @@ class Checkpointer:
         Raises:
             SystemExit: After a save that a signal has asked for.
             OSError: On all ranks, if a write has failed.
-            ValueError: If the run trains with a parameter, a loader, an optimizer or a scheduler
-                that the objects would not save.
+            ValueError: If `check` finds something that would not be saved.
 
         Example:
             >>> with samestep.Checkpointer("run", {"model": torch.nn.Linear(2, 1)}, every=1) as run:
             ...     run.step()
         """
         schedule = self._entered()
-        self._unsaved.check()
+        self._refuse_unsaved()
         decision = schedule.end_step(self._news())
         self._steps = schedule.steps()
         self._follow(decision)
@@ -197,7 +199,7 @@ class Checkpointer:
             ...     run.save()
         """
         self._entered()
-        self._unsaved.check()
+        self._refuse_unsaved()
         self._begin_save()
         self._wait()
 

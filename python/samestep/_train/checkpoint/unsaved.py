@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._pytree import tree_leaves
 
+from samestep._data.loader.loader import PreparedLoader
 from samestep._native import ops
 from samestep._train.checkpoint.checkpoint import loaders_among
 from samestep._train.reduce.coverage import covered_parameters
@@ -94,7 +95,7 @@ class Unsaved:
         saved: list[torch.Tensor] = []
         held: list[torch.Tensor] = []
         for item in self._objects.values():
-            state = item.state_dict() if hasattr(item, "state_dict") else {}
+            state = {} if isinstance(item, (nn.Parameter, PreparedLoader)) else item.state_dict()
             if not isinstance(item, (Optimizer, LRScheduler)):
                 tensors = filter(torch.is_tensor, tree_leaves(state))
                 (saved if isinstance(item, nn.Module) else held).extend(tensors)
