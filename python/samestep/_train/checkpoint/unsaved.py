@@ -35,7 +35,7 @@ def _mark(item: Optimizer | LRScheduler) -> object:
     if isinstance(item, LRScheduler):
         return getattr(item, "last_epoch", None)
     # The state of one parameter stands for all, since this is asked in every step.
-    state = next(filter(None, item.state.values()), {})
+    state: object = next(filter(None, item.state.values()), {})
     leaves = tree_leaves([state, [group.get("lr") for group in item.param_groups]])
     return [(id(one), one._version) if torch.is_tensor(one) else repr(one) for one in leaves]
 
