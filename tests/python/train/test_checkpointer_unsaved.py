@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader
 
 import samestep
 from sharding import assert_same, loader_of, loss_of, net, whole
+
+row = pytest.mark.row
 from support import on_ranks
 
 
@@ -56,7 +58,7 @@ def unbroken(folder):
     return train(folder / "unbroken", made := parts(), made)
 
 
-@pytest.mark.row("a loader or an optimizer that is left out of the saved objects")
+@row("a loader or an optimizer that is left out of the saved objects")
 @pytest.mark.parametrize(
     ("name", "words"),
     [
