@@ -1,7 +1,6 @@
 """Whose CPU kernels compute a loader's samples."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from samestep._native import ops
@@ -18,10 +17,19 @@ class FetchKernels:
         """Makes the calling thread compute with them, and returns what its choice was before."""
         return ops._take_fetch_kernels(self.portable)
 
-    @contextmanager
-    def in_force(self) -> Iterator[None]:
-        before = self.take_over()
-        try:
-            yield
-        finally:
-            ops._set_own_kernels(before)
+    def in_force(self) -> AbstractContextManager[None]:
+        """Returns a context in which the calling thread computes with them."""
+        return _InForce(self)
+
+
+class _InForce:
+    """Each batch enters one, and a class costs a fraction of what `contextmanager` does."""
+
+    def __init__(self, kernels: FetchKernels) -> None:
+        self._kernels = kernels
+
+    def __enter__(self) -> None:
+        self._before = self._kernels.take_over()
+
+    def __exit__(self, *error: object) -> None:
+        ops._set_own_kernels(self._before)

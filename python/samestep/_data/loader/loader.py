@@ -351,13 +351,15 @@ class PreparedLoader(Steerable, DataLoader[Any]):
         """Moves the cursor past a delivery, and returns the item for the caller, if it has one."""
         position, end, ended, batches, place = delivery
         progress, across, items = self._progress, leg.layout.tail == ACROSS, []
+        # DataLoader checks every assignment in Python, which would cost each batch a microsecond.
+        fields = vars(self)
         # A step without a batch for this rank is still handed out in steps(), as backward() is
         # collective. Plain iteration only moves the cursor past it.
         if batches is not None and (leg.steps or batches):
             if gate is not None:
                 gate.close()
             items.append(self._hand_out(leg, position, batches))
-            self._last = leg.epoch, even, position, batches
+            fields["_last"] = leg.epoch, even, position, batches
 
         # The cursor moves before the caller has the item, so that a state taken in the loop's body
         # counts it as done.
@@ -368,8 +370,8 @@ class PreparedLoader(Steerable, DataLoader[Any]):
             self._follow()
         else:
             progress.advance(own, end)
-        self._place_before, self._place = self._place, (leg.epoch, end, place)
-        self.end_of_dataloader = ended
+        fields["_place_before"], fields["_place"] = self._place, (leg.epoch, end, place)
+        fields["end_of_dataloader"] = ended
 
         # Through this, a reducer tells the loader what becomes of the step.
         for step in items if leg.steps else ():
