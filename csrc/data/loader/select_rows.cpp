@@ -6,11 +6,30 @@
 #include <ATen/ops/tensor.h>
 #include <samestep/data/loader/loader_base.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "base/tensor_digest.h"
 
 namespace samestep {
+namespace {
+
+/// Copies a row, and meanwhile asks for one that comes `later`, since the CPU cannot guess where a
+/// shuffled row starts. One request for each line that is copied keeps the memory busy, where a
+/// burst of them would overflow the CPU's queue. Past a page, the CPU fetches ahead by itself.
+void copy_row(char* out, const char* row, const char* later, size_t bytes) {
+  constexpr size_t kLine = 64;
+  constexpr size_t kPage = 4096;
+  size_t done = 0;
+  for (; done + kLine < std::min(bytes, kPage); done += kLine) {
+    __builtin_prefetch(later + done);
+    std::memcpy(out + done, row + done, kLine);
+  }
+  __builtin_prefetch(later + done);
+  std::memcpy(out + done, row + done, bytes - done);
+}
+
+}  // namespace
 
 at::Tensor detail::select_rows(const at::Tensor& table, std::span<const int64_t> rows) {
   const bool plain = fills_host_memory(table) && table.is_contiguous() && table.dim() > 0 &&
@@ -32,12 +51,7 @@ at::Tensor detail::select_rows(const at::Tensor& table, std::span<const int64_t>
   };
   auto* out = static_cast<char*>(batch.mutable_data_ptr());
   for (size_t i = 0; i < rows.size(); ++i) {
-    // The CPU cannot guess where a shuffled row starts, so it is told two rows ahead. It fetches
-    // the rest of a long row by itself.
-    for (size_t line = 0; i + 2 < rows.size() && line < std::min<size_t>(bytes, 512); line += 64) {
-      __builtin_prefetch(start_of(i + 2) + line);
-    }
-    std::memcpy(out + (i * bytes), start_of(i), bytes);
+    copy_row(out + (i * bytes), start_of(i), start_of(std::min(i + 2, rows.size() - 1)), bytes);
   }
   return batch;
 }

@@ -276,6 +276,15 @@ def test_tensor_datasets_give_the_stock_loaders_batches(kind):
             )
 
 
+@pytest.mark.parametrize("width", [1, 63, 64, 65, 128, 3136, 4095, 4096, 4097, 9000])
+def test_rows_of_any_width_are_copied_whole(width):
+    """The copy goes by cache lines for a page. These batches are too small for torch's threads."""
+    generator = torch.Generator().manual_seed(width)
+    table = torch.randint(256, (7, width), dtype=torch.uint8, generator=generator)
+    loader = samestep.prepare(DataLoader(data.TensorDataset(table), 3, shuffle=True), seed=0)
+    assert torch.equal(torch.cat([rows for (rows,) in loader]), table[loader.indices_at(0, 0, 7)])
+
+
 Pair = collections.namedtuple("Pair", "left right")
 
 

@@ -14,9 +14,9 @@ from torch.utils.data import DataLoader
 
 import samestep
 from sharding import assert_same, loader_of, loss_of, net, whole
+from support import on_ranks
 
 row = pytest.mark.row
-from support import on_ranks
 
 
 class Stop(Exception):
